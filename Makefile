@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The system's MPI comes first. Without one, the MPICH wheel brings a library and its launcher.
+SYSTEM_MPIRUN := $(shell PATH="$$(echo "$$PATH" | tr : '\n' | grep -vxF '$(abspath $(BIN))' | paste -sd: -)" command -v mpirun)
+EXTRAS := dev,hf,plot$(if $(SYSTEM_MPIRUN),,$(shell echo ,mpich))
+MPIRUN ?= $(or $(SYSTEM_MPIRUN),$(BIN)/mpirun)
+
+# Open MPI refuses root and more ranks than cores unless told otherwise. MPICH ignores these.
+export OMPI_ALLOW_RUN_AS_ROOT = 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
+export OMPI_MCA_rmaps_base_oversubscribe = 1
+export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
+
+PYTEST := $(BIN)/python -m pytest -q
+
+.PHONY: demo test test-peers lint bench
+
+demo: $(VENV)/.base
+	$(MPIRUN) -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: $(VENV)/.base
+	$(PYTEST) -n auto --ignore tests/peers --ignore tests/cuda
+
+test-peers: $(VENV)/.peers
+	$(PYTEST) -n auto tests/peers
+
+lint: $(VENV)/.base
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m bench $(ROWS)
+
+$(VENV)/.base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS),peers]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Tuned kernels. Each module replaces kernels of the portable module of the same name."""

@@ -1,0 +1,52 @@
+"""Neural network training on NumPy and CuPy, with hand-written gradients, under mpirun."""
+
+import importlib
+from types import ModuleType
+
+from ml_dtypes import bfloat16
+
+from ruda_np import ops
+from ruda_np.autograd import (
+    Node,
+    Parameter,
+    Tape,
+    TapeError,
+    Tensor,
+    gradcheck,
+    manual_seed,
+    no_grad,
+    random_step,
+    recompute,
+    tensor,
+    vjp,
+)
+from ruda_np.backend import BackendError, use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Node",
+    "Parameter",
+    "Tape",
+    "TapeError",
+    "Tensor",
+    "bfloat16",
+    "gradcheck",
+    "manual_seed",
+    "no_grad",
+    "ops",
+    "random_step",
+    "recompute",
+    "tensor",
+    "use_backend",
+    "vjp",
+]
+
+_LOADED_ON_USE = ("checkpoint", "distributed", "losses", "models", "nn", "optim", "reference")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LOADED_ON_USE:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,110 @@
+"""Node: a forward on arrays and its hand-written backward, side by side."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ruda_np.autograd.tape import open_tapes
+from ruda_np.autograd.tensor import Operand, Tensor
+from ruda_np.backend import Array, Backend, backend_of, host_backend
+
+
+class Node:
+    """The base class of every op, built in or a user's. An instance serves one call.
+
+    `forward` takes arrays and keeps on `self` what `backward` needs. `backward` takes one gradient
+    per output and returns one per input, None where `self.needs_grad` says that none is needed.
+    It may return float32 for a half-precision input. Neither modifies its arguments.
+
+        class Square(rn.Node):
+            def forward(self, x):
+                self.x = x
+                return x * x
+
+            def backward(self, grad):
+                return 2 * self.x * grad
+
+        y = Square().apply(x)
+    """
+
+    constant_inputs: ClassVar[tuple[int, ...]] = ()
+    """The positions of float inputs that get no gradient."""
+
+    constant_outputs: ClassVar[tuple[int, ...]] = ()
+    """The positions of float outputs that pass no gradient. `backward` gets None for them."""
+
+    fresh_gradients: ClassVar[bool] = False
+    """A promise that `backward` returns arrays that share no memory, which saves copying them."""
+
+    takes_absent_gradients: ClassVar[bool] = False
+    """Whether an output without a gradient reaches `backward` as None, not as zeros."""
+
+    takes_wide_gradients: ClassVar[bool] = False
+    """Whether a half-precision output's gradient may reach `backward` unrounded, in float32."""
+
+    always_runs: ClassVar[bool] = False
+    """Whether `backward` runs even if no output has a gradient, as a collective must."""
+
+    backend: Backend
+    needs_grad: tuple[bool, ...]
+    """For each input, whether its gradient is wanted. `forward` can read it too."""
+
+    def forward(self, *inputs: Any, **_: Any) -> Any:
+        """One array, or a tuple of them."""
+        raise TypeError(f"{type(self).__name__} defines no forward")
+
+    def backward(self, *grads: Any, **_: Any) -> Any:
+        """One gradient, or a tuple with one for each input."""
+        raise TypeError(f"{type(self).__name__} defines no backward")
+
+    @property
+    def xp(self) -> Any:
+        return self.backend.xp
+
+    # Infinities and NaN are results here, as on a GPU, and no cause for warnings.
+    @np.errstate(all="ignore")
+    def apply(self, *inputs: Operand | None) -> Any:
+        """Run `forward` on Tensors, arrays or None, and record the node if a tape wants it.
+
+        The result is made of Tensors if any input is one, and of plain arrays otherwise.
+        """
+        arrays = list(inputs)
+        given_tensors, on_host = False, True
+        for position, value in enumerate(inputs):
+            if isinstance(value, Tensor):
+                arrays[position] = value = value.data
+                given_tensors = True
+            if type(value) is not np.ndarray and value is not None:
+                on_host = False
+        self.backend = host_backend() if on_host else self._common_backend(arrays)
+
+        tape = open_tapes.stack[-1] if given_tensors and open_tapes.stack else None
+        if tape is None:
+            self.needs_grad = (False,) * len(inputs)
+        else:
+            targets = tape.gradient_targets(inputs, self.constant_inputs)
+            self.needs_grad = tuple([target is not None for target in targets])
+
+        result = self.forward(*arrays)
+        several = isinstance(result, tuple)
+        wrap = Tensor if given_tensors else _as_plain_array
+        outputs = [None if y is None else wrap(y) for y in (result if several else (result,))]
+        if tape is not None and True in self.needs_grad:
+            tape.record(self, inputs, targets, outputs)
+        return tuple(outputs) if several else outputs[0]
+
+    def _common_backend(self, arrays: list[Any]) -> Backend:
+        backends = [backend_of(array) for array in arrays if array is not None]
+        for backend in backends[1:]:
+            if backend.device != backends[0].device:
+                raise ValueError(
+                    f"{type(self).__name__}: the inputs are on {backends[0].device} and "
+                    f"{backend.device}, expected one device; move them with .to(device)"
+                )
+        arrays[:] = [None if array is None else backends[0].asarray(array) for array in arrays]
+        return backends[0]
+
+
+def _as_plain_array(result: Array) -> Array:
+    """NumPy answers with a scalar where the shape is ()."""
+    return np.asarray(result) if isinstance(result, np.generic) else result

@@ -1,0 +1,65 @@
+"""Activation recomputation: trade a second forward pass for the arrays that nodes save."""
+
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import ParamSpec, TypeVar
+
+from ruda_np.autograd.record import Record
+from ruda_np.autograd.seeds import get_random_state, set_random_state
+from ruda_np.autograd.tape import Tape, TapeError, current_tape
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_replaying = ContextVar("replaying", default=False)
+
+
+def is_replaying() -> bool:
+    """Whether `recompute` is running its function again, so side effects must not repeat."""
+    return _replaying.get()
+
+
+def recompute(
+    function: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result:
+    """Call `function`, keep only its arguments, and call it again during the backward pass.
+
+    Results and gradients equal those of a plain call. The second call gets the same dropout masks
+    and leaves running statistics alone. It must run the same ops as the first.
+    """
+    tape = current_tape()
+    if tape is None or is_replaying():
+        return function(*args, **kwargs)
+
+    first_entry, random_state, context = len(tape.entries), get_random_state(), copy_context()
+    result = function(*args, **kwargs)
+    records = _records(tape, first_entry)
+
+    def run_again() -> list[Record]:
+        _replaying.set(True)
+        present_state = get_random_state()
+        set_random_state(random_state)
+        try:
+            with tape.twin() as twin:
+                function(*args, **kwargs)
+        finally:
+            set_random_state(present_state)
+        return _records(twin, 0)
+
+    def replay() -> None:
+        replayed = context.run(run_again)
+        if [record.kind for record in replayed] != [record.kind for record in records]:
+            raise TapeError(
+                f"recompute: {function!r} ran other ops the second time; it must not depend on "
+                "anything that changes between forward and backward, such as train() and eval()"
+            )
+        for record, again in zip(records, replayed, strict=True):
+            record.node, record.borrowed, record.replay = again.node, again.borrowed, None
+
+    for record in records:
+        record.node, record.borrowed, record.replay = None, (), replay
+    return result
+
+
+def _records(tape: Tape, start: int) -> list[Record]:
+    return [entry for entry in tape.entries[start:] if isinstance(entry, Record)]

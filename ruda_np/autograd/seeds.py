@@ -1,0 +1,80 @@
+"""Seeds for initial weights and dropout masks, the same on any number of ranks.
+
+Nothing here is a running stream of numbers. A seed is a hash of the user's seed, the step and the
+number of seeds drawn so far, so ranks agree without talking and a replay needs only the counters.
+"""
+
+import hashlib
+import operator
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class RandomState(NamedTuple):
+    seed: int = 0
+    parameters_drawn: int = 0
+    step: int | None = None
+    masks_drawn: int = 0
+    rows: range | None = None
+    """The rows of the global batch that this rank holds."""
+
+
+class _PerThread(threading.local):
+    state = RandomState()
+
+
+_thread = _PerThread()
+
+
+def manual_seed(seed: int) -> None:
+    """Restart this thread's initial weights and dropout masks. The seed is 0 until it is set."""
+    _thread.state = RandomState(operator.index(seed))
+
+
+def get_random_state() -> RandomState:
+    return _thread.state
+
+
+def set_random_state(state: RandomState) -> None:
+    _thread.state = state
+
+
+@contextmanager
+def random_step(step: int, *, rows: range | None = None) -> Iterator[None]:
+    """Key the block's dropout masks by step and by position in the global batch.
+
+    `rows` are the rows of the global batch that the block works on. A row then gets the same
+    masks however the batch is divided among ranks and micro-batches.
+    """
+    if rows is not None and (not isinstance(rows, range) or rows.step != 1):
+        raise ValueError(f"rows is {rows!r}, expected range(start, stop)")
+    before = _thread.state
+    _thread.state = before._replace(step=operator.index(step), masks_drawn=0, rows=rows)
+    try:
+        yield
+    finally:
+        _thread.state = before._replace(parameters_drawn=_thread.state.parameters_drawn)
+
+
+def next_parameter_seed() -> int:
+    state = _thread.state
+    _thread.state = state._replace(parameters_drawn=state.parameters_drawn + 1)
+    return _hash("parameter", state.seed, state.parameters_drawn)
+
+
+def next_mask_seed() -> int:
+    state = _thread.state
+    _thread.state = state._replace(masks_drawn=state.masks_drawn + 1)
+    return _hash("mask", state.seed, state.step, state.masks_drawn)
+
+
+def global_offset(size: int) -> int:
+    """The flat position, in the global batch, of a local batch-major array of `size` elements."""
+    rows = _thread.state.rows
+    return rows.start * -(-size // len(rows)) if rows else 0
+
+
+def _hash(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")

@@ -1,0 +1,191 @@
+"""Tape: records nodes in order, and runs their backwards in reverse."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ruda_np.autograd.gradients import Slot
+from ruda_np.autograd.parameter import Parameter
+from ruda_np.autograd.record import Record, Target
+from ruda_np.autograd.tensor import Operand, Tensor, data_of
+from ruda_np.backend import Array, backend_of, is_float, to_backend
+
+if TYPE_CHECKING:
+    from ruda_np.autograd.node import Node
+
+
+class TapeError(RuntimeError):
+    """A tape cannot do what was asked. No gradient has changed."""
+
+
+class _OpenTapes(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Tape | None] = []
+        """Innermost last. None stands for a `no_grad` block."""
+
+
+open_tapes = _OpenTapes()
+
+
+def current_tape() -> "Tape | None":
+    """The tape that receives this thread's nodes."""
+    return open_tapes.stack[-1] if open_tapes.stack else None
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Record nothing inside the block, even if a tape is open."""
+    open_tapes.stack.append(None)
+    try:
+        yield
+    finally:
+        open_tapes.stack.pop()
+
+
+class Tape:
+    """Records the ops that run while it is open, for one backward pass.
+
+        with rn.Tape() as tape:
+            loss = model(x).mean()
+        tape.backward(loss)
+
+    Tapes belong to a thread and may nest. Only the innermost one records, and to it a value made
+    on another tape is a constant. With `leaves`, only those leaves get gradients.
+    """
+
+    def __init__(self, *, leaves: Sequence[Tensor] | None = None) -> None:
+        self.entries: list[Callable[[], None]] = []
+        self._identity = object()
+        self._leaves = None if leaves is None else {id(leaf): leaf for leaf in leaves}
+        self._versions: dict[int, tuple[Parameter, int]] = {}
+        self._consumed = False
+
+    def __enter__(self) -> Self:
+        self._require_unconsumed()
+        if self in open_tapes.stack:
+            raise TapeError("this tape is open already; to nest tapes, make a new one")
+        open_tapes.stack.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in open_tapes.stack:
+            open_tapes.stack.remove(self)
+
+    def backward(self, root: Tensor, seed: Any = None) -> None:
+        """Add the gradient of `root` to the `.grad` of every leaf that it depends on.
+
+        `seed` is the gradient of `root` itself. It is 1 by default, if `root` has one element.
+        The tape is closed first, and consumed once the checks have passed.
+        """
+        if any(tape not in (self, None) for tape in open_tapes.stack):
+            raise TapeError("another tape is open on this thread; close it before backward")
+        self.__exit__()
+        self._require_unconsumed()
+        if not isinstance(root, Tensor):
+            raise TapeError(
+                f"root is a {type(root).__name__}, expected a Tensor; ops record nothing when "
+                "given only plain arrays, so wrap the inputs with rn.tensor or rn.Parameter"
+            )
+        if seed is None and root.size != 1:
+            raise TapeError(
+                f"root has shape {root.shape}, expected one element; reduce it with .sum() or "
+                ".mean(), or pass its gradient as seed"
+            )
+        if not self.made(root):
+            raise TapeError(
+                "root was not produced on this tape; compute it inside the `with` block, from "
+                "something that requires a gradient"
+            )
+        self.backward_from([(root, np.ones(root.shape) if seed is None else seed)])
+
+    def backward_from(self, seeded_roots: Sequence[tuple[Tensor, Any]]) -> None:
+        """The backward pass from several values of this tape, each with its gradient."""
+        self._require_unconsumed()
+        seeds = [_checked_seed(root, seed) for root, seed in seeded_roots]
+        for parameter, version in self._versions.values():
+            if parameter.version != version:
+                raise TapeError(
+                    f"{parameter.describe()} changed between forward and backward (version "
+                    f"{version}, now {parameter.version}); call backward before updating it"
+                )
+        self._consumed = True
+        self._versions.clear()
+        with np.errstate(all="ignore"), no_grad():
+            for (root, _), seed in zip(seeded_roots, seeds, strict=True):
+                assert root.slot is not None
+                root.slot.add(backend_of(seed), seed, False)
+            # Popping an entry frees what its node saved.
+            while self.entries:
+                self.entries.pop()()
+
+    def made(self, value: Tensor) -> bool:
+        """Whether a node on this tape produced the value."""
+        return value.slot is not None and value.slot.owner is self._identity
+
+    def on_backward(self, callback: Callable[[], None]) -> None:
+        """Call this when the backward pass comes back to the present point, whatever its root."""
+        self.entries.append(callback)
+
+    def twin(self) -> "Tape":
+        """An empty tape that wants the same gradients as this one, for replaying part of it."""
+        twin = Tape()
+        twin._identity, twin._leaves = self._identity, self._leaves
+        return twin
+
+    def gradient_targets(
+        self, inputs: Sequence[Operand | None], constant_positions: tuple[int, ...]
+    ) -> list[Target]:
+        """Where each input's gradient will go. Notes the version of every parameter among them."""
+        targets: list[Target] = [None] * len(inputs)
+        for position, value in enumerate(inputs):
+            if not isinstance(value, Tensor):
+                continue
+            if isinstance(value, Parameter):
+                self._versions.setdefault(id(value), (value, value.version))
+            if not value._requires_grad or position in constant_positions:
+                continue
+            if value.slot is None:
+                if self._leaves is None or id(value) in self._leaves:
+                    targets[position] = value
+            elif value.slot.owner is self._identity:
+                targets[position] = value.slot
+        return targets
+
+    def record(
+        self,
+        node: "Node",
+        inputs: Sequence[Operand | None],
+        targets: list[Target],
+        outputs: Sequence[Tensor | None],
+    ) -> None:
+        slots: list[Slot | None] = [None] * len(outputs)
+        for position, output in enumerate(outputs):
+            if output is None or position in node.constant_outputs:
+                continue
+            array = output._data
+            if is_float(array.dtype):
+                output.slot = slots[position] = Slot(self._identity, array.shape, array.dtype)
+                output._requires_grad = True
+        record = Record(node, targets, slots)
+        for value in inputs:
+            if isinstance(value, Tensor) and value.refetch:
+                record.give_up(inputs)
+                break
+        self.entries.append(record)
+
+    def _require_unconsumed(self) -> None:
+        if self._consumed:
+            raise TapeError(
+                "this tape is consumed: it serves one backward pass; run the forward pass again "
+                "on a new tape"
+            )
+
+
+def _checked_seed(root: Tensor, seed: Any) -> Array:
+    array = to_backend(data_of(seed), backend_of(root.data), root.dtype)
+    if array.shape != root.shape and (array.size, root.size) != (1, 1):
+        raise ValueError(f"seed has shape {array.shape}, expected the root's shape, {root.shape}")
+    return array.reshape(root.shape)

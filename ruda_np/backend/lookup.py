@@ -1,0 +1,106 @@
+"""Find the backend for a name, a device or an array."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from ruda_np.backend.dlpack import CUDA_DEVICE_TYPES
+from ruda_np.backend.dtypes import DTypeLike
+from ruda_np.backend.protocol import Array, Backend, BackendError, HostArray
+from ruda_np.backend.reference import ReferenceBackend
+
+ENTRY_POINT_GROUP = "ruda_np.backends"
+
+_loaded: dict[str, Backend] = {"reference": ReferenceBackend()}
+_loading = threading.RLock()
+_host_backend_name = ContextVar("host_backend_name", default="cpu")
+
+
+def _entry_points() -> dict[str, Any]:
+    from importlib.metadata import entry_points  # slow to import
+
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def backend_names() -> list[str]:
+    """Every installed backend, whether or not it can run on this machine."""
+    return sorted({*_loaded, *_entry_points()})
+
+
+def get_backend(name: str) -> Backend:
+    """The backend of that name, loaded on first use."""
+    if backend := _loaded.get(name):
+        return backend
+    with _loading:
+        if name not in _loaded:
+            point = _entry_points().get(name)
+            if point is None:
+                raise BackendError(
+                    f"there is no backend {name!r}; installed: {', '.join(backend_names())}. "
+                    "Backends are found through installed packages, so run `pip install` on "
+                    "the package that provides it"
+                )
+            _loaded[name] = point.load()()
+        return _loaded[name]
+
+
+def host_backend() -> Backend:
+    """The backend that serves NumPy arrays."""
+    return get_backend(_host_backend_name.get())
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[Backend]:
+    """Serve NumPy arrays with another backend inside the block, on this thread."""
+    backend = get_backend(name)
+    if backend.device != "cpu":
+        raise ValueError(
+            f"backend {name!r} does not serve host arrays; move the data with "
+            f'.to("{backend.device}") instead'
+        )
+    token = _host_backend_name.set(name)
+    try:
+        yield backend
+    finally:
+        _host_backend_name.reset(token)
+
+
+def backend_for(device: str) -> Backend:
+    """The backend that serves a device, such as "cpu" or "cuda"."""
+    if device == "cpu":
+        return host_backend()
+    known = device in _loaded or device in _entry_points()
+    if not known or get_backend(device).device != device:
+        raise ValueError(
+            f'device is {device!r}, expected "cpu", "cuda" or the device of an installed backend'
+        )
+    return get_backend(device)
+
+
+def backend_of(data: object) -> Backend:
+    """The backend of the device that holds `data`. Lists and scalars are on the host."""
+    if not isinstance(data, np.ndarray | np.generic):
+        for backend in tuple(_loaded.values()):
+            if backend.owns(data):
+                return backend
+        locate = getattr(data, "__dlpack_device__", None)
+        if locate and locate()[0] in CUDA_DEVICE_TYPES:
+            return get_backend("cuda")
+    return host_backend()
+
+
+def to_host(data: Any) -> HostArray:
+    """Any array, list or scalar as a NumPy array."""
+    backend = backend_of(data)
+    return backend.to_host(backend.asarray(data))
+
+
+def to_backend(data: Any, backend: Backend, dtype: DTypeLike | None = None) -> Array:
+    """Any array, list or scalar as an array of `backend`. Copies only if it must."""
+    if backend_of(data).device != backend.device:
+        data = to_host(data)
+    return backend.asarray(data, dtype)

@@ -1,0 +1,89 @@
+"""What an array library must offer to run ruda_np."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy.typing as npt
+
+from ruda_np.backend.dtypes import FLOAT32, DType, DTypeLike, is_half
+
+Array: TypeAlias = Any
+"""An array of some backend: NumPy's, CuPy's or a third party's."""
+
+HostArray: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class BackendError(RuntimeError):
+    """A backend is unknown, or cannot run on this machine."""
+
+
+class Backend(Protocol):
+    """An array library on one device, and its tuned kernels.
+
+    To add one, subclass this and list the class in the entry-point group `ruda_np.backends`.
+    It is built once, without arguments, and raises `BackendError` if it cannot run.
+    """
+
+    name: str
+    device: str
+    """"cpu" for a backend that serves NumPy arrays. Any other device is the backend's name."""
+
+    xp: Any
+    """The NumPy-like module that portable kernels are written on."""
+
+    tuned_package: str | None = None
+    """A package whose modules mirror `ruda_np.backend.portable`, imported as they are needed."""
+
+    def owns(self, array: object) -> bool:
+        """Whether this is one of the backend's arrays."""
+
+    def asarray(self, data: Any, dtype: DTypeLike | None = None) -> Array:
+        """Host data, or any DLPack array on this device, as an array. Copies only if it must."""
+
+    def to_host(self, array: Array) -> HostArray:
+        """The array as NumPy's. Waits for the device; shares memory on the CPU."""
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        """An uninitialised C-ordered array. Prefer it to `xp.empty`: it may reuse memory."""
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        """A C-ordered array of zeros."""
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        """The array in another dtype, rounded to nearest even; itself if it has that dtype."""
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        dtype: DType | None = None,
+        out: Array | None = None,
+        accumulate: bool = False,
+    ) -> Array:
+        """[..., M, K] times [..., K, N], of one dtype and any strides; leading axes broadcast.
+
+        Sums are formed in float32 or wider and rounded once to the result's dtype: that of `out`,
+        else `dtype`, else the operands'. With `accumulate` the product is added to `out`.
+        """
+
+    def synchronize(self) -> None:
+        """Wait until the device has finished all work."""
+
+    def peak_memory_bytes(self) -> int:
+        """The most memory that this process has held on the device."""
+
+    def widen(self, array: Array) -> Array:
+        """float16 and bfloat16 as float32; any other array as it is."""
+        return self.cast(array, FLOAT32) if is_half(array.dtype) else array
+
+    def copy(self, array: Array, dtype: DType | None = None) -> Array:
+        """The array in new, C-ordered storage."""
+        result = self.empty(array.shape, array.dtype if dtype is None else dtype)
+        result[...] = self.cast(array, result.dtype)
+        return result
+
+    def contiguous(self, array: Array) -> Array:
+        """The array itself if it is C-ordered, otherwise a copy that is."""
+        return array if array.flags.c_contiguous else self.copy(array)

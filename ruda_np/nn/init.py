@@ -1,0 +1,49 @@
+"""Initial weights. Each parameter gets its own seed at construction and its values at first use.
+
+Values are drawn on the host in float64, so they depend on no dtype, device or rank count.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ruda_np.autograd import Parameter
+from ruda_np.autograd.seeds import next_parameter_seed
+from ruda_np.backend import DTypeLike, HostArray, Shape
+
+
+def drawn(
+    shape: Sequence[int],
+    draw: Callable[["np.random.Generator", Shape], HostArray],
+    *,
+    dtype: DTypeLike = "float32",
+    device: str = "cpu",
+) -> Parameter:
+    """A parameter whose values will be `draw(generator, shape)`."""
+    seed, whole = next_parameter_seed(), tuple(shape)
+
+    def source(start: int, stop: int) -> HostArray:
+        return np.reshape(draw(np.random.default_rng(seed), whole), -1)[start:stop]
+
+    return Parameter.deferred(shape, source, dtype=dtype, device=device)
+
+
+def uniform(
+    shape: Sequence[int], bound: float, *, dtype: DTypeLike = "float32", device: str = "cpu"
+) -> Parameter:
+    """Uniform between −bound and bound."""
+    return drawn(shape, lambda rng, n: rng.uniform(-bound, bound, n), dtype=dtype, device=device)
+
+
+def normal(
+    shape: Sequence[int], std: float = 1.0, *, dtype: DTypeLike = "float32", device: str = "cpu"
+) -> Parameter:
+    return drawn(shape, lambda rng, n: rng.normal(0.0, std, n), dtype=dtype, device=device)
+
+
+def constant(
+    shape: Sequence[int], value: float, *, dtype: DTypeLike = "float32", device: str = "cpu"
+) -> Parameter:
+    return Parameter.deferred(
+        shape, lambda start, stop: np.full(stop - start, float(value)), dtype=dtype, device=device
+    )

@@ -1,0 +1,148 @@
+"""Argument checks for ops. A message names the op, the argument, what it is and what it must be."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import Operand, Tensor, data_of
+from ruda_np.backend import (
+    FLOAT_NAMES,
+    Array,
+    DType,
+    HostArray,
+    backend_of,
+    is_float,
+    to_backend,
+    to_host,
+)
+
+
+def float_dtype(op: str, **operands: Operand | None) -> DType:
+    """The one float dtype that the operands share. None stands for an optional one left out."""
+    first_name, first = "", None
+    for name, operand in operands.items():
+        if operand is None:
+            continue
+        dtype = getattr(operand, "dtype", None)
+        if dtype is None or not is_float(dtype):
+            if not isinstance(dtype, np.dtype):
+                raise ValueError(
+                    f"{op}: {name} is a {type(operand).__name__}, expected a Tensor or an array; "
+                    "wrap it with rn.tensor"
+                )
+            raise ValueError(f"{op}: {name} has dtype {dtype}, expected {FLOAT_NAMES}")
+        if first is None:
+            first_name, first = name, dtype
+        elif dtype != first:
+            raise ValueError(
+                f"{op}: {name} has dtype {dtype}, expected {first} like {first_name}; "
+                "cast one of them with .to(dtype)"
+            )
+    if first is None:
+        raise ValueError(f"{op}: {next(iter(operands))} is None, expected a Tensor or an array")
+    return first
+
+
+def shape(
+    op: str, name: str, operand: Operand | None, expected: Sequence[int | str | EllipsisType]
+) -> None:
+    """Match a shape to a pattern: a size, a letter for any size, or a leading `...`.
+
+    `shape("linear", "weight", weight, ("O", 8))`. None passes, as an optional operand left out.
+    """
+    if operand is None:
+        return
+    found, pattern = operand.shape, expected
+    if pattern and pattern[0] is ...:
+        pattern = pattern[1:]
+        found = found[max(len(found) - len(pattern), 0) :]
+    if len(found) != len(pattern) or any(
+        size != want and not isinstance(want, str)
+        for size, want in zip(found, pattern, strict=True)
+    ):
+        wanted = ", ".join("..." if want is ... else str(want) for want in expected)
+        raise ValueError(f"{op}: {name} has shape {list(operand.shape)}, expected [{wanted}]")
+
+
+def not_empty(op: str, name: str, operand: Operand, *, first_axis: int = 0) -> None:
+    """Refuse a zero-length axis. Layers pass `first_axis` to let their batch axes be empty."""
+    if 0 in operand.shape[first_axis:]:
+        raise ValueError(
+            f"{op}: {name} has shape {list(operand.shape)}, expected no empty axis"
+            + (" other than the batch" if first_axis else "")
+        )
+
+
+def axis(op: str, name: str, value: int, ndim: int) -> int:
+    """An axis number, made non-negative."""
+    if not _is_integer(value) or not -ndim <= value < ndim:
+        expected = f"an integer from {-ndim} to {ndim - 1}" if ndim else "an input with an axis"
+        raise ValueError(f"{op}: {name} is {value!r}, expected {expected}")
+    return int(value) % ndim
+
+
+def integer(op: str, name: str, value: int, *, minimum: int = 1) -> int:
+    if not _is_integer(value) or value < minimum:
+        raise ValueError(f"{op}: {name} is {value!r}, expected an integer of at least {minimum}")
+    return int(value)
+
+
+def finite(op: str, name: str, value: float) -> float:
+    """A finite number, as a Python float, which never changes an array's dtype."""
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError(f"{op}: {name} is {value!r}, expected a finite number")
+    return float(value)
+
+
+def positive(op: str, name: str, value: float) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise ValueError(f"{op}: {name} is {value!r}, expected a finite number above 0")
+    return float(value)
+
+
+def option(op: str, name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        expected = ", ".join(map(repr, choices))
+        raise ValueError(f"{op}: {name} is {value!r}, expected one of {expected}")
+
+
+def host_integers(op: str, name: str, values: Any) -> HostArray:
+    """Integers given as a list, an array or a Tensor, as a new int64 array on the host."""
+    array = to_host(data_of(values))
+    if array.dtype.kind not in "iu" and array.size:
+        raise ValueError(f"{op}: {name} has dtype {array.dtype}, expected integers")
+    return array.astype("int64")
+
+
+def indices(op: str, name: str, values: Any, size: int, *, beside: Operand) -> Operand:
+    """Indices into `size` entries, as int64 on the device of `beside`; a Tensor stays a Tensor.
+
+    They are checked on the host, so passing host indices spares a GPU the wait.
+    """
+    array = host_integers(op, name, values)
+    if array.size and (array.min() < 0 or array.max() >= size):
+        found = array[(array < 0) | (array >= size)][0]
+        raise IndexError(f"{op}: {name} holds {found}, expected 0 to {size - 1}")
+    moved: Array = to_backend(array, backend_of(data_of(beside)))
+    return Tensor(moved) if isinstance(values, Tensor) else moved
+
+
+def boundaries(op: str, name: str, values: Any, total: int) -> HostArray:
+    """Offsets that cut `total` rows into runs, such as `cu_seqlens`, as int64 on the host."""
+    array = host_integers(op, name, values)
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"{op}: {name} has shape {list(array.shape)}, expected [runs + 1]")
+    if array[0] != 0 or array[-1] != total or (array[1:] < array[:-1]).any():
+        raise ValueError(
+            f"{op}: {name} is {array}, expected offsets that start at 0, never fall and end at "
+            f"{total}"
+        )
+    return array
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int | numbers.Integral) and not isinstance(value, bool)

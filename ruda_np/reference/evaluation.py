@@ -1,0 +1,93 @@
+"""Run an op forward and backward on a case's arguments."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ruda_np.autograd import trees, vjp
+from ruda_np.backend import FLOAT64, HostArray, backend_for, is_float, to_backend, to_host
+from ruda_np.reference import samples
+from ruda_np.reference.records import OpRecord
+
+
+class Evaluation(NamedTuple):
+    """Host arrays by name."""
+
+    outputs: dict[str, HostArray]
+    cotangents: dict[str, HostArray]
+    gradients: dict[str, HostArray]
+
+
+def named_outputs(result: Any) -> dict[str, Any]:
+    """A result's arrays by name: `output` if alone, by field, or `output.0` in a plain tuple."""
+    is_named = isinstance(result, dict) or hasattr(result, "_fields")
+    return trees.arrays(result if is_named else {"output": result})
+
+
+def with_arrays(arguments: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with the arrays at some paths replaced."""
+    return trees.map_arrays(lambda path, array: arrays.get(path, array), dict(arguments))
+
+
+def as_function_of_arrays(
+    record: OpRecord, arguments: Mapping[str, Any]
+) -> Callable[..., dict[str, Any]]:
+    """The op as a function of its differentiable arrays alone, giving its results by name."""
+    paths = list(record.differentiable(arguments))
+
+    def function(*arrays: Any) -> dict[str, Any]:
+        given = with_arrays(arguments, dict(zip(paths, arrays, strict=True)))
+        return named_outputs(record.function(**given))
+
+    return function
+
+
+def evaluate(
+    record: OpRecord,
+    arguments: Mapping[str, Any],
+    cotangents: Mapping[str, HostArray] | None = None,
+    *,
+    device: str = "cpu",
+    seed: int = 0,
+) -> Evaluation:
+    """Results and gradients. Cotangents are drawn at random, unless they are given."""
+    backend = backend_for(device)
+    arguments = trees.map_arrays(lambda _, array: to_backend(array, backend), dict(arguments))
+    inputs = record.differentiable(arguments)
+    outputs, pullback = vjp(as_function_of_arrays(record, arguments), *inputs.values())
+    if cotangents is None:
+        cotangents = {
+            name: samples.cotangent(output.shape, seed, name).astype(output.dtype)
+            for name, output in outputs.items()
+            if is_float(output.dtype)
+        }
+    gradients = dict(zip(inputs, pullback(cotangents), strict=True))
+    return Evaluation(_on_host(outputs), dict(cotangents), _on_host(gradients))
+
+
+def widened(tree: Any) -> Any:
+    """A copy of every array, with the float ones in float64."""
+    return trees.map_arrays(lambda _, x: x.astype(FLOAT64 if is_float(x.dtype) else x.dtype), tree)
+
+
+def relative_error(found: HostArray, expected: HostArray) -> float:
+    """The largest difference over the largest finite expected value.
+
+    Infinities and NaN must stand in the same places, or the error is infinite.
+    """
+    found, expected = np.asarray(found, FLOAT64), np.asarray(expected, FLOAT64)
+    if found.shape != expected.shape:
+        return np.inf
+    finite = np.isfinite(expected)
+    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    difference = np.max(np.abs(found[finite] - expected[finite]), initial=0.0)
+    if not difference:
+        return 0.0
+    scale = np.max(np.abs(expected[finite]))
+    return float(difference / scale) if scale and np.isfinite(difference) else np.inf
+
+
+def _on_host(arrays: Mapping[str, Any]) -> dict[str, HostArray]:
+    return {name: to_host(array) for name, array in arrays.items()}

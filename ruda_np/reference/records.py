@@ -1,0 +1,129 @@
+"""The catalogue's entry for one op: its cases, its bad inputs and its tolerances."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import trees
+from ruda_np.backend import DType, DTypeLike, as_float_dtype, is_float, work_dtype
+from ruda_np.reference.samples import Sample
+
+# The largest error, relative to the largest expected value, against float64 on the same inputs.
+# float64 and float32 leave room for sums of a few hundred terms. The half types leave room for two
+# roundings: of a saved output, and of the result.
+TOLERANCES: Mapping[str, float] = {
+    "float64": 1e-12,
+    "float32": 1e-5,
+    "float16": 2.0**-9,
+    "bfloat16": 2.0**-6,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of an op. Arguments go by name: samples, literal arrays and options."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    _: KW_ONLY
+    hard: bool = False
+    """Chosen to break implementations: an edge, an extreme or an infinity."""
+
+    smooth: bool = True
+    """False where finite differences mean nothing: on a kink, at a tie, or beside a NaN."""
+
+    condition: float = 1.0
+    """How much the problem itself magnifies rounding errors. It scales the tolerances."""
+
+    def but(self, name: str, arguments: Mapping[str, Any], **changes: Any) -> "Case":
+        """Another case, with some arguments replaced."""
+        return replace(self, name=name, arguments={**self.arguments, **arguments}, **changes)
+
+
+@dataclass(frozen=True)
+class BadInput:
+    """Arguments that spoil the op's first case, and a pattern that the error must match."""
+
+    arguments: Mapping[str, Any]
+    message: str
+    error: type[Exception] = ValueError
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    """Everything that tests, test vectors and the docs know about an op.
+
+    Arrays go by argument name. Those inside a list or a named tuple go by dotted path, as in
+    `xs.0` and `state.ssm`. A lone result is `output`; a named tuple's fields keep their names.
+    """
+
+    function: Callable[..., Any]
+    cases: Sequence[Case]
+    bad_inputs: Sequence[BadInput] = ()
+    _: KW_ONLY
+    torch: str = ""
+    """PyTorch's equivalent, for the docs; empty if it has none."""
+
+    differences: str = ""
+    """Each way in which the op differs from that equivalent, for the docs."""
+
+    constants: Sequence[str] = ()
+    """Float arguments that get no gradient."""
+
+    wide: Sequence[str] = ()
+    """Float arguments and results that are float32 when the rest is in half precision."""
+
+    updates: Sequence[str] = ()
+    """Arguments that the op changes in place, such as running statistics."""
+
+    time_axes: Mapping[str, int] = field(default_factory=dict)
+    """For a sequence op, the time axis of each argument and result that has one."""
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def case(self, name: str) -> Case:
+        for case in self.cases:
+            if case.name == name:
+                return case
+        known = ", ".join(case.name for case in self.cases)
+        raise ValueError(f"{self.name} has no case {name!r}; its cases are {known}")
+
+    def dtype_of(self, path: str, dtype: DType) -> DType:
+        """The dtype of a float argument or result, when the op runs in `dtype`."""
+        return work_dtype(dtype) if is_listed(path, self.wide) else dtype
+
+    def arguments(self, case: Case, dtype: DTypeLike = "float64", seed: int = 0) -> dict[str, Any]:
+        """The case's arguments, as new NumPy arrays. float64 values are rounded to `dtype`."""
+        storage = as_float_dtype(dtype)
+
+        def make(path: str, value: Any) -> Any:
+            if isinstance(value, Sample):
+                value = value.draw(seed, f"{case.name}/{path}")
+            if not isinstance(value, np.ndarray):
+                return value
+            with np.errstate(over="ignore"):
+                return value.astype(
+                    self.dtype_of(path, storage) if value.dtype == np.float64 else value.dtype
+                )
+
+        return trees.map_leaves(make, dict(case.arguments))
+
+    def differentiable(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays among the arguments that get a gradient."""
+        return {
+            path: array
+            for path, array in trees.arrays(dict(arguments)).items()
+            if is_float(array.dtype) and not is_listed(path, (*self.constants, *self.updates))
+        }
+
+    def tolerance(self, case: Case, dtype: DType) -> float:
+        return TOLERANCES[dtype.name] * case.condition
+
+
+def is_listed(path: str, names: Sequence[str]) -> bool:
+    """Whether a path is one of the names, or lies inside one."""
+    return any(path == name or path.startswith(f"{name}.") for name in names)

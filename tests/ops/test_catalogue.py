@@ -1,0 +1,117 @@
+"""The routine tests of every op, generated from the catalogue."""
+
+import inspect
+import itertools
+
+import numpy as np
+import pytest
+
+import ruda_np as rn
+from ruda_np import ops
+from ruda_np.autograd import trees
+from ruda_np.reference import catalogue
+from ruda_np.reference.evaluation import (
+    as_function_of_arrays,
+    evaluate,
+    named_outputs,
+    with_arrays,
+)
+from ruda_np.reference.records import is_listed
+from tests.support.catalogue_checks import assert_matches_float64, strided
+
+BACKENDS = ["reference", "cpu"]
+
+
+def test_every_public_op_has_a_record():
+    public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))}
+    assert sorted(public - catalogue.all_records().keys()) == []
+
+
+def test_record_is_complete(record):
+    names = [case.name for case in record.cases]
+    assert names
+    assert len(set(names)) == len(names)
+    assert all(name.replace("_", "").isalnum() for name in names), "case names become file names"
+    assert record.bad_inputs
+    assert record.function.__doc__
+
+
+def test_gradients_match_finite_differences(record):
+    smooth = [case for case in record.cases if case.smooth]
+    assert smooth
+    with rn.use_backend("reference"):
+        for case in smooth:
+            arguments = record.arguments(case)
+            if inputs := record.differentiable(arguments):
+                try:
+                    rn.gradcheck(as_function_of_arrays(record, arguments), *inputs.values())
+                except AssertionError as error:
+                    pytest.fail(f"{case.name}, inputs {list(inputs)}: {error}")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_matches_the_float64_reference(record, backend, dtype):
+    with rn.use_backend(backend):
+        for case in record.cases:
+            assert_matches_float64(record, case, dtype)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_takes_any_strides(record, backend):
+    with rn.use_backend(backend):
+        for case in record.cases:
+            assert_matches_float64(record, case, "float32", layout=strided)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_leaves_inputs_alone_and_gives_unshared_gradients(record, backend):
+    for case in record.cases:
+        arguments, untouched = (record.arguments(case, "float32") for _ in range(2))
+        with rn.use_backend(backend):
+            found = evaluate(record, arguments)
+            cotangents = {name: array.copy() for name, array in found.cotangents.items()}
+            again = evaluate(record, record.arguments(case, "float32"), found.cotangents)
+        np.testing.assert_equal(found.cotangents, cotangents)
+        np.testing.assert_equal(again.outputs, found.outputs)
+        np.testing.assert_equal(again.gradients, found.gradients)
+        for path, array in trees.arrays(arguments).items():
+            if not is_listed(path, record.updates):
+                np.testing.assert_array_equal(array, trees.arrays(untouched)[path], path)
+
+        others = trees.arrays([arguments, found.outputs, found.cotangents]).values()
+        gradients = found.gradients.values()
+        for a, b in [*itertools.product(gradients, others), *itertools.combinations(gradients, 2)]:
+            assert not np.shares_memory(a, b), case.name
+
+
+def test_gives_plain_arrays_for_plain_arrays(record):
+    for case in record.cases:
+        outputs = named_outputs(record.function(**record.arguments(case, "float32")))
+        assert outputs
+        assert all(type(output) is np.ndarray for output in outputs.values()), case.name
+
+
+def test_each_gradient_can_be_asked_for_alone(record):
+    case = record.cases[0]
+    together = evaluate(record, record.arguments(case, "float32"))
+    for path, expected in together.gradients.items():
+        arguments = record.arguments(case, "float32")
+
+        def function(array, path=path, arguments=arguments):
+            return named_outputs(record.function(**with_arrays(arguments, {path: array})))
+
+        _, pullback = rn.vjp(function, trees.arrays(arguments)[path])
+        np.testing.assert_array_equal(pullback(together.cotangents)[0], expected, path)
+
+
+def test_bad_inputs_are_refused_before_anything_is_recorded(record):
+    for bad in record.bad_inputs:
+        arguments = record.arguments(record.cases[0].but("bad", bad.arguments))
+        leaves = {
+            path: rn.Tensor(array, requires_grad=True)
+            for path, array in record.differentiable(arguments).items()
+        }
+        with rn.Tape() as tape, pytest.raises(bad.error, match=bad.message):
+            record.function(**with_arrays(arguments, leaves))
+        assert tape.entries == []

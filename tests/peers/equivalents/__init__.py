@@ -1,0 +1,31 @@
+"""PyTorch forms of the catalogue's ops, one module for each family.
+
+A module may list in `DIFFERENT` the cases where PyTorch defines another result, as
+`{(op, case): reason}`. The op's record must then say so in its `differences`.
+"""
+
+import importlib
+
+from ruda_np.reference import catalogue
+
+
+def _module_of(record):
+    for family in catalogue.families():
+        try:
+            records = catalogue.family_records(family)
+        except Exception:  # TEMPORARY
+            continue
+        if any(other is record for other in records):
+            return importlib.import_module(f"{__name__}.{family}")
+    raise LookupError(record.name)
+
+
+def equivalent_of(record):
+    return getattr(_module_of(record), record.name)
+
+
+def comparable_cases(record):
+    different = getattr(_module_of(record), "DIFFERENT", {})
+    cases = [case for case in record.cases if (record.name, case.name) not in different]
+    assert record.differences or len(cases) == len(record.cases)
+    return cases
