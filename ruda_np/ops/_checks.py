@@ -22,10 +22,10 @@ from ruda_np.backend import (
 
 
 def float_dtype(op: str, **operands: Operand | None) -> DType:
-    """The one float dtype that the operands share. None stands for an optional one left out."""
-    first_name, first = "", None
+    """The one float dtype that the operands share. Any but the first may be None, if optional."""
+    first_name, first = next(iter(operands)), None
     for name, operand in operands.items():
-        if operand is None:
+        if operand is None and first is not None:
             continue
         dtype = getattr(operand, "dtype", None)
         if dtype is None or not is_float(dtype):
@@ -36,15 +36,24 @@ def float_dtype(op: str, **operands: Operand | None) -> DType:
                 )
             raise ValueError(f"{op}: {name} has dtype {dtype}, expected {FLOAT_NAMES}")
         if first is None:
-            first_name, first = name, dtype
+            first = dtype
         elif dtype != first:
             raise ValueError(
                 f"{op}: {name} has dtype {dtype}, expected {first} like {first_name}; "
                 "cast one of them with .to(dtype)"
             )
-    if first is None:
-        raise ValueError(f"{op}: {next(iter(operands))} is None, expected a Tensor or an array")
+    assert first is not None
     return first
+
+
+def alike(op: str, **operands: Operand) -> None:
+    """Float operands of one dtype and one shape. None of them may be left out."""
+    for name, operand in operands.items():
+        float_dtype(op, **{name: operand})
+    float_dtype(op, **operands)
+    first = next(iter(operands.values()))
+    for name, operand in operands.items():
+        shape(op, name, operand, first.shape)
 
 
 def shape(

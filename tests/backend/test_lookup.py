@@ -1,0 +1,71 @@
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import ruda_np as rn
+from ruda_np.backend import Kernel, backend_of, get_backend, portable
+
+
+def python(code, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def test_use_backend_lasts_for_its_block():
+    assert backend_of(np.ones(1)).name == "cpu"
+    with rn.use_backend("reference"):
+        assert backend_of(np.ones(1)).name == "reference"
+    assert backend_of(np.ones(1)).name == "cpu"
+
+
+def test_an_unknown_backend_lists_the_known_ones():
+    with pytest.raises(rn.BackendError, match=r"no backend 'tpu'; installed: cpu, .*reference"):
+        get_backend("tpu")
+
+
+def test_a_third_party_adds_a_backend_and_a_kernel_by_entry_point(tmp_path):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[ruda_np.backends]\nmine = mine:Mine\n"
+    )
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/__init__.py").write_text(
+        "from ruda_np.backend import ReferenceBackend\n"
+        "class Mine(ReferenceBackend): name = tuned_package = 'mine'\n"
+    )
+    (tmp_path / "mine/sums.py").write_text("def column_sums(backend, rows): return 'tuned'\n")
+    code = """
+        import numpy as np, ruda_np as rn
+        from ruda_np.backend.portable.sums import column_sums, wide_sum
+        with rn.use_backend("mine") as backend:
+            print(column_sums(backend, None), wide_sum(backend, np.ones(1), np.ones(1)))
+    """
+    assert python(code, cwd=tmp_path) == "tuned [2.]\n"
+
+
+def test_importing_starts_no_mpi_and_loads_no_optional_package():
+    code = """
+        import sys
+        from ruda_np import checkpoint, distributed, losses, models, nn, ops, optim, reference
+        print(*{name.partition(".")[0] for name in sys.modules})
+    """
+    heavy = {"mpi4py", "numba", "scipy", "cupy", "torch", "jax", "matplotlib", "tokenizers"}
+    assert not {*heavy, "huggingface_hub", "ruda_np_cpu"} & set(python(code).split())
+
+
+@pytest.mark.parametrize("family", [m.name for m in pkgutil.iter_modules(portable.__path__)])
+def test_tuned_kernels_keep_the_portable_signature(family):
+    module = importlib.import_module(f"{portable.__name__}.{family}")
+    for kernel in (value for value in vars(module).values() if isinstance(value, Kernel)):
+        tuned, plain = (
+            [(p.name, p.kind, p.default) for p in inspect.signature(form).parameters.values()]
+            for form in (kernel.form_for(get_backend("cpu")), kernel.portable)
+        )
+        assert tuned == plain, kernel.name
