@@ -1,0 +1,117 @@
+"""Ending the whole job when one rank fails or waits too long, and passing errors between ranks."""
+
+import math
+import os
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Any, NoReturn
+
+
+class CommunicationError(RuntimeError):
+    """MPI cannot start, or the ranks do not agree on a collective."""
+
+
+def abort_job(message: str = "") -> NoReturn:
+    """End every rank, with a non-zero status."""
+    from mpi4py import MPI
+
+    try:
+        sys.stderr.write(message)
+        sys.stderr.flush()
+        sys.stdout.flush()
+        # Some launchers drop output that they have not yet forwarded when the abort arrives.
+        time.sleep(0.2)
+    finally:
+        MPI.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+
+class _AbortingHook:
+    """Without it, a failed rank would wait in MPI_Finalize for ranks that wait for it."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.heading = f"ruda_np: rank {rank} of {size} failed, which ends the job\n"
+        self.previous = sys.excepthook
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            sys.stderr.write(self.heading)
+            self.previous(kind, error, trace)
+        finally:
+            abort_job()
+
+
+def abort_on_uncaught_errors() -> None:
+    from mpi4py import MPI
+
+    if not isinstance(sys.excepthook, _AbortingHook):
+        sys.excepthook = _AbortingHook(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
+
+
+class Watchdog:
+    """`with Watchdog(what, seconds):` aborts the job if the block lasts longer than that."""
+
+    __slots__ = ("deadline", "seconds", "what")
+
+    def __init__(self, what: object, seconds: float | None) -> None:
+        self.what, self.seconds = what, seconds
+        self.deadline = math.inf if seconds is None else time.monotonic() + seconds
+
+    def __enter__(self) -> None:
+        _watched.add(self)
+        if _patrol.ident is None:
+            _patrol.start()
+
+    def __exit__(self, *_: object) -> None:
+        _watched.discard(self)
+
+
+def _abort_when_overdue() -> None:
+    from mpi4py import MPI
+
+    while True:
+        time.sleep(0.25)
+        for wait in tuple(_watched):
+            if time.monotonic() > wait.deadline:
+                abort_job(
+                    f"ruda_np: rank {MPI.COMM_WORLD.Get_rank()} waited more than {wait.seconds:g} "
+                    f"s in {wait.what}, which ends the job. Another rank is slow, has stopped or "
+                    "is in another collective. RUDA_NP_DEBUG_COLLECTIVES=1 finds mismatches; "
+                    "RUDA_NP_COLLECTIVE_TIMEOUT sets the limit in seconds\n"
+                )
+
+
+_watched: set[Watchdog] = set()
+_patrol = threading.Thread(target=_abort_when_overdue, name="ruda_np watchdog", daemon=True)
+
+
+def describe_error(error: Exception) -> dict[str, Any]:
+    """An error as JSON: its message, and its class with that class's bases."""
+    classes = [[kind.__module__, kind.__name__] for kind in type(error).__mro__]
+    return {"message": str(error), "classes": classes}
+
+
+def rebuild_error(description: dict[str, Any]) -> Exception:
+    """An error with that message, of the nearest class that is loaded and takes a message."""
+    message = description["message"]
+    for module, name in description["classes"]:
+        kind = getattr(sys.modules.get(module), name, None)
+        if isinstance(kind, type) and issubclass(kind, Exception) and kind is not Exception:
+            try:
+                error = kind(_Verbatim(message) if issubclass(kind, KeyError) else message)
+            except TypeError:
+                continue
+            if str(error) == message:
+                return error
+    return RuntimeError(message)
+
+
+class _Verbatim(str):
+    """KeyError shows its argument's repr, which would quote a message twice."""
+
+    def __repr__(self) -> str:
+        return str(self)

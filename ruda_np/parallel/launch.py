@@ -1,0 +1,55 @@
+"""Finding out whether a launcher started this process, and starting MPI if one did."""
+
+import functools
+import os
+import sys
+import warnings
+from typing import Any
+
+from ruda_np.parallel.communicator import Communicator
+from ruda_np.parallel.faults import CommunicationError
+
+# Slurm sets SLURM_NTASKS for a batch script too, but SLURM_STEP_NUM_TASKS only under srun.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK")
+
+
+@functools.cache
+def world() -> Communicator:
+    """All the ranks of this job. Without a launcher it is a world of one, and needs no MPI.
+
+    From here on, an uncaught exception on one rank ends them all.
+    """
+    variable = next((name for name in _SIZE_VARIABLES if name in os.environ), None)
+    if variable is None:
+        launched = any(name in os.environ for name in _RANK_VARIABLES)
+        started = getattr(sys.modules.get("mpi4py.MPI"), "Is_initialized", bool)()
+        return Communicator(_start_mpi().COMM_WORLD if launched or started else None)
+
+    expected = int(os.environ[variable])
+    if expected == 1:
+        return Communicator()
+    mpi = _start_mpi()
+    if mpi.COMM_WORLD.Get_size() != expected:
+        raise CommunicationError(
+            f"the launcher started {expected} ranks ({variable}), but the MPI library, "
+            f"{mpi.get_vendor()[0]}, sees {mpi.COMM_WORLD.Get_size()}: they come from different "
+            "installations. Use that library's own mpirun, point MPI4PY_LIBMPI at the launcher's "
+            "libmpi, or under Slurm choose the matching `srun --mpi=` plugin"
+        )
+    return Communicator(mpi.COMM_WORLD)
+
+
+def _start_mpi() -> Any:
+    try:
+        with warnings.catch_warnings():
+            # mpi4py only warns of a mismatched launcher, which `world` refuses.
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+            from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise CommunicationError(
+            f"a launcher started this process, but no MPI library could be loaded ({error}). "
+            "Point MPI4PY_LIBMPI at the launcher's libmpi, or run `pip install 'ruda-np[mpich]'` "
+            "and use the mpirun that it installs"
+        ) from None
+    return MPI

@@ -1,0 +1,253 @@
+"""The geometry of a tensor that is divided among ranks. Nothing here communicates."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ruda_np.autograd import FlatSource
+from ruda_np.backend import Array, HostArray, Shape, backend_of
+
+Run: TypeAlias = tuple[int, int]
+"""The positions from a start up to a stop."""
+
+
+def even_runs(count: int, parts: int) -> list[Run]:
+    """Consecutive runs that cover `count` things. The first ones get one more, if any must."""
+    edges = (part * (count // parts) + min(part, count % parts) for part in range(parts + 1))
+    return list(itertools.pairwise(edges))
+
+
+@dataclass(frozen=True)
+class TensorSplit:
+    """How tensor parallelism divides one axis.
+
+    Rank r holds the positions `runs[r]`, one run after another, then zeros up to `widths[r]`.
+    A fused q|k|v projection has three runs a rank. Every position belongs to exactly one rank.
+    """
+
+    axis: int
+    runs: tuple[tuple[Run, ...], ...]
+    widths: tuple[int, ...]
+
+    @classmethod
+    def of_runs(cls, axis: int, runs: Sequence[Sequence[Run]]) -> "TensorSplit":
+        """A split without padding."""
+        return cls(axis, tuple(map(tuple, runs)), tuple(map(_length, runs)))
+
+    @classmethod
+    def of_widths(cls, axis: int, widths: Sequence[int], length: int) -> "TensorSplit":
+        """Consecutive intervals. What lies beyond `length` is padding."""
+        edges = (min(edge, length) for edge in itertools.accumulate(widths, initial=0))
+        return cls(axis, tuple((run,) for run in itertools.pairwise(edges)), tuple(widths))
+
+    def segments(self, rank: int) -> Iterator[tuple[slice, slice]]:
+        """Each of a rank's runs: where it lies in the rank's own axis, and in the whole one."""
+        offset = 0
+        for start, stop in self.runs[rank]:
+            yield slice(offset, offset + stop - start), slice(start, stop)
+            offset += stop - start
+
+    def real_width(self, rank: int) -> int:
+        return _length(self.runs[rank])
+
+    def divides(self, shape: Shape) -> bool:
+        """Whether the runs cover that shape's axis exactly once, and fit their widths."""
+        if not 0 <= self.axis < len(shape) or not 0 < len(self.runs) == len(self.widths):
+            return False
+        covered = 0
+        for start, stop in sorted(run for runs in self.runs for run in runs if run[0] != run[1]):
+            if start != covered or stop < start:
+                return False
+            covered = stop
+        fits = all(self.real_width(rank) <= width for rank, width in enumerate(self.widths))
+        return fits and covered == shape[self.axis]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A tensor of `shape`, first divided by `split`, then each piece cut into flat `shards`.
+
+    A piece of n elements gives shards of ⌈n / shards⌉, with zeros past its end. Part number
+    `shard · pieces + piece` is what one rank stores.
+    """
+
+    shape: Shape
+    split: TensorSplit | None = None
+    shards: int | None = None
+    """None where the pieces keep their shape."""
+
+    def __post_init__(self) -> None:
+        if min(self.shape, default=0) < 0 or (self.shards is not None and self.shards < 1):
+            raise ValueError(f"{self} has a negative size or no shard")
+        if self.split and not self.split.divides(self.shape):
+            raise ValueError(f"{self.split} does not divide a tensor of shape {list(self.shape)}")
+
+    @property
+    def pieces(self) -> int:
+        return len(self.split.widths) if self.split else 1
+
+    @property
+    def parts(self) -> int:
+        return self.pieces * (self.shards or 1)
+
+    def piece_shape(self, part: int) -> Shape:
+        """The shape of the tensor-parallel piece that a part belongs to."""
+        if not self.split:
+            return self.shape
+        axis, width = self.split.axis, self.split.widths[part % self.pieces]
+        return (*self.shape[:axis], width, *self.shape[axis + 1 :])
+
+    def stored_size(self, part: int) -> int:
+        return -(-math.prod(self.piece_shape(part)) // (self.shards or 1))
+
+    def stored_shape(self, part: int) -> Shape:
+        return self.piece_shape(part) if self.shards is None else (self.stored_size(part),)
+
+    def cut(self, whole: Array, part: int) -> Array:
+        """One part of the whole tensor, in new memory."""
+        if whole.shape != self.shape:
+            raise ValueError(
+                f"the whole tensor has shape {list(whole.shape)}, expected {list(self.shape)}"
+            )
+        backend, piece = backend_of(whole), whole
+        if self.split:
+            piece = backend.zeros(self.piece_shape(part), whole.dtype)
+            for local, home in self._indices(part):
+                piece[local] = whole[home]
+        start, stop = self._window(part)
+        stored = backend.empty((self.stored_size(part),), whole.dtype)
+        stored[: stop - start] = piece.reshape(-1)[start:stop]
+        stored[stop - start :] = 0
+        return stored.reshape(self.stored_shape(part))
+
+    def join(self, parts: Sequence[Array]) -> Array:
+        """The whole tensor, in new memory, from all its parts in order. They may be flat."""
+        backend, dtype = backend_of(parts[0]), parts[0].dtype
+
+        def piece(number: int) -> Array:
+            flat = backend.empty((math.prod(self.piece_shape(number)),), dtype)
+            for part in range(number, self.parts, self.pieces):
+                start, stop = self._window(part)
+                flat[start:stop] = parts[part].reshape(-1)[: stop - start]
+            return flat.reshape(self.piece_shape(number))
+
+        if not self.split:
+            return piece(0)
+        whole = backend.empty(self.shape, dtype)
+        for number in range(self.pieces):
+            values = piece(number)
+            for local, home in self._indices(number):
+                whole[home] = values[local]
+        return whole
+
+    def read(self, source: FlatSource, part: int) -> HostArray:
+        """One part, from a source of the whole tensor. It reads only the span that it needs."""
+        runs = self.runs(part)
+        first = min((home for _, home, _ in runs), default=0)
+        span = source(first, max((home + length for _, home, length in runs), default=0))
+        if len(runs) == 1 and span.size == self.stored_size(part):
+            return span.reshape(self.stored_shape(part))
+        stored = np.zeros(self.stored_size(part), span.dtype)
+        for local, home, length in runs:
+            stored[local : local + length] = span[home - first : home - first + length]
+        return stored.reshape(self.stored_shape(part))
+
+    def source(self, read_part: Callable[[int, int, int], HostArray]) -> FlatSource:
+        """The whole tensor as a source, given `read_part(part, start, stop)` for the flat parts."""
+
+        def read(start: int, stop: int) -> HostArray:
+            values = None
+            for part in range(self.parts):
+                if not (runs := _clip(self.runs(part), start, stop)):
+                    continue
+                first = runs[0][0]
+                span = read_part(part, first, runs[-1][0] + runs[-1][2])
+                values = np.empty(stop - start, span.dtype) if values is None else values
+                for local, home, length in runs:
+                    values[home - start :][:length] = span[local - first :][:length]
+            return np.array(read_part(0, 0, 0)) if values is None else values
+
+        return read
+
+    def runs(self, part: int) -> list[tuple[int, int, int]]:
+        """A part's real elements, as (flat start in the part, flat start in the whole, length)."""
+        start, stop = self._window(part)
+        if start == stop:
+            return []
+        if not self.split:
+            return [(0, start, stop - start)]
+        axis, piece = self.split.axis, part % self.pieces
+        inner = math.prod(self.shape[axis + 1 :])
+        row, whole_row = self.split.widths[piece] * inner, self.shape[axis] * inner
+        in_piece = [
+            (i * whole_row + home.start * inner, i * row + local.start * inner, length)
+            for i in range(start // row, -(-stop // row))
+            for local, home in self.split.segments(piece)
+            if (length := (home.stop - home.start) * inner)
+        ]
+        return [(at - start, home, length) for home, at, length in _clip(in_piece, start, stop)]
+
+    def padding(self, part: int) -> list[Run]:
+        """The flat positions in a part that hold no element of the tensor."""
+        size, (start, stop) = self.stored_size(part), self._window(part)
+        piece = part % self.pieces
+        if not self.split or self.split.real_width(piece) == self.split.widths[piece]:
+            edges = [stop - start, size]
+        else:
+            real = ((local, local + length) for local, _, length in self.runs(part))
+            edges = [0, *itertools.chain.from_iterable(real), size]
+        return [run for run in zip(edges[::2], edges[1::2], strict=True) if run[0] < run[1]]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: Any) -> "Partition":
+        try:
+            split = record["split"]
+            if split is not None:
+                runs = tuple(tuple(_integers(run, 2) for run in runs) for runs in split["runs"])
+                split = TensorSplit(_integers([split["axis"]])[0], runs, _integers(split["widths"]))
+            shards = None if record["shards"] is None else _integers([record["shards"]])[0]
+            return cls(_integers(record["shape"]), split, shards)
+        except (KeyError, TypeError):
+            raise ValueError(
+                f"the partition is {record!r:.200}, expected a shape, a split and a shard count"
+            ) from None
+
+    def _window(self, part: int) -> Run:
+        """The flat positions of its piece that a part holds."""
+        total, size = math.prod(self.piece_shape(part)), self.stored_size(part)
+        start = min(part // self.pieces * size, total)
+        return start, min(start + size, total)
+
+    def _indices(self, part: int) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        assert self.split
+        before = (slice(None),) * self.split.axis
+        for local, home in self.split.segments(part % self.pieces):
+            yield (*before, local), (*before, home)
+
+
+def _length(runs: Sequence[Run]) -> int:
+    return sum(stop - start for start, stop in runs)
+
+
+def _clip(
+    runs: Sequence[tuple[int, int, int]], start: int, stop: int
+) -> list[tuple[int, int, int]]:
+    """Of runs (a, b, length), the stretches whose position b lies from `start` up to `stop`."""
+    return [
+        (a + low - b, low, high - low)
+        for a, b, length in runs
+        if (low := max(b, start)) < (high := min(b + length, stop))
+    ]
+
+
+def _integers(values: Any, count: int | None = None) -> Any:
+    if any(type(value) is not int for value in values) or count not in (None, len(values)):
+        raise TypeError
+    return tuple(values)

@@ -1,0 +1,79 @@
+"""Placement: which part of a whole tensor a parameter holds, and which ranks hold the rest."""
+
+from dataclasses import dataclass
+
+from ruda_np.autograd import FlatSource, Parameter
+from ruda_np.backend import Array, HostArray, Shape, backend_of
+from ruda_np.parallel.communicator import Communicator
+from ruda_np.parallel.partition import Partition
+
+_ALONE = Communicator()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Rank i of `group` stores part i of `partition`, so each element is on exactly one of them.
+
+    Ranks outside the group, if there are any, form groups that hold equal copies.
+    """
+
+    partition: Partition
+    group: Communicator
+
+    def __post_init__(self) -> None:
+        if self.partition.parts != self.group.size:
+            raise ValueError(
+                f"the tensor is divided into {self.partition.parts} parts, expected one for each "
+                f"of the {self.group.size} ranks"
+            )
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the whole tensor."""
+        return self.partition.shape
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the parameter is a flat slice, as `fully_shard` leaves it."""
+        return self.partition.shards is not None
+
+    def cut(self, whole: Array) -> Array:
+        """This rank's part of the whole tensor, in new memory."""
+        return self.partition.cut(whole, self.group.rank)
+
+    def read(self, source: FlatSource) -> HostArray:
+        """This rank's part, from a source of the whole tensor."""
+        return self.partition.read(source, self.group.rank)
+
+    def gather(self, stored: Array) -> Array:
+        """The whole tensor, from each rank's part of the weight or its gradient. One all-gather."""
+        widest = max(map(self.partition.stored_size, range(self.partition.pieces)))
+        rows = backend_of(stored).zeros((self.group.size, widest), stored.dtype)
+        rows[self.group.rank, : stored.size] = stored.reshape(-1)
+        self.group.start_all_gather(rows)()
+        return self.partition.join([rows[rank] for rank in range(self.group.size)])
+
+    def zero_padding(self, stored: Array) -> None:
+        """Zero, in place, the slots of a C-ordered part that hold no element."""
+        for start, stop in self.partition.padding(self.group.rank):
+            stored.reshape(-1)[start:stop] = 0
+
+    def leads(self, comm: Communicator) -> bool:
+        """Whether this rank's group holds the copy that includes rank 0 of `comm`."""
+        return self.group._includes_root_of(comm)
+
+
+def placement_of(parameter: Parameter) -> Placement:
+    """A parameter's placement. One that is not divided is whole in a group of one."""
+    return parameter.placement or Placement(Partition(parameter.shape), _ALONE)
+
+
+def load_whole(parameter: Parameter, source: FlatSource) -> None:
+    """Give a parameter its part of a whole tensor, to be read when it is first needed."""
+    if (placement := parameter.placement) is None:
+        parameter.defer(source)
+        return
+    parameter.defer(
+        lambda start, stop: placement.read(source).reshape(-1)[start:stop],
+        placement.partition.stored_shape(placement.group.rank),
+    )
