@@ -1,0 +1,19 @@
+"""Row lookup and its adjoint. Indices are int64 [N], in range, on the table's device."""
+
+from ruda_np.backend.dtypes import work_dtype
+from ruda_np.backend.kernel import kernel
+from ruda_np.backend.protocol import Array, Backend
+
+
+@kernel
+def take_rows(backend: Backend, table: Array, indices: Array) -> Array:
+    """[V, D] → [N, D]."""
+    return table[indices]
+
+
+@kernel
+def scatter_rows(backend: Backend, rows: Array, indices: Array, count: int) -> Array:
+    """[N, D] → [count, D] in the work dtype: each row is added at its index."""
+    table = backend.zeros((count, rows.shape[1]), work_dtype(rows.dtype))
+    backend.xp.add.at(table, indices, backend.widen(rows))
+    return table

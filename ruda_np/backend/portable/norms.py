@@ -1,0 +1,99 @@
+"""Norms over the last axis of rows [R, D]. Backward forms the statistics again.
+
+Gradients of weights and biases come in the work dtype.
+"""
+
+from ruda_np.backend.kernel import kernel
+from ruda_np.backend.portable.special import silu, silu_slope
+from ruda_np.backend.protocol import Array, Backend
+
+
+def normalized(
+    backend: Backend, x: Array, eps: float, *, centred: bool, axis: int = -1
+) -> tuple[Array, Array]:
+    """x̂ and r = (mean square + eps)^−½."""
+    x = backend.widen(x)
+    if centred:
+        x = x - x.mean(axis=axis, keepdims=True)
+        x -= x.mean(axis=axis, keepdims=True)  # what rounding left of a large mean
+    r = 1 / backend.xp.sqrt((x * x).mean(axis=axis, keepdims=True) + eps)
+    return x * r, r
+
+
+def input_gradient(h: Array, unit: Array, r: Array, *, centred: bool, axis: int = -1) -> Array:
+    """dx, from the gradient h of x̂ = `unit`."""
+    if centred:
+        h = h - h.mean(axis=axis, keepdims=True)
+    return r * (h - unit * (h * unit).mean(axis=axis, keepdims=True))
+
+
+def scaled_and_shifted(backend: Backend, unit: Array, weight: Array, bias: Array | None) -> Array:
+    y = unit * backend.widen(weight)
+    return y if bias is None else y + backend.widen(bias)
+
+
+@kernel
+def rms_norm_forward(
+    backend: Backend, x: Array, weight: Array, eps: float, weight_offset: float
+) -> Array:
+    unit, _ = normalized(backend, x, eps, centred=False)
+    return backend.cast(unit * (backend.widen(weight) + weight_offset), x.dtype)
+
+
+@kernel
+def rms_norm_backward(
+    backend: Backend, grad: Array, x: Array, weight: Array, eps: float, weight_offset: float
+) -> tuple[Array, Array]:
+    """dx and dweight."""
+    grad, (unit, r) = backend.widen(grad), normalized(backend, x, eps, centred=False)
+    h = grad * (backend.widen(weight) + weight_offset)
+    return input_gradient(h, unit, r, centred=False), (grad * unit).sum(axis=0)
+
+
+@kernel
+def layer_norm_forward(
+    backend: Backend, x: Array, weight: Array, bias: Array | None, eps: float
+) -> Array:
+    unit, _ = normalized(backend, x, eps, centred=True)
+    return backend.cast(scaled_and_shifted(backend, unit, weight, bias), x.dtype)
+
+
+@kernel
+def layer_norm_backward(
+    backend: Backend, grad: Array, x: Array, weight: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    """dx, dweight and dbias."""
+    grad, (unit, r) = backend.widen(grad), normalized(backend, x, eps, centred=True)
+    dx = input_gradient(grad * backend.widen(weight), unit, r, centred=True)
+    return dx, (grad * unit).sum(axis=0), grad.sum(axis=0)
+
+
+@kernel
+def rms_norm_gated_forward(
+    backend: Backend, x: Array, weight: Array, bias: Array | None, gate: Array, eps: float
+) -> Array:
+    """weight and bias are [G, D]; row i uses their row i mod G."""
+    grouped = (len(x) // len(weight), *weight.shape)
+    unit, _ = normalized(backend, x.reshape(grouped), eps, centred=False)
+    y = scaled_and_shifted(backend, unit, weight, bias).reshape(x.shape)
+    return backend.cast(y * silu(backend.xp, backend.widen(gate)), x.dtype)
+
+
+@kernel
+def rms_norm_gated_backward(
+    backend: Backend,
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    gate: Array,
+    eps: float,
+) -> tuple[Array, Array, Array, Array]:
+    """dx, dweight, dbias and dgate."""
+    xp, grouped = backend.xp, (len(x) // len(weight), *weight.shape)
+    grad, gate = backend.widen(grad).reshape(grouped), backend.widen(gate).reshape(grouped)
+    unit, r = normalized(backend, x.reshape(grouped), eps, centred=False)
+    dgate = grad * scaled_and_shifted(backend, unit, weight, bias) * silu_slope(xp, gate)
+    grad = grad * silu(xp, gate)
+    dx = input_gradient(grad * backend.widen(weight), unit, r, centred=False)
+    return dx.reshape(x.shape), (grad * unit).sum(axis=0), grad.sum(axis=0), dgate.reshape(x.shape)

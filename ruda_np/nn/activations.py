@@ -1,0 +1,90 @@
+"""Activations as modules, for use in `Sequential`."""
+
+from typing import Literal
+
+from ruda_np import ops
+from ruda_np.autograd import Operand
+from ruda_np.nn.module import Module
+from ruda_np.ops import _checks as check
+
+
+class GELU(Module):
+    """`ops.gelu`: the tanh form, unless `approximate="none"`."""
+
+    def __init__(self, approximate: Literal["tanh", "none"] = "tanh") -> None:
+        check.option("GELU", "approximate", approximate, ("tanh", "none"))
+        self.approximate = approximate
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.gelu(x, self.approximate)
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate!r}"
+
+
+class LeakyReLU(Module):
+    """x if x > 0, else α·x."""
+
+    def __init__(self, alpha: float = 0.01) -> None:
+        self.alpha = check.finite("LeakyReLU", "alpha", alpha)
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.leaky_relu(x, self.alpha)
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha}"
+
+
+class ELU(Module):
+    """x if x > 0, else α·(eˣ − 1)."""
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = check.finite("ELU", "alpha", alpha)
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.elu(x, self.alpha)
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha}"
+
+
+class SiLU(Module):
+    """x·σ(x)."""
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.silu(x)
+
+
+class ReLU(Module):
+    """max(x, 0)."""
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.relu(x)
+
+
+class Tanh(Module):
+    """tanh x."""
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.tanh(x)
+
+
+class Sigmoid(Module):
+    """σ(x)."""
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.sigmoid(x)
+
+
+class Mish(Module):
+    """x·tanh(softplus x)."""
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.mish(x)
+
+
+class Softplus(Module):
+    """ln(1 + eˣ)."""
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.softplus(x)

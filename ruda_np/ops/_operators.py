@@ -1,0 +1,96 @@
+"""Tensor's operators and methods. Importing this module installs them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ruda_np.autograd import Node, Operand, Tensor
+from ruda_np.backend import Array, DTypeLike
+from ruda_np.ops import _operands as operands
+from ruda_np.ops import arithmetic, elementary, indexing, layout, products, reductions, storage
+from ruda_np.ops._conversion import dtype_and_device
+
+
+def _reflected(op: Callable[[Any, Any], Operand]) -> Callable[[Tensor, Any], Operand]:
+    return lambda self, other: op(other, self)
+
+
+def _with_loose_sizes(op: Callable[[Tensor, Any], Operand]) -> Callable[..., Operand]:
+    """Takes `x.reshape(2, 3)` as well as `x.reshape((2, 3))`."""
+
+    def method(self: Tensor, *sizes: Any) -> Operand:
+        return op(self, sizes[0] if len(sizes) == 1 else sizes)
+
+    method.__doc__ = op.__doc__
+    return method
+
+
+class _Compare(Node):
+    """Gives booleans, so it has no backward."""
+
+    def __init__(self, relation: Callable[[Any, Any], Any], number: Any = None) -> None:
+        self.relation, self.number = relation, number
+
+    def forward(self, a: Array, b: Array | None = None) -> Array:
+        widen = self.backend.widen
+        return self.relation(widen(a), self.number if b is None else widen(b))
+
+
+def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Operand]:
+    def compare(self: Tensor, other: Any) -> Operand:
+        if operands.is_number(other):
+            number = other if isinstance(other, int) else float(other)
+            return _Compare(relation, number).apply(self.detach())
+        a, b = operands.in_one_dtype(relation.__name__, self, other)
+        operands.broadcast_shape(relation.__name__, a=a.shape, b=b.shape)
+        return _Compare(relation).apply(Tensor(a), Tensor(b))
+
+    return compare
+
+
+def _to(
+    self: Tensor, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
+) -> Operand:
+    """The tensor in another dtype, on another device, or both; itself if nothing changes."""
+    dtype, device = dtype_and_device(targets, dtype, device)
+    elsewhere = None if device == self.device else device
+    return storage._converted("to", self, self.dtype if dtype is None else dtype, elsewhere)
+
+
+def _reversed_axes(self: Tensor) -> Operand:
+    """The tensor with its axes in reverse order."""
+    return layout.permute(self, list(reversed(range(self.ndim))))
+
+
+_BINARY = {
+    "add": arithmetic.add,
+    "sub": arithmetic.sub,
+    "mul": arithmetic.mul,
+    "truediv": arithmetic.div,
+    "pow": arithmetic.pow,
+    "matmul": products.matmul,
+}
+
+_METHODS: dict[str, Any] = {
+    **{f"__{name}__": op for name, op in _BINARY.items()},
+    **{f"__r{name}__": _reflected(op) for name, op in _BINARY.items()},
+    **{f"__{name}__": _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    "__neg__": lambda self: arithmetic.scale(self, -1),
+    "__abs__": elementary.abs,
+    "__getitem__": indexing.index,
+    "to": _to,
+    "reshape": _with_loose_sizes(layout.reshape),
+    "permute": _with_loose_sizes(layout.permute),
+    "flatten": layout.flatten,
+    "squeeze": layout.squeeze,
+    "unsqueeze": layout.unsqueeze,
+    "transpose": layout.transpose,
+    "sum": reductions.sum,
+    "mean": reductions.mean,
+    "max": reductions.max,
+    "min": reductions.min,
+    "T": property(_reversed_axes),
+}
+
+for _name, _method in _METHODS.items():
+    setattr(Tensor, _name, _method)

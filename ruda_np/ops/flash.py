@@ -1,0 +1,131 @@
+"""Attention in memory that is linear in the sequence length."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.backend import Array, HostArray, backend_of, to_backend
+from ruda_np.backend.portable.attention import Pattern, flash_backward, flash_forward
+from ruda_np.ops import _checks as check
+from ruda_np.ops._masks import drop_rate, seed_and_offset
+
+_OP = "flash_attention"
+
+
+@dataclass
+class _FlashAttention(Node):
+    """Saves q, k, v, y and each query's logsumexp."""
+
+    scale: float
+    pattern: Pattern
+
+    fresh_gradients = True
+
+    def with_heads(self, array: Array) -> Array:
+        """Rank 3 as rank 4: each key head is a batch row, with its group of query heads."""
+        if array.ndim == 4:
+            return array
+        batch = len(self.k)
+        return array.reshape(batch, len(array) // batch if batch else 1, *array.shape[1:])
+
+    def forward(self, q: Array, k: Array, v: Array) -> Array:
+        self.q, self.k, self.v = q, k, v
+        inputs = self.with_heads(q), self.with_heads(k), self.with_heads(v)
+        self.y, self.lse = flash_forward(self.backend, *inputs, self.scale, self.pattern)
+        return self.y.reshape(*q.shape[:-1], v.shape[-1])
+
+    def backward(self, grad: Array) -> tuple[Array, ...]:
+        grad, q, k, v = map(self.with_heads, (grad, self.q, self.k, self.v))
+        dq, dk, dv = flash_backward(
+            self.backend, grad, q, k, v, self.y, self.lse, self.scale, self.pattern
+        )
+        return dq.reshape(self.q.shape), dk.reshape(self.k.shape), dv.reshape(self.v.shape)
+
+
+def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
+    check.float_dtype(_OP, q=q, k=k, v=v)
+    check.shape(_OP, "q", q, ("B·H", "Sq", "D") if q.ndim < 4 else ("B", "H", "Sq", "D"))
+    check.shape(_OP, "k", k, (*q.shape[:-3], "G", "Sk", q.shape[-1]))
+    check.shape(_OP, "v", v, (*k.shape[:-1], "E"))
+    for name, operand in (("q", q), ("k", k), ("v", v)):
+        check.not_empty(_OP, name, operand, first_axis=1)
+    heads, groups = q.shape[-3], k.shape[-3]
+    if heads != groups and (not 0 < groups < heads or heads % groups):
+        raise ValueError(f"{_OP}: k has {groups} heads, expected a divisor of q's {heads}")
+
+
+def _visible_keys(
+    queries: int, keys: int, causal: bool, window: int | None, cu_seqlens: Any
+) -> tuple[HostArray, HostArray]:
+    """For each query, its first key and the one after its last."""
+    own = np.arange(keys - queries, keys)
+    first, stop = np.zeros(queries, np.int64), np.full(queries, keys)
+    if cu_seqlens is not None:
+        if queries != keys:
+            raise ValueError(
+                f"{_OP}: k has {keys} positions, expected q's {queries} when cu_seqlens is given"
+            )
+        edges = check.boundaries(_OP, "cu_seqlens", cu_seqlens, keys)
+        first, stop = edges[:-1].repeat(np.diff(edges)), edges[1:].repeat(np.diff(edges))
+    if window is not None:
+        window = check.integer(_OP, "window", window)
+        first, stop = np.maximum(first, own - window + 1), np.minimum(stop, own + window)
+    if causal:
+        stop = np.minimum(stop, own + 1)
+    return first, np.maximum(stop, first)
+
+
+def _key_mask(given: Any, k: Operand) -> Array | None:
+    if given is None:
+        return None
+    mask = to_backend(data_of(given), backend_of(data_of(k)))
+    if mask.dtype.kind not in "biu":
+        raise ValueError(
+            f"{_OP}: key_mask has dtype {mask.dtype}, expected booleans or 0 and 1; for an "
+            "additive mask use scaled_dot_product_attention"
+        )
+    check.shape(_OP, "key_mask", mask, (k.shape[0], k.shape[-2]))
+    return mask != 0
+
+
+def flash_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    scale: float | None = None,
+    *,
+    causal: bool,
+    cu_seqlens: Any = None,
+    key_mask: Any = None,
+    window: int | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    head_offset: int = 0,
+) -> Operand:
+    """y = softmax(scale·q·kᵀ)·v by blocks, with no [Sq, Sk] array. `scale` is 1/√D by default.
+
+    q [B, H, Sq, D], k [B, G, Sk, D], v [B, G, Sk, E] → [B, H, Sq, E], or all with their first two
+    axes merged. G divides H, and head h reads key head h // (H/G). Transposed views of
+    [B, S, H, D] arrays are read in place, and the result is then laid out as they are.
+
+    The queries are the last Sq of the Sk positions, as when decoding with a cache. A query sees
+    - with `causal`, no later key;
+    - with `window`, only keys fewer than that many positions away;
+    - with `cu_seqlens`, offsets that cut the sequence axis into documents, only its own;
+    - with `key_mask`, shaped like k without its head and last axes, only keys marked True.
+    One that sees no key gives zeros.
+
+    `dropout` drops weights after the softmax, with `seed` as in `ops.dropout`. Under tensor
+    parallelism, `head_offset` is the number of q's first head, so masks do not depend on the split.
+    """
+    _check_shapes(q, k, v)
+    scale = q.shape[-1] ** -0.5 if scale is None else check.finite(_OP, "scale", scale)
+    visible = _visible_keys(q.shape[-2], k.shape[-2], causal, window, cu_seqlens)
+    pattern = Pattern(*visible, _key_mask(key_mask, k), drop_rate(_OP, "dropout", dropout))
+    first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)
+    if pattern.dropout:
+        seed, first_token = seed_and_offset(_OP, seed, k.shape[0] * q.shape[-2])
+        pattern = pattern._replace(seed=seed, first_token=first_token, first_head=first_head)
+    return _FlashAttention(scale, pattern).apply(q, k, v)

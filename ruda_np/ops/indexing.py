@@ -1,0 +1,139 @@
+"""Picking elements and rows. Backward adds each gradient at the place it was picked from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.backend import Array, Shape, backend_of, to_backend, to_host, work_dtype
+from ruda_np.backend.portable.embedding import scatter_rows, take_rows
+from ruda_np.ops import _checks as check
+from ruda_np.ops import _operands as operands
+
+
+@dataclass
+class _Index(Node):
+    """Saves the key."""
+
+    key: tuple[Any, ...]
+    has_arrays: bool
+
+    fresh_gradients = True
+
+    def forward(self, x: Array) -> Array:
+        self.shape = x.shape
+        return x[self.key]
+
+    def backward(self, grad: Array) -> Array:
+        if self.has_arrays:
+            dx = self.backend.zeros(self.shape, work_dtype(grad.dtype))
+            self.xp.add.at(dx, self.key, self.backend.widen(grad))
+        else:
+            dx = self.backend.zeros(self.shape, grad.dtype)
+            dx[self.key] = grad
+        return dx
+
+
+def _is_array(part: Any) -> bool:
+    return isinstance(part, list | tuple | range | bool) or hasattr(part, "__dlpack__")
+
+
+def _host_index(part: Any) -> Any:
+    array = to_host(data_of(part)).copy()
+    return array.astype(np.int64) if not array.size and array.dtype.kind == "f" else array
+
+
+def _device_key(key: tuple[Any, ...], x: Operand) -> tuple[Any, ...]:
+    """A host key for x's device, where a bad index would wrap and a mask would make it wait."""
+    np.broadcast_to(False, x.shape)[key]
+    backend, moved = backend_of(data_of(x)), []
+    for part in key:
+        if isinstance(part, np.ndarray):
+            is_mask = part.dtype.kind == "b" and part.ndim
+            moved += [to_backend(a, backend) for a in (part.nonzero() if is_mask else [part])]
+        else:
+            moved.append(part)
+    return tuple(moved)
+
+
+def index(x: Operand, key: Any) -> Operand:
+    """x[key] by NumPy's rules: integers, slices, None, `...`, integer arrays and masks.
+
+    Negative indices count from the end. Without arrays in the key, the result is a view.
+    """
+    operands.any_dtype("index", "x", x)
+    key = key if isinstance(key, tuple) else (key,)
+    has_arrays = any(map(_is_array, key))
+    if has_arrays:
+        key = tuple(_host_index(part) if _is_array(part) else part for part in key)
+        if not isinstance(data_of(x), np.ndarray):
+            key = _device_key(key, x)
+    return _Index(key, has_arrays).apply(x)
+
+
+@dataclass
+class _TakeRows(Node):
+    """Saves the indices."""
+
+    leading_shape: Shape
+    padding_idx: int | None = None
+
+    fresh_gradients = True
+
+    def forward(self, table: Array, indices: Array) -> Array:
+        self.indices, (self.count, self.width) = indices.reshape(-1), table.shape
+        rows = take_rows(self.backend, table, self.indices)
+        return rows.reshape(*self.leading_shape, self.width)
+
+    def backward(self, grad: Array) -> tuple[Array, None]:
+        rows = grad.reshape(len(self.indices), self.width)
+        dtable = scatter_rows(self.backend, rows, self.indices, self.count)
+        if self.padding_idx is not None:
+            dtable[self.padding_idx] = 0
+        return dtable, None
+
+
+def _row_indices(op: str, name: str, table: Operand, indices: Any) -> Operand:
+    check.float_dtype(op, **{name: table})
+    check.shape(op, name, table, ("V", "D"))
+    check.not_empty(op, name, table)
+    return check.indices(op, "indices", indices, table.shape[0], beside=table)
+
+
+def embedding(indices: Any, weight: Operand, *, padding_idx: int | None = None) -> Operand:
+    """Rows of weight [V, D] for integer indices [...] → [..., D].
+
+    Row `padding_idx` is read like any other, but gets no gradient.
+    """
+    indices = _row_indices("embedding", "weight", weight, indices)
+    if padding_idx is not None:
+        operands.position("embedding", "padding_idx", padding_idx, weight.shape[0])
+    return _TakeRows(indices.shape, padding_idx).apply(weight, indices)
+
+
+def gather(table: Operand, indices: Any) -> Operand:
+    """Rows of table [V, D] for n indices in any shape of rank 1 or more → [n, D]."""
+    indices = _row_indices("gather", "table", table, indices)
+    check.shape("gather", "indices", indices, (..., "n"))
+    return _TakeRows((indices.size,)).apply(table, indices)
+
+
+class _GatherLastDim(_Index):
+    """Saves the indices."""
+
+    def forward(self, x: Array, indices: Array) -> Array:  # type: ignore[override]
+        self.key = (self.xp.arange(len(x))[:, None], indices)
+        return super().forward(x)
+
+    def backward(self, grad: Array) -> tuple[Array, None]:
+        return super().backward(grad), None
+
+
+def gather_last_dim(x: Operand, indices: Any) -> Operand:
+    """y[r, k] = x[r, indices[r, k]], for x [R, C] and indices [R, K]."""
+    check.float_dtype("gather_last_dim", x=x)
+    check.shape("gather_last_dim", "x", x, ("R", "C"))
+    indices = check.indices("gather_last_dim", "indices", indices, x.shape[1], beside=x)
+    check.shape("gather_last_dim", "indices", indices, (x.shape[0], "K"))
+    return _GatherLastDim((), has_arrays=True).apply(x, indices)

@@ -1,0 +1,112 @@
+"""Reductions over one axis, several or all (`dim=None`), and the running sum."""
+
+import math
+from dataclasses import dataclass
+
+from ruda_np.autograd import Node, Operand
+from ruda_np.backend import Array, is_float
+from ruda_np.ops import _checks as check
+from ruda_np.ops import _operands as operands
+from ruda_np.ops._operands import Axes
+
+
+@dataclass
+class _Reduction(Node):
+    axes: tuple[int, ...]
+    keepdim: bool
+
+    takes_wide_gradients = True
+
+    def with_kept_axes(self, grad: Array, shape: tuple[int, ...]) -> Array:
+        return grad.reshape([1 if axis in self.axes else size for axis, size in enumerate(shape)])
+
+
+@dataclass
+class _Sum(_Reduction):
+    """The sum over `divisor`. Saves nothing."""
+
+    divisor: int = 1
+
+    def forward(self, x: Array) -> Array:
+        self.shape = x.shape
+        total = self.backend.widen(x).sum(axis=self.axes, keepdims=self.keepdim)
+        if not is_float(x.dtype):
+            return total
+        return self.backend.cast(total if self.divisor == 1 else total / self.divisor, x.dtype)
+
+    def backward(self, grad: Array) -> Array:
+        if self.divisor != 1:
+            grad = self.backend.widen(grad) / self.divisor
+        return self.xp.broadcast_to(self.with_kept_axes(grad, self.shape), self.shape)
+
+
+@dataclass
+class _Extreme(_Reduction):
+    """Saves x and the result."""
+
+    largest: bool
+
+    fresh_gradients = True
+
+    def forward(self, x: Array) -> Array:
+        reduce = self.xp.max if self.largest else self.xp.min
+        y = reduce(self.backend.widen(x), axis=self.axes, keepdims=self.keepdim)
+        self.x, self.y = x, self.backend.cast(y, x.dtype)
+        return self.y
+
+    def backward(self, grad: Array) -> Array:
+        grad, y = (self.backend.widen(self.with_kept_axes(a, self.x.shape)) for a in (grad, self.y))
+        winners = self.backend.cast(self.backend.widen(self.x) == y, grad.dtype)
+        return winners * (grad / winners.sum(axis=self.axes, keepdims=True))
+
+
+def _reduced_axes(op: str, x: Operand, dim: Axes) -> tuple[int, ...]:
+    operands.any_dtype(op, "x", x)
+    check.not_empty(op, "x", x)
+    return operands.axes(op, "dim", dim, x.ndim)
+
+
+def sum(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
+    """Σx. Booleans and integers give integers."""
+    return _Sum(_reduced_axes("sum", x, dim), keepdim).apply(x)
+
+
+def mean(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
+    """Σx over the number of terms."""
+    check.float_dtype("mean", x=x)
+    axes = _reduced_axes("mean", x, dim)
+    return _Sum(axes, keepdim, math.prod(x.shape[axis] for axis in axes)).apply(x)
+
+
+def max(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
+    """The largest values, without indices. Ties share the gradient evenly."""
+    return _Extreme(_reduced_axes("max", x, dim), keepdim, largest=True).apply(x)
+
+
+def min(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
+    """The smallest values, without indices. Ties share the gradient evenly."""
+    return _Extreme(_reduced_axes("min", x, dim), keepdim, largest=False).apply(x)
+
+
+@dataclass
+class _Cumsum(Node):
+    """Saves nothing."""
+
+    axis: int
+
+    fresh_gradients = True
+    takes_wide_gradients = True
+
+    def forward(self, x: Array) -> Array:
+        y = self.backend.widen(x).cumsum(axis=self.axis)
+        return self.backend.cast(y, x.dtype) if is_float(x.dtype) else y
+
+    def backward(self, grad: Array) -> Array:
+        flip = self.xp.flip
+        return flip(flip(self.backend.widen(grad), self.axis).cumsum(axis=self.axis), self.axis)
+
+
+def cumsum(x: Operand, dim: int) -> Operand:
+    """y[i] = x[0] + … + x[i] along one axis."""
+    operands.any_dtype("cumsum", "x", x)
+    return _Cumsum(check.axis("cumsum", "dim", dim, x.ndim)).apply(x)

@@ -1,0 +1,122 @@
+"""Rotary position embeddings."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.backend import Array, Backend, DType, HostArray, Shape, to_host, work_dtype
+from ruda_np.backend.portable.rotary import rotate
+from ruda_np.ops import _checks as check
+
+
+@functools.lru_cache(maxsize=4)  # every layer of a model asks for the same tables
+def _tables(
+    backend: Backend, dtype: DType, positions: bytes, shape: Shape, rates: bytes, scale: float
+) -> tuple[Array, Array]:
+    angles = np.frombuffer(positions, np.int64).reshape(*shape, 1) * np.frombuffer(rates)
+    cos, sin = (backend.asarray((scale * wave(angles)).astype(dtype)) for wave in (np.cos, np.sin))
+    return cos, sin
+
+
+@dataclass
+class _Rope(Node):
+    """Saves only the positions and the frequencies."""
+
+    heads_shape: Shape
+    positions: HostArray
+    rates: HostArray
+    scale: float
+    interleaved: bool
+
+    fresh_gradients = True
+
+    def rotated(self, x: Array, *, inverse: bool) -> Array:
+        angles = self.positions.tobytes(), self.positions.shape, self.rates.tobytes()
+        cos, sin = _tables(self.backend, work_dtype(x.dtype), *angles, self.scale)
+        y = rotate(self.backend, x.reshape(self.heads_shape), cos, sin, self.interleaved, inverse)
+        return y.reshape(x.shape)
+
+    def forward(self, x: Array) -> Array:
+        return self.rotated(x, inverse=False)
+
+    def backward(self, grad: Array) -> Array:
+        return self.rotated(grad, inverse=True)
+
+
+def _heads_shape(x: Operand, num_heads: int, head_dim: int) -> Shape:
+    """x's shape as [B, T, H, D]."""
+    heads = (
+        check.integer("rope", "num_heads", num_heads),
+        check.integer("rope", "head_dim", head_dim),
+    )
+    if x.ndim == 4:
+        check.shape("rope", "x", x, ("B", "T", *heads))
+    else:
+        check.shape("rope", "x", x, (*["B"] * (x.ndim > 2), "T", num_heads * head_dim))
+    check.not_empty("rope", "x", x, first_axis=int(x.ndim > 2))
+    return (1, x.shape[0], *heads) if x.ndim == 2 else (*x.shape[:2], *heads)
+
+
+def _positions(given: Any, batch: int, length: int) -> HostArray:
+    """[1 or B, T]."""
+    if given is None:
+        return np.arange(length, dtype=np.int64)[None]
+    positions = check.host_integers("rope", "positions", given)
+    if positions.shape not in ((length,), (1, length), (batch, length)):
+        raise ValueError(
+            f"rope: positions has shape {list(positions.shape)}, expected [{length}] or "
+            f"[{batch}, {length}]"
+        )
+    return positions.reshape(-1, length)
+
+
+def _rates(given: Any, theta_base: float, width: int) -> HostArray:
+    if given is None:
+        return theta_base ** (-np.arange(0, width, 2) / width)
+    rates = to_host(data_of(given)).astype(np.float64)
+    check.shape("rope", "inverse_frequencies", rates, (width // 2,))
+    if not np.isfinite(rates).all():
+        raise ValueError(f"rope: inverse_frequencies is {rates}, expected finite numbers")
+    return rates
+
+
+def rope(
+    x: Operand,
+    num_heads: int,
+    head_dim: int,
+    theta_base: float = 10000.0,
+    position_offset: int = 0,
+    *,
+    rotary_dim: int | None = None,
+    positions: Any = None,
+    inverse_frequencies: Any = None,
+    scale: float = 1.0,
+    interleaved: bool = False,
+) -> Operand:
+    """Turn pair j of each head by φ = (t + position_offset)·theta_base^(−2j/R), formed in float64.
+
+    x is [T, H·D], [B, T, H·D] or [B, T, H, D]. The first R = `rotary_dim` elements of a head turn,
+    all D by default. Element j pairs with j + R/2 as in Llama, or 2j with 2j + 1 if `interleaved`.
+
+    `positions`, integers [T] or [B, T], replace t. `inverse_frequencies` [R/2] replace the powers
+    of `theta_base`, and `scale` multiplies cos φ and sin φ, as context extensions such as YaRN do.
+    Both arrays are read on the host.
+    """
+    check.float_dtype("rope", x=x)
+    shape = _heads_shape(x, num_heads, head_dim)
+    name, width = ("head_dim", head_dim) if rotary_dim is None else ("rotary_dim", rotary_dim)
+    if check.integer("rope", name, width) % 2 or width > head_dim:
+        limit = "" if rotary_dim is None else f" up to head_dim, {head_dim}"
+        raise ValueError(f"rope: {name} is {width}, expected an even number{limit}")
+    offset = check.integer("rope", "position_offset", position_offset, minimum=0)
+    node = _Rope(
+        shape,
+        _positions(positions, *shape[:2]) + offset,
+        _rates(inverse_frequencies, check.positive("rope", "theta_base", theta_base), width),
+        check.finite("rope", "scale", scale),
+        bool(interleaved),
+    )
+    return node.apply(x)
