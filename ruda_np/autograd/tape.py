@@ -129,6 +129,11 @@ class Tape:
         """Call this when the backward pass comes back to the present point, whatever its root."""
         self.entries.append(callback)
 
+    def alias(self, stand_in: Tensor, leaf: Tensor) -> None:
+        """Want a gradient for `stand_in` if this tape wants one for `leaf`."""
+        if self._leaves is not None and id(leaf) in self._leaves:
+            self._leaves[id(stand_in)] = stand_in
+
     def twin(self) -> "Tape":
         """An empty tape that wants the same gradients as this one, for replaying part of it."""
         twin = Tape()
