@@ -29,7 +29,7 @@ class Transport(Protocol):
     """Collectives on flat, contiguous arrays. Reductions get no half precision and no booleans."""
 
     def start_all_gather(self, buffer: Array) -> Wait:
-        """Fill the other ranks' equal blocks of `buffer`. It is complete once the result is called."""
+        """Start to fill the other ranks' equal blocks of `buffer`. Calling the result finishes."""
 
     def all_reduce(self, buffer: Array, op: Reduction) -> None:
         """Reduce in place, with the same result on every rank."""

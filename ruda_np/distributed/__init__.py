@@ -1,1 +1,35 @@
-"""Placeholder."""
+"""Training on many ranks: communicators, full sharding and tensor parallelism."""
+
+from ruda_np.distributed.gathering import gathered
+from ruda_np.distributed.sharding import ShardingContext, fully_shard
+from ruda_np.distributed.state import full_state_dict, load_full_state_dict
+from ruda_np.parallel import (
+    CommunicationError,
+    Communicator,
+    Mesh,
+    Placement,
+    copy_to_region,
+    gather_from_region,
+    placement_of,
+    reduce_from_region,
+    scatter_to_region,
+    world,
+)
+
+__all__ = [
+    "CommunicationError",
+    "Communicator",
+    "Mesh",
+    "Placement",
+    "ShardingContext",
+    "copy_to_region",
+    "full_state_dict",
+    "fully_shard",
+    "gather_from_region",
+    "gathered",
+    "load_full_state_dict",
+    "placement_of",
+    "reduce_from_region",
+    "scatter_to_region",
+    "world",
+]

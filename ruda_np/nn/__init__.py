@@ -2,24 +2,36 @@
 
 from ruda_np.nn import init
 from ruda_np.nn.activations import ELU, GELU, LeakyReLU, Mish, ReLU, Sigmoid, SiLU, Softplus, Tanh
+from ruda_np.nn.attention import Attention, Rotary
+from ruda_np.nn.caches import GatedDeltaCache, KeyValueCache
 from ruda_np.nn.containers import ModuleList, Sequential
 from ruda_np.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from ruda_np.nn.gated_delta_net import GatedDeltaNet
+from ruda_np.nn.heads import AdaptedTransformerHead, TransformerHead
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.lookup import Embedding
+from ruda_np.nn.lora import LoRALinear, attach_lora, merge_lora
+from ruda_np.nn.mlp import MLP, GatedMLP
 from ruda_np.nn.module import Module
 from ruda_np.nn.moe import MoE
+from ruda_np.nn.multihead import MultiheadAttention
 from ruda_np.nn.norms import BatchNorm2d, ChannelNorm, GatedRMSNorm, LayerNorm, RMSNorm
+from ruda_np.nn.packing import PackedSequenceLayout
 from ruda_np.nn.plain import Dropout, Flatten, Identity
 from ruda_np.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d, Upsample
 from ruda_np.nn.recurrent import GRU, RNN, GRUCell, RNNCell
 from ruda_np.nn.short_convolution import ShortConv
+from ruda_np.nn.transformer_embeddings import TransformerEmbeddings
 
 __all__ = [
     "ELU",
     "GELU",
     "GRU",
+    "MLP",
     "RNN",
+    "AdaptedTransformerHead",
     "AdaptiveAvgPool2d",
+    "Attention",
     "AvgPool2d",
     "BatchNorm2d",
     "ChannelNorm",
@@ -31,25 +43,37 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GRUCell",
+    "GatedDeltaCache",
+    "GatedDeltaNet",
+    "GatedMLP",
     "GatedRMSNorm",
     "Identity",
+    "KeyValueCache",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LoRALinear",
     "MaxPool2d",
     "Mish",
     "MoE",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
+    "PackedSequenceLayout",
     "RMSNorm",
     "RNNCell",
     "ReLU",
+    "Rotary",
     "Sequential",
     "ShortConv",
     "SiLU",
     "Sigmoid",
     "Softplus",
     "Tanh",
+    "TransformerEmbeddings",
+    "TransformerHead",
     "Upsample",
+    "attach_lora",
     "init",
+    "merge_lora",
 ]

@@ -19,6 +19,7 @@ from ruda_np.ops.arithmetic import add, div, mul, pow, scale, sub, where
 from ruda_np.ops.attention import scaled_dot_product_attention, softmax_scaled_masked
 from ruda_np.ops.channel_norms import batch_norm2d, channel_norm
 from ruda_np.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from ruda_np.ops.delta_gating import DeltaGates, delta_gates
 from ruda_np.ops.elementary import abs, clamp_max, clamp_min, cos, exp, log, reciprocal, sin, sqrt
 from ruda_np.ops.experts import grouped_gemm_m, grouped_linear_m
 from ruda_np.ops.flash import flash_attention
@@ -29,6 +30,7 @@ from ruda_np.ops.flow import (
     flow_linear_velocity,
     flow_masked_mse,
 )
+from ruda_np.ops.gated_delta import GatedDeltaResult, chunk_gated_delta_rule, gated_delta_rule
 from ruda_np.ops.indexing import embedding, gather, gather_last_dim, index
 from ruda_np.ops.layout import (
     flatten,
@@ -60,11 +62,14 @@ from ruda_np.ops.regularization import dropout
 from ruda_np.ops.resampling import adaptive_avg_pool2d, avg_pool2d, upsample2d
 from ruda_np.ops.rotary import rope
 from ruda_np.ops.routing import moe_combine, moe_expert_plan, moe_gather, moe_route_weights, top_k
+from ruda_np.ops.sequence_pooling import pool_packed, pool_sequence
 from ruda_np.ops.short_convolution import ShortConvResult, short_conv
 from ruda_np.ops.softmaxes import log_softmax, softmax
 from ruda_np.ops.storage import cast, copy
 
 __all__ = [
+    "DeltaGates",
+    "GatedDeltaResult",
     "ShortConvResult",
     "abs",
     "adaptive_avg_pool2d",
@@ -77,6 +82,7 @@ __all__ = [
     "bmm_tn",
     "cast",
     "channel_norm",
+    "chunk_gated_delta_rule",
     "clamp_max",
     "clamp_min",
     "concat",
@@ -88,6 +94,7 @@ __all__ = [
     "cos",
     "cross_entropy",
     "cumsum",
+    "delta_gates",
     "div",
     "dropout",
     "elu",
@@ -100,6 +107,7 @@ __all__ = [
     "flow_linear_state",
     "flow_linear_velocity",
     "flow_masked_mse",
+    "gated_delta_rule",
     "gather",
     "gather_last_dim",
     "gelu",
@@ -131,6 +139,8 @@ __all__ = [
     "mul",
     "pad",
     "permute",
+    "pool_packed",
+    "pool_sequence",
     "pow",
     "ppo_clipped_policy",
     "reciprocal",

@@ -82,7 +82,7 @@ class Communicator:
                 self._host = MpiTransport(mpi_comm.Dup(), get_backend("reference"))
 
     def all_reduce(self, array: Operand, op: Reduction = "sum") -> Array:
-        """The element-wise "sum", "max" or "min" over ranks. Half precision is summed in float32."""
+        """The element-wise "sum", "max" or "min" over ranks. Halves are summed in float32."""
         check.option("all_reduce", "op", op, ("sum", "max", "min"))
         backend, array = _adopt(array, summed=op == "sum")
         if self.size == 1:
@@ -205,7 +205,7 @@ class Communicator:
             raise shared from own_error
 
     def run_on_root(self, function: Callable[[], Any]) -> Any:
-        """Call `function` on rank 0 alone. All ranks get its result, as JSON, or raise its error."""
+        """Call `function` on rank 0 alone. All ranks get its result, as JSON, or its error."""
         with self.shared_errors():
             text = json.dumps(function()) if self.rank == 0 else None
         return json.loads(self.broadcast_value(text))

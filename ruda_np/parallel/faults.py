@@ -1,5 +1,7 @@
 """Ending the whole job when one rank fails or waits too long, and passing errors between ranks."""
 
+import contextlib
+import io
 import math
 import os
 import sys
@@ -13,7 +15,7 @@ class CommunicationError(RuntimeError):
     """MPI cannot start, or the ranks do not agree on a collective."""
 
 
-def abort_job(message: str = "") -> NoReturn:
+def abort_job(message: str) -> NoReturn:
     """End every rank, with a non-zero status."""
     from mpi4py import MPI
 
@@ -38,11 +40,13 @@ class _AbortingHook:
     def __call__(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
+        # In one write, so that the tracebacks of several ranks do not interleave.
+        report = io.StringIO()
         try:
-            sys.stderr.write(self.heading)
-            self.previous(kind, error, trace)
+            with contextlib.redirect_stderr(report):
+                self.previous(kind, error, trace)
         finally:
-            abort_job()
+            abort_job(self.heading + report.getvalue())
 
 
 def abort_on_uncaught_errors() -> None:

@@ -146,15 +146,24 @@ class Partition:
 
     def read(self, source: FlatSource, part: int) -> HostArray:
         """One part, from a source of the whole tensor. It reads only the span that it needs."""
-        runs = self.runs(part)
-        first = min((home for _, home, _ in runs), default=0)
-        span = source(first, max((home + length for _, home, length in runs), default=0))
-        if len(runs) == 1 and span.size == self.stored_size(part):
-            return span.reshape(self.stored_shape(part))
-        stored = np.zeros(self.stored_size(part), span.dtype)
-        for local, home, length in runs:
-            stored[local : local + length] = span[home - first : home - first + length]
-        return stored.reshape(self.stored_shape(part))
+        flat = self.part_source(source, part)(0, self.stored_size(part))
+        return flat.reshape(self.stored_shape(part))
+
+    def part_source(self, source: FlatSource, part: int) -> FlatSource:
+        """One part as a source, given a source of the whole tensor."""
+
+        def read(start: int, stop: int) -> HostArray:
+            runs = _clip([(home, at, length) for at, home, length in self.runs(part)], start, stop)
+            first = min((home for home, _, _ in runs), default=0)
+            span = source(first, max((home + length for home, _, length in runs), default=0))
+            if len(runs) == 1 and span.size == stop - start:
+                return span
+            values = np.zeros(stop - start, span.dtype)
+            for home, at, length in runs:
+                values[at - start :][:length] = span[home - first :][:length]
+            return values
+
+        return read
 
     def source(self, read_part: Callable[[int, int, int], HostArray]) -> FlatSource:
         """The whole tensor as a source, given `read_part(part, start, stop)` for the flat parts."""

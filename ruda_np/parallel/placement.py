@@ -72,8 +72,19 @@ def load_whole(parameter: Parameter, source: FlatSource) -> None:
     """Give a parameter its part of a whole tensor, to be read when it is first needed."""
     if (placement := parameter.placement) is None:
         parameter.defer(source)
-        return
-    parameter.defer(
-        lambda start, stop: placement.read(source).reshape(-1)[start:stop],
-        placement.partition.stored_shape(placement.group.rank),
-    )
+    else:
+        _defer_part(parameter, placement.partition, placement.group.rank, source)
+
+
+def divide(parameter: Parameter, partition: Partition, part: int) -> None:
+    """Keep one part of a parameter and its gradient, in place. A deferred one stays deferred."""
+    if parameter.grad is not None:
+        parameter.grad = partition.cut(parameter.grad, part)
+    if parameter.is_deferred:
+        _defer_part(parameter, partition, part, parameter.flat_source())
+    else:
+        parameter.data = partition.cut(parameter.data, part)
+
+
+def _defer_part(parameter: Parameter, partition: Partition, part: int, source: FlatSource) -> None:
+    parameter.defer(partition.part_source(source, part), partition.stored_shape(part))

@@ -1,0 +1,205 @@
+"""Bucket: the sharded parameters that travel in one collective, and their whole forms."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from ruda_np.autograd import Parameter, current_tape
+from ruda_np.autograd.gradients import add_to_leaf
+from ruda_np.backend import Array, Backend, DType, Shape, backend_for, work_dtype
+from ruda_np.parallel import Placement
+
+if TYPE_CHECKING:
+    from ruda_np.distributed.exchange import Exchange
+
+_ALIGNMENT = 8
+
+
+class WholeWeight(Parameter):
+    """What a module's attribute holds during a call, in place of a parameter's flat slice.
+
+    Reading `.data` gathers the bucket if it is not here. To the tape this is a leaf, whose `.grad`
+    lasts until the bucket is reduced into the slices' gradients.
+    """
+
+    __slots__ = ("bucket", "gathered_version", "shard", "whole_shape")
+
+    def __init__(
+        self, shard: Parameter, shape: Shape, placement: Placement | None, bucket: "Bucket"
+    ) -> None:
+        self.shard, self.whole_shape, self.bucket = shard, shape, bucket
+        self.placement, self.gathered_version = placement, -1
+        self.grad = self.slot = self._data = self._deferred = None
+        is_view = bucket.exchange.comm.size == 1 and bucket.dtype is None
+        self.refetch = None if is_view else self.fetch
+        self.follow_shard()
+
+    def follow_shard(self) -> None:
+        """Catch up with whatever happened to the parameter between calls."""
+        self.name, self._requires_grad = self.shard.name, self.shard.requires_grad
+        self._grad_dtype = work_dtype(self.dtype, self.shard.dtype)
+
+    def fetch(self) -> Array:
+        if self._data is None or self.gathered_version != self.shard.version:
+            self.bucket.exchange.gather(self.bucket)
+        return self._data
+
+    @property
+    def data(self) -> Array:
+        if tape := current_tape():
+            self.bucket.exchange.notice(tape)
+        return self.fetch()
+
+    @data.setter
+    def data(self, _: Array) -> NoReturn:
+        raise ValueError(
+            f"{self.describe()} is gathered, so a change to it would be lost; change it outside "
+            "the module's call and any `gathered` block, or use dist.load_full_state_dict"
+        )
+
+    @property
+    def version(self) -> int:
+        return self.shard.version
+
+    @version.setter
+    def version(self, _: int) -> None:
+        self.data = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.whole_shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.shard.dtype if self.bucket.dtype is None else self.bucket.dtype
+
+    @property
+    def device(self) -> str:
+        return self.shard.device
+
+
+class Bucket:
+    """Weights that are gathered together, and whose gradients are reduced together.
+
+    A collective's buffer has one row for each rank, in which that rank's slices lie side by side.
+    """
+
+    def __init__(
+        self, exchange: "Exchange", dtype: DType | None, *, reshards: bool, prefetches: bool
+    ) -> None:
+        self.exchange = exchange
+        self.dtype = dtype
+        self.reshards = reshards
+        self.prefetches = prefetches
+        self.number = exchange.register(self)
+        self.weights: list[WholeWeight] = []
+        self.holders = 0
+        """The open `gathered` blocks that keep the weights here."""
+        self.successors: dict[object, Bucket | None] = {}
+        """The bucket that was gathered after this one last time, by how this one was reached."""
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(weight.grad is not None for weight in self.weights)
+
+    def release(self) -> None:
+        if not self.holders:
+            for weight in self.weights:
+                weight._data = None
+
+    def start_gather(self) -> Callable[[bool], None]:
+        """Start one all-gather. Call the result to finish it, with whether to keep the weights."""
+        comm, backend = self.exchange.comm, self._backend()
+        slices = [backend.cast(weight.shard.data, weight.dtype) for weight in self.weights]
+        if comm.size == 1:
+            return lambda _: self._adopt(slices)
+
+        # As bytes, so that weights of several dtypes share one collective.
+        alignment = _ALIGNMENT if len(slices) > 1 else 1
+        sizes = (-(-part.nbytes // alignment) * alignment for part in slices)
+        *offsets, width = itertools.accumulate(sizes, initial=0)
+        buffer = backend.empty((comm.size, width), np.dtype(np.uint8))
+        columns = [
+            buffer.view(part.dtype)[:, offset // part.dtype.itemsize :][:, : part.size]
+            for part, offset in zip(slices, offsets, strict=True)
+        ]
+        for column, part in zip(columns, slices, strict=True):
+            column[comm.rank] = part
+        wait = comm.start_all_gather(buffer)
+
+        def finish(keep: bool) -> None:
+            wait()
+            if keep:
+                self._adopt([backend.contiguous(column).reshape(-1) for column in columns])
+
+        return finish
+
+    def reduce(self) -> None:
+        """Sum the whole gradients over ranks into the slices', by one reduce-scatter.
+
+        A rank that lacks a gradient adds zeros. One that all ranks lack stays absent.
+        """
+        comm, backend = self.exchange.comm, self._backend()
+        weights = [weight for weight in self.weights if weight.shard.requires_grad]
+        present = [weight.grad is not None for weight in weights]
+        if comm.size == 1:
+            sums = [None if weight.grad is None else weight.grad.reshape(-1) for weight in weights]
+        else:
+            *offsets, width = itertools.accumulate((w.shard.size for w in weights), initial=0)
+            row = comm.reduce_scatter(self._pack(backend, weights, offsets, width))[0]
+            sums = [row[at : at + w.shard.size] for w, at in zip(weights, offsets, strict=True)]
+            if not all(present):
+                counts = backend.to_host(row[width:]) if len(weights) > 1 else [1]
+                present = [count > 0 for count in counts]
+        for weight, total, is_present in zip(weights, sums, present, strict=True):
+            if is_present:
+                add_to_leaf(backend, weight.shard, total, True)
+        self.drop_gradients()
+
+    def drop_gradients(self) -> None:
+        for weight in self.weights:
+            weight.grad = None
+
+    def _pack(
+        self, backend: Backend, weights: Sequence[WholeWeight], offsets: Sequence[int], width: int
+    ) -> Array:
+        """The gradients by rank. If there are several, each row ends with a 1 for each one here."""
+        ranks, first = self.exchange.comm.size, weights[0]
+        if len(weights) == 1 and first.grad is not None and first.size == ranks * width:
+            return first.grad.reshape(ranks, width)
+        flags = [weight.grad is not None for weight in weights] if len(weights) > 1 else []
+        dtype = work_dtype(*(weight.grad_dtype for weight in weights))
+        rows = backend.empty((ranks, width + len(flags)), dtype)
+        rows[:, width:] = 1
+        for index, (weight, offset) in enumerate(zip(weights, offsets, strict=True)):
+            column = rows[:, offset : offset + weight.shard.size]
+            if weight.grad is None:
+                column[...] = 0
+                rows[:, width + index : width + index + 1] = 0
+            elif weight.size:
+                _deal(weight.grad.reshape(-1), column)
+            weight.grad = None
+        return rows
+
+    def _adopt(self, flats: Sequence[Array]) -> None:
+        for weight, flat in zip(self.weights, flats, strict=True):
+            weight._data = flat[: weight.size].reshape(weight.shape)
+            weight.gathered_version = weight.version
+
+    def _backend(self) -> Backend:
+        devices = {weight.device: weight for weight in self.weights}
+        if len(devices) > 1:
+            found = " and ".join(f"{w.describe()} on {device}" for device, w in devices.items())
+            raise ValueError(f"one sharded block has {found}, expected one device")
+        return backend_for(self.weights[0].device)
+
+
+def _deal(flat: Array, rows: Array) -> None:
+    """Fill [ranks, slice] from a flat array, and pad with zeros."""
+    full, rest = divmod(flat.size, rows.shape[1])
+    rows[:full] = flat[: flat.size - rest].reshape(full, rows.shape[1])
+    if full < len(rows):
+        rows[full:] = 0
+        rows[full, :rest] = flat[flat.size - rest :]

@@ -1,0 +1,177 @@
+"""Exchange: keeps the gathers and reductions of sharded modules in step, whatever the ranks do.
+
+Ranks may take different paths through a model. So before each collective they vote, with one
+integer on the host, on which bucket to move next, and all of them join in: a rank that does not
+need a gather drops it, and one without gradients adds zeros. A rank that has finished its pass
+goes on serving the others until all have.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from ruda_np.autograd import Tape, current_tape, is_replaying
+from ruda_np.distributed.buckets import Bucket
+from ruda_np.parallel import Communicator
+
+# The lowest request wins a vote. The numbering serves a forward pass in the order of the buckets
+# and a backward pass in the opposite order, so that ranks whose paths have parted meet again.
+_IDLE = 2**62
+
+
+def _request(bucket: Bucket, *, backward: bool, reduce: bool = False) -> int:
+    return -2 * bucket.number - (1 if reduce else 2) if backward or reduce else bucket.number
+
+
+def _decode(request: int) -> tuple[int, bool]:
+    """The bucket's number, and whether it is to be reduced."""
+    return (request, False) if request >= 0 else ((-request - 1) // 2, request % 2 == 1)
+
+
+class Exchange:
+    """All the buckets of one communicator."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.last_replayed: Iterable[Bucket] = ()
+        self._buckets: weakref.WeakValueDictionary[int, Bucket] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._forward_tapes: list[Tape | None] = []
+        self._backward_passes = 0
+        self._noticed_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self._serving = False
+        self._last_gather: tuple[Bucket, object] | None = None
+        self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
+        comm._before_collective = self._make_way
+
+    def register(self, bucket: Bucket) -> int:
+        number = next(self._numbers)
+        self._buckets[number] = bucket
+        return number
+
+    def gather(self, bucket: Bucket) -> None:
+        if self.comm.size == 1:
+            bucket.start_gather()(True)
+        else:
+            self._serve_until(_request(bucket, backward=self._backward_passes > 0))
+
+    def finish(self, buckets: Iterable[Bucket]) -> None:
+        """The backward pass is done with these: free their weights and reduce their gradients."""
+        for bucket in buckets:
+            bucket.release()
+            if not bucket.has_gradients:
+                continue
+            if self.comm.size == 1:
+                bucket.reduce()
+            else:
+                self._serve_until(_request(bucket, backward=True, reduce=True))
+
+    def notice(self, tape: Tape) -> None:
+        """Make sure that gradients get reduced on a tape that uses a weight outside any call."""
+        if tape not in self._noticed_tapes and not is_replaying():
+            self._noticed_tapes.add(tape)
+            tape.on_backward(self._finish_all)
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """A stretch in which ranks may differ. Its backward pass is such a stretch too."""
+        tape = current_tape()
+        outermost = not self._forward_tapes
+        if outermost:
+            self._forget_failed_pass()
+        if tape in self._forward_tapes:
+            tape = None
+        if tape:
+            self._noticed_tapes.add(tape)
+            tape.on_backward(self._end_backward)
+        self._forward_tapes.append(tape)
+        try:
+            yield
+        finally:
+            self._forward_tapes.pop()
+            if tape:
+                tape.on_backward(self._begin_backward)
+        if outermost:
+            self._end_pass()
+
+    def _begin_backward(self) -> None:
+        self._backward_passes += 1
+
+    def _end_backward(self) -> None:
+        self._finish_all()
+        self._end_pass()
+        self._backward_passes -= 1
+
+    def _finish_all(self) -> None:
+        self.last_replayed = ()
+        self.finish(reversed(list(self._buckets.values())))
+
+    def _end_pass(self) -> None:
+        if self.comm.size > 1:
+            self._serve_until(_IDLE)
+            self._learn_successor(None)
+            self._stop_prefetching()
+
+    def _forget_failed_pass(self) -> None:
+        self._stop_prefetching()
+        if self._backward_passes:
+            self._backward_passes = 0
+            for bucket in self._buckets.values():
+                bucket.drop_gradients()
+
+    def _make_way(self) -> None:
+        """Before a collective of the model's own, serve the ranks that have not reached it yet."""
+        if not self._serving and (self._forward_tapes or self._backward_passes):
+            self._serve_until(_IDLE)
+
+    def _serve_until(self, wanted: int) -> None:
+        self._serving = True
+        try:
+            while (winner := self.comm._lowest("vote", wanted)) != _IDLE:
+                number, reduce = _decode(winner)
+                if reduce:
+                    self._buckets[number].reduce()
+                else:
+                    self._serve_gather(self._buckets[number], winner, keep=winner == wanted)
+                if winner == wanted:
+                    return
+        finally:
+            self._serving = False
+
+    def _serve_gather(self, bucket: Bucket, request: int, *, keep: bool) -> None:
+        if self._prefetch and self._prefetch[0] is bucket:
+            finish = self._prefetch[1]
+        else:
+            self._drop_prefetch()
+            finish = bucket.start_gather()
+        self._prefetch = None
+        finish(keep)
+        if bucket.prefetches and (self._forward_tapes or self._backward_passes):
+            # All ranks have served the same gathers, so all of them make the same guess.
+            route = (request, self._last_gather and self._last_gather[0].number)
+            self._learn_successor(bucket)
+            self._last_gather = (bucket, route)
+            if successor := bucket.successors.get(route):
+                self._prefetch = (successor, successor.start_gather())
+
+    def _learn_successor(self, successor: Bucket | None) -> None:
+        if self._last_gather:
+            bucket, route = self._last_gather
+            bucket.successors[route] = successor
+
+    def _drop_prefetch(self) -> None:
+        if self._prefetch:
+            self._prefetch[1](False)
+            self._prefetch = None
+
+    def _stop_prefetching(self) -> None:
+        """Weights may change between passes, so nothing fetched in one serves the next."""
+        self._drop_prefetch()
+        self._last_gather = None
+
+
+@functools.cache
+def exchange_of(comm: Communicator) -> Exchange:
+    return Exchange(comm)

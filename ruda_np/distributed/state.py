@@ -1,0 +1,47 @@
+"""A divided module's weights as whole arrays, under the names and shapes of the dense module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ruda_np.autograd import Parameter, Tensor, data_of
+from ruda_np.backend import Array, backend_for, backend_of, to_backend
+from ruda_np.distributed.buckets import WholeWeight
+from ruda_np.nn import Module
+from ruda_np.parallel import placement_of
+
+
+def full_state_dict(module: Module) -> dict[str, Array]:
+    """What `state_dict` would give without parallelism, on every rank. All ranks must call it.
+
+    Each parameter costs one all-gather. Buffers are this rank's own.
+    """
+    state = _stored_state(module)
+    wholes = {id(value): _whole(value) for value in {id(v): v for v in state.values()}.values()}
+    return {name: wholes[id(value)] for name, value in state.items()}
+
+
+def load_full_state_dict(module: Module, state: Mapping[str, Any], *, strict: bool = True) -> Any:
+    """`load_state_dict` from whole arrays, of which each rank keeps its part. No communication."""
+    own, parts = _stored_state(module), dict(state)
+    for name, target in own.items():
+        if name in state and isinstance(target, Parameter):
+            placement = placement_of(target)
+            whole = to_backend(data_of(state[name]), backend_for(target.device))
+            if whole.shape != placement.shape:
+                raise ValueError(
+                    f"load_full_state_dict: {name} has shape {list(whole.shape)}, expected "
+                    f"{list(placement.shape)}"
+                )
+            parts[name] = placement.cut(whole)
+    return module.load_state_dict(parts, strict=strict)
+
+
+def _stored_state(module: Module) -> dict[str, Tensor]:
+    state = module.named_state()
+    return {name: v.shard if isinstance(v, WholeWeight) else v for name, v in state.items()}
+
+
+def _whole(value: Tensor) -> Array:
+    if isinstance(value, Parameter) and value.placement:
+        return value.placement.gather(value.data)
+    return backend_of(value.data).copy(value.data)
