@@ -1,0 +1,232 @@
+"""The loops over time of the RNN and the GRU. Each thread takes its own rows of the batch."""
+
+from ruda_np.backend import Array, Backend
+from ruda_np.backend.portable import recurrent as portable
+from ruda_np_cpu.runtime import (
+    block_range,
+    inline,
+    like,
+    parallel,
+    product,
+    routine,
+    scratch,
+    sigmoid,
+    tanh,
+)
+from ruda_np_cpu.runtime.launch import RangeKernel
+from ruda_np_cpu.runtime.tiles import WIDE_VECTORS
+from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
+from ruda_np_cpu.threads import thread_count
+
+_LEAST_STEPS = 2  # a single step does not repay the rearranging of the weight
+
+
+def _panels(backend: Backend, matrix: Array) -> Array:
+    """[K, N] → [panels, K, width], so that the columns of a register tile lie together."""
+    width = WIDE_VECTORS * VECTOR_BYTES // matrix.itemsize
+    panels = backend.empty((-(-matrix.shape[1] // width), len(matrix), width), matrix.dtype)
+    for index, panel in enumerate(panels):
+        columns = matrix[:, index * width : (index + 1) * width]
+        panel[:, : columns.shape[1]] = columns
+    return panels
+
+
+@routine
+def _multiply(out: Array, rows: Array, panels: Array, keep: float) -> None:
+    """out = rows·matrix + keep·out."""
+    width = panels.shape[2]
+    for index in range(len(panels)):
+        columns = out[:, index * width : (index + 1) * width]
+        product(columns, rows, panels[index][:, : columns.shape[1]], 1.0, keep)
+
+
+@parallel
+def _rnn_states(
+    start: int,
+    stop: int,
+    blocks: int,
+    gates: Array,
+    panels: Array,
+    bias: Array,
+    first_state: Array,
+    states: Array,
+) -> None:
+    for block in range(start, stop):
+        first, last = block_range(block, blocks, len(gates))
+        h, a = first_state[first:last], scratch((last - first, len(bias)), gates.dtype)
+        for t in range(gates.shape[1]):
+            _multiply(a, h, panels, 0.0)
+            for b in range(last - first):
+                for j in range(len(bias)):
+                    h[b, j] = tanh(gates[first + b, t, j] + a[b, j] + bias[j])
+                _copy(states[first + b, t], h[b])
+
+
+@parallel
+def _rnn_gradients(
+    start: int,
+    stop: int,
+    blocks: int,
+    states: Array,
+    panels: Array,
+    grad: Array,
+    dgates: Array,
+    dfirst: Array,
+) -> None:
+    one = like(1, states)
+    for block in range(start, stop):
+        first, last = block_range(block, blocks, len(states))
+        dh, da = dfirst[first:last], scratch((last - first, states.shape[2]), states.dtype)
+        for t in range(states.shape[1] - 1, -1, -1):
+            for b in range(last - first):
+                h, g = states[first + b, t], grad[first + b, t]
+                for j in range(len(h)):
+                    da[b, j] = (dh[b, j] + g[j]) * (one - h[j] * h[j])
+                _copy(dgates[first + b, t], da[b])
+            _multiply(dh, da, panels, 0.0)
+
+
+@routine
+def _gru_gates(out: Array, gates: Array, a: Array) -> None:
+    """The reset gate, the update gate and the candidate of one row, side by side."""
+    gated = len(a) // 3 * 2
+    for j in range(gated):
+        out[j] = sigmoid(gates[j] + a[j])
+    candidate, i_candidate, a_candidate = out[gated:], gates[gated:], a[gated:]
+    for j in range(len(candidate)):
+        candidate[j] = tanh(i_candidate[j] + out[j] * a_candidate[j])
+
+
+@parallel
+def _gru_states(
+    start: int,
+    stop: int,
+    blocks: int,
+    gates: Array,
+    panels: Array,
+    bias: Array,
+    first_state: Array,
+    states: Array,
+) -> None:
+    size, values = states.shape[2], scratch(len(bias), gates.dtype)
+    _, update, candidate = _thirds(values)
+    for block in range(start, stop):
+        first, last = block_range(block, blocks, len(gates))
+        h, a = first_state[first:last], scratch((last - first, len(bias)), gates.dtype)
+        for t in range(gates.shape[1]):
+            for b in range(last - first):
+                _copy(a[b], bias)
+            _multiply(a, h, panels, 1.0)
+            for b in range(last - first):
+                _gru_gates(values, gates[first + b, t], a[b])
+                for j in range(size):
+                    h[b, j] = candidate[j] + update[j] * (h[b, j] - candidate[j])
+                _copy(states[first + b, t], h[b])
+
+
+@parallel
+def _gru_gradients(
+    start: int,
+    stop: int,
+    blocks: int,
+    gates: Array,
+    previous: Array,
+    panels: Array,
+    grad: Array,
+    a: Array,
+    dgates: Array,
+    dfirst: Array,
+) -> None:
+    one, values = like(1, gates), scratch(gates.shape[2], gates.dtype)
+    reset, update, candidate = _thirds(values)
+    for block in range(start, stop):
+        first, last = block_range(block, blocks, len(gates))
+        dh, da = dfirst[first:last], scratch((last - first, len(values)), gates.dtype)
+        for t in range(gates.shape[1] - 1, -1, -1):
+            for b in range(last - first):
+                h, g, own_a = previous[first + b, t], grad[first + b, t], a[first + b, t]
+                _gru_gates(values, gates[first + b, t], own_a)
+                a_candidate, (dreset, dupdate, dcandidate) = _thirds(own_a)[2], _thirds(da[b])
+                # Two loops, because one with so many arrays is not vectorised.
+                for j in range(len(h)):
+                    total = dh[b, j] + g[j]
+                    dh[b, j], kept = total * update[j], total * (one - update[j])
+                    dcandidate[j] = kept * (one - candidate[j] * candidate[j])
+                    dupdate[j] = kept * update[j] * (h[j] - candidate[j])
+                for j in range(len(h)):
+                    dreset[j] = dcandidate[j] * a_candidate[j] * reset[j] * (one - reset[j])
+                _copy(dgates[first + b, t], da[b])
+                for j in range(len(h)):
+                    dcandidate[j] *= reset[j]
+                _copy(own_a, da[b])
+            _multiply(dh, da, panels, 1.0)
+
+
+@inline
+def _copy(out: Array, row: Array) -> None:
+    for j in range(len(row)):
+        out[j] = row[j]
+
+
+@inline
+def _thirds(row: Array) -> tuple[Array, Array, Array]:
+    size = len(row) // 3
+    return row[:size], row[size : 2 * size], row[2 * size :]
+
+
+def _run(backend: Backend, kernel: RangeKernel, weight: Array, *arrays: Array) -> None:
+    """As few blocks as threads: each reads the whole weight at every step."""
+    batch, steps = arrays[0].shape[:2]
+    blocks = min(batch, thread_count())
+    cost = batch * steps * weight.size // 16 // max(blocks, 1)
+    kernel.run(blocks, cost, blocks, *map(backend.contiguous, arrays))
+
+
+def _states(
+    backend: Backend, kernel: RangeKernel, gates: Array, weight: Array, bias: Array, h: Array
+) -> Array:
+    states = backend.empty((*gates.shape[:2], h.shape[1]), gates.dtype)
+    _run(backend, kernel, weight, gates, _panels(backend, weight.T), bias, backend.copy(h), states)
+    return states
+
+
+def rnn_states(backend: Backend, gates: Array, weight: Array, bias: Array, h: Array) -> Array:
+    if gates.shape[1] < _LEAST_STEPS:
+        return portable.rnn_states.portable(backend, gates, weight, bias, h)
+    return _states(backend, _rnn_states, gates, weight, bias, h)
+
+
+def gru_states(backend: Backend, gates: Array, weight: Array, bias: Array, h: Array) -> Array:
+    if gates.shape[1] < _LEAST_STEPS:
+        return portable.gru_states.portable(backend, gates, weight, bias, h)
+    return _states(backend, _gru_states, gates, weight, bias, h)
+
+
+def rnn_gradients(
+    backend: Backend, states: Array, weight: Array, grad: Array
+) -> tuple[Array, Array]:
+    if states.shape[1] < _LEAST_STEPS:
+        return portable.rnn_gradients.portable(backend, states, weight, grad)
+    results = backend.empty(grad.shape, grad.dtype), backend.zeros(grad[:, 0].shape, grad.dtype)
+    _run(backend, _rnn_gradients, weight, states, _panels(backend, weight), grad, *results)
+    return results
+
+
+def gru_gradients(
+    backend: Backend, gates: Array, previous: Array, weight: Array, grad: Array, a: Array
+) -> tuple[Array, Array]:
+    if gates.shape[1] < _LEAST_STEPS:
+        return portable.gru_gradients.portable(backend, gates, previous, weight, grad, a)
+    results = backend.empty(gates.shape, grad.dtype), backend.zeros(grad[:, 0].shape, grad.dtype)
+    _run(
+        backend,
+        _gru_gradients,
+        weight,
+        gates,
+        previous,
+        _panels(backend, weight),
+        grad,
+        a,
+        *results,
+    )
+    return results

@@ -1,0 +1,146 @@
+"""Recurrent layers, with PyTorch's weight names. Weights start uniform within ±1/√hidden_size."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from ruda_np import ops
+from ruda_np.autograd import Operand, Parameter, Tensor
+from ruda_np.backend import DTypeLike
+from ruda_np.nn import init
+from ruda_np.nn.module import Module
+from ruda_np.ops import _checks as check
+
+
+class _Recurrent(Module):
+    _blocks: ClassVar[int]
+    _scan: ClassVar[Callable[..., Tensor]]
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
+        self.input_size = check.integer(type(self).__name__, "input_size", input_size)
+        self.hidden_size = check.integer(type(self).__name__, "hidden_size", hidden_size)
+        self.bias = bias
+
+    def _add_weights(self, suffix: str, inputs: int, dtype: DTypeLike, device: str) -> None:
+        def add(name: str, *columns: int) -> None:
+            shape, bound = (self._blocks * self.hidden_size, *columns), self.hidden_size**-0.5
+            setattr(self, name + suffix, init.uniform(shape, bound, dtype=dtype, device=device))
+
+        add("weight_ih", inputs)
+        add("weight_hh", self.hidden_size)
+        if self.bias:
+            add("bias_ih")
+            add("bias_hh")
+
+    def _states(self, suffix: str, x: Operand, first: Operand | None) -> Tensor:
+        def weights(side: str) -> tuple[Parameter, Parameter | None]:
+            bias = getattr(self, f"bias_{side}{suffix}") if self.bias else None
+            return getattr(self, f"weight_{side}{suffix}"), bias
+
+        return type(self)._scan(ops.linear(x, *weights("ih")), *weights("hh"), first)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}, bias={self.bias}"
+
+
+class _Cell(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self._add_weights("", input_size, dtype, device)
+
+    def forward(self, x: Operand, hidden: Operand | None = None) -> Tensor:
+        """x [B, input_size] and the state [B, hidden_size], zeros by default → the next state."""
+        layer = type(self).__name__
+        check.float_dtype(layer, x=x, hidden=hidden)
+        check.shape(layer, "x", x, ("B", self.input_size))
+        check.shape(layer, "hidden", hidden, (len(x), self.hidden_size))
+        return self._states("", x[:, None], hidden).squeeze(1)
+
+
+class RNNCell(_Cell):
+    """One step of `RNN`."""
+
+    _blocks, _scan = 1, ops.rnn_scan
+
+
+class GRUCell(_Cell):
+    """One step of `GRU`."""
+
+    _blocks, _scan = 3, ops.gru_scan
+
+
+class _Stack(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        bias: bool = True,
+        batch_first: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        layer = type(self).__name__
+        self.num_layers = check.integer(layer, "num_layers", num_layers)
+        self.dropout = check.finite(layer, "dropout", dropout)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"{layer}: dropout is {dropout!r}, expected at least 0 and below 1")
+        self.batch_first, self.bidirectional = batch_first, bidirectional
+        self._directions = ("", "_reverse") if bidirectional else ("",)
+        for depth in range(num_layers):
+            inputs = hidden_size * len(self._directions) if depth else input_size
+            for direction in self._directions:
+                self._add_weights(f"_l{depth}{direction}", inputs, dtype, device)
+
+    def forward(self, x: Operand, h0: Operand | None = None) -> tuple[Tensor, Tensor]:
+        """x [B, S, input_size] → the top layer's states [B, S, D·H], and every last state.
+
+        D is the number of directions. h0, zeros by default, and the last states are
+        [num_layers·D, B, H]. Without `batch_first`, x and the states are [S, B, ...].
+        """
+        layer, leading = type(self).__name__, ("B", "S") if self.batch_first else ("S", "B")
+        check.float_dtype(layer, x=x, h0=h0)
+        check.shape(layer, "x", x, (*leading, self.input_size))
+        x = x if self.batch_first else ops.transpose(x, 0, 1)
+        scans = self.num_layers * len(self._directions)
+        check.shape(layer, "h0", h0, (scans, len(x), self.hidden_size))
+
+        last: list[Tensor] = []
+        for depth in range(self.num_layers):
+            if depth and self.training:
+                x = ops.dropout(x, self.dropout)
+            outputs = []
+            for reverse in self._directions:
+                first = None if h0 is None else h0[len(last)]
+                states = self._states(f"_l{depth}{reverse}", x[:, ::-1] if reverse else x, first)
+                outputs.append(states[:, ::-1] if reverse else states)
+                last.append(states[:, -1])
+            x = ops.concat(outputs, -1) if self.bidirectional else outputs[0]
+        return x if self.batch_first else ops.transpose(x, 0, 1), ops.stack(last, 0)
+
+    def extra_repr(self) -> str:
+        names = ("num_layers", "batch_first", "dropout", "bidirectional")
+        return ", ".join([super().extra_repr(), *(f"{n}={getattr(self, n)}" for n in names)])
+
+
+class RNN(_Stack):
+    """Layers of `ops.rnn_scan`, with dropout between them. The batch axis is first by default."""
+
+    _blocks, _scan = 1, ops.rnn_scan
+
+
+class GRU(_Stack):
+    """Layers of `ops.gru_scan`, with dropout between them. The batch axis is first by default."""
+
+    _blocks, _scan = 3, ops.gru_scan
