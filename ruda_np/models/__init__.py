@@ -1,1 +1,37 @@
-"""Placeholder."""
+"""Decoder and encoder models: Hugging Face import and export, generation, and students."""
+
+from ruda_np.models.adapters import save_adapter
+from ruda_np.models.configs import DecoderConfig, EncoderConfig
+from ruda_np.models.decoder import Decoder, DecoderCache, Features, LanguageHead
+from ruda_np.models.encoder import Encoder
+from ruda_np.models.generation import generate, generate_text
+from ruda_np.models.loading import from_config, load, load_tokenizer
+from ruda_np.models.parameter_groups import muon_split
+from ruda_np.models.rope_scaling import RopeScaling
+from ruda_np.models.saving import save, save_config
+from ruda_np.models.students import build_student, spread_layers
+from ruda_np.models.tokenization import ByteTokenizer, Tokenizer
+
+__all__ = [
+    "ByteTokenizer",
+    "Decoder",
+    "DecoderCache",
+    "DecoderConfig",
+    "Encoder",
+    "EncoderConfig",
+    "Features",
+    "LanguageHead",
+    "RopeScaling",
+    "Tokenizer",
+    "build_student",
+    "from_config",
+    "generate",
+    "generate_text",
+    "load",
+    "load_tokenizer",
+    "muon_split",
+    "save",
+    "save_adapter",
+    "save_config",
+    "spread_layers",
+]

@@ -1,0 +1,200 @@
+"""What a decoder or an encoder is made of. Names follow transformers' wherever it has one."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from ruda_np.models._fields import (
+    FRACTION,
+    MOST_LAYERS,
+    RATE,
+    Count,
+    FieldError,
+    Flag,
+    Positive,
+    Rate,
+    Rule,
+    Size,
+    TokenId,
+    check_fields,
+    check_multiple,
+    each,
+    integer,
+    number,
+    one_of,
+    optional,
+)
+from ruda_np.models.rope_scaling import RopeScaling
+
+ATTENTION = "full_attention"
+GATED_DELTA = "linear_attention"
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+"""transformers' names, and those of `nn`."""
+
+_TOKEN_IDS = Rule(
+    "a token id, a list of them, or none",
+    lambda value: each(integer(-1)).accepts(value) or optional(integer(-1)).accepts(value),
+)
+_SCALING = Rule("a RopeScaling", lambda value: isinstance(value, RopeScaling))
+_DEVIATION = number("of at least 0", lambda value: value >= 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """A causal language model. The defaults are a byte-level Qwen3.5 of about 1M parameters."""
+
+    vocab_size: Size = 257
+    hidden_size: Size = 128
+    layer_types: Annotated[tuple[str, ...], each(one_of(ATTENTION, GATED_DELTA))] = (
+        *[GATED_DELTA] * 3,
+        ATTENTION,
+    )
+    tie_word_embeddings: Flag = True
+    initializer_range: Annotated[float, _DEVIATION] = 0.02
+    matrix_layout: Annotated[Literal["out_in", "in_out"], one_of("out_in", "in_out")] = "out_in"
+    """How the matrices of attention and MLP layers are stored."""
+
+    norm: Annotated[str, one_of("rms", "zero_centered_rms", "layer")] = "zero_centered_rms"
+    norm_eps: Positive = 1e-6
+
+    positions: Annotated[str, one_of("rotary", "learned")] = "rotary"
+    max_position_embeddings: Size = 32768
+    rope_theta: Annotated[float, number("above 1", lambda value: value > 1)] = 10000.0
+    partial_rotary_factor: Annotated[float, FRACTION] = 0.25
+    rope_scaling: Annotated[RopeScaling | None, optional(_SCALING)] = None
+
+    num_attention_heads: Size = 4
+    num_key_value_heads: Size = 2
+    head_dim: Size = 32
+    qkv_bias: Flag = False
+    attention_output_bias: Flag = False
+    qk_norm: Flag = True
+    attention_gate: Flag = True
+    scale_attn_weights: Flag = True
+    scale_attn_by_inverse_layer_idx: Flag = False
+
+    linear_num_key_heads: Size = 4
+    linear_num_value_heads: Size = 4
+    linear_key_head_dim: Size = 32
+    linear_value_head_dim: Size = 32
+    linear_conv_kernel_dim: Size = 4
+
+    intermediate_size: Size = 384
+    hidden_act: Annotated[str, one_of(*ACTIVATIONS)] = "silu"
+    gated_mlp: Flag = True
+    mlp_bias: Flag = False
+
+    num_experts: Count = 0
+    num_experts_per_tok: Size = 2
+    moe_intermediate_size: Size = 128
+    shared_expert_intermediate_size: Size = 128
+    norm_topk_prob: Flag = True
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: Annotated[tuple[int, ...], each(integer(0))] = ()
+
+    embedding_dropout: Rate = 0.0
+    attention_dropout: Rate = 0.0
+    residual_dropout: Rate = 0.0
+
+    pad_token_id: TokenId = None
+    bos_token_id: TokenId = None
+    eos_token_id: Annotated[int | tuple[int, ...] | None, _TOKEN_IDS] = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not 1 <= len(self.layer_types) <= MOST_LAYERS:
+            raise FieldError(self, "layer_types", f"1 to {MOST_LAYERS} layers")
+        check_multiple(self, "num_attention_heads", "num_key_value_heads")
+        check_multiple(self, "linear_num_value_heads", "linear_num_key_heads")
+        _check_padding(self)
+        if self.positions == "rotary" and self.rotary_dim % 2:
+            culprit = "head_dim" if self.partial_rotary_factor == 1 else "partial_rotary_factor"
+            raise FieldError(self, culprit, "a value that rotates an even number of features")
+        if self.num_experts and self.num_experts_per_tok > self.num_experts:
+            raise FieldError(self, "num_experts_per_tok", f"at most {self.num_experts}")
+        if self.num_experts and ACTIVATIONS[self.hidden_act] != "silu":
+            raise FieldError(self, "hidden_act", "'silu' in a model with experts")
+
+    @property
+    def num_hidden_layers(self) -> int:
+        return len(self.layer_types)
+
+    @property
+    def max_length(self) -> int | None:
+        """The longest sequence that a table of learned positions allows. None if unlimited."""
+        return self.max_position_embeddings if self.positions == "learned" else None
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's features are rotated."""
+        return int(self.head_dim * self.partial_rotary_factor) if self.positions == "rotary" else 0
+
+    def has_experts(self, layer: int) -> bool:
+        sparse = (layer + 1) % self.decoder_sparse_step == 0 and layer not in self.mlp_only_layers
+        return sparse and self.num_experts > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """A BERT. The defaults are those of BERT-base."""
+
+    vocab_size: Size = 30522
+    hidden_size: Size = 768
+    num_hidden_layers: Annotated[int, integer(1, MOST_LAYERS)] = 12
+    num_attention_heads: Size = 12
+    intermediate_size: Size = 3072
+    hidden_act: Annotated[str, one_of(*ACTIVATIONS)] = "gelu"
+    max_position_embeddings: Size = 512
+    type_vocab_size: Size = 2
+    layer_norm_eps: Positive = 1e-12
+    initializer_range: Annotated[float, _DEVIATION] = 0.02
+    hidden_dropout_prob: Rate = 0.1
+    attention_probs_dropout_prob: Rate = 0.1
+    pad_token_id: TokenId = 0
+
+    pooler: Flag = True
+    """Whether there is a tanh layer over the first token."""
+
+    classifier: Annotated[str | None, optional(one_of("sequence", "token"))] = None
+    num_labels: Size = 2
+    classifier_dropout: Annotated[float | None, optional(RATE)] = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        check_multiple(self, "hidden_size", "num_attention_heads")
+        _check_padding(self)
+        if self.classifier == "sequence" and not self.pooler:
+            raise FieldError(self, "pooler", "true: a sequence classifier reads the pooler")
+
+
+Config = DecoderConfig | EncoderConfig
+
+
+def _check_padding(config: Config) -> None:
+    if not -config.vocab_size <= (config.pad_token_id or 0) < config.vocab_size:
+        raise FieldError(config, "pad_token_id", f"an id below {config.vocab_size}")
+
+
+def fields_in_use(config: Config) -> dict[str, Any]:
+    """The fields that have an effect: a model without experts has no use for their width."""
+    unused: list[str] = []
+    if isinstance(config, DecoderConfig):
+        if GATED_DELTA not in config.layer_types:
+            unused += ["linear_"]
+        if config.positions != "rotary":
+            unused += ["rope_", "partial_rotary_factor"]
+        if not config.num_experts:
+            unused += ["num_experts_per_tok", "moe_", "shared_expert_", "norm_topk_prob"]
+            unused += ["decoder_sparse_step", "mlp_only_layers"]
+    elif config.classifier is None:
+        unused += ["num_labels"]
+    values = dataclasses.asdict(config)
+    return {name: value for name, value in values.items() if not name.startswith(tuple(unused))}

@@ -1,0 +1,72 @@
+"""Rules that slow a rotary embedding's frequencies, to reach past the length of pretraining."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+
+from ruda_np.backend import HostArray
+from ruda_np.models._fields import (
+    POSITIVE,
+    FieldError,
+    Flag,
+    Positive,
+    Size,
+    check_fields,
+    one_of,
+    optional,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Frequencies are divided by `factor`: all of them, or only the slow ones.
+
+    "llama3" and "yarn" count how often a pair turns within the original length. Fast pairs keep
+    their frequency, slow ones are divided, and those between are blended.
+    """
+
+    rope_type: Annotated[str, one_of("linear", "llama3", "yarn")]
+    factor: Positive
+    original_max_position_embeddings: Size = 8192
+
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+
+    beta_slow: Positive = 1.0
+    beta_fast: Positive = 32.0
+    truncate: Flag = True
+    attention_factor: Annotated[float | None, optional(POSITIVE)] = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise FieldError(self, "high_freq_factor", "more than low_freq_factor")
+
+    @property
+    def amplitude(self) -> float:
+        """The factor on the rotated features of queries and keys."""
+        if self.rope_type != "yarn":
+            return 1.0
+        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+
+    def frequencies(self, theta: float, rotary_dim: int) -> HostArray:
+        """Radians a position, for each of the rotary_dim / 2 pairs."""
+        pairs = np.arange(rotary_dim // 2)
+        plain = theta ** (-2.0 * pairs / rotary_dim)
+        turns = plain * self.original_max_position_embeddings / math.tau
+        if self.rope_type == "llama3":
+            slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
+        elif self.rope_type == "yarn":
+            first, last = (
+                rotary_dim / 2 * math.log(turns[0] / count, theta)
+                for count in (self.beta_fast, self.beta_slow)
+            )
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, rotary_dim - 1)
+            slowed = np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+        else:
+            slowed = np.ones(len(pairs))
+        return plain * (1 - slowed + slowed / self.factor)

@@ -1,0 +1,205 @@
+"""Text to token ids and back: bytes, or a Hugging Face `tokenizer.json`."""
+
+import functools
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda_np.backend import HostArray
+from ruda_np.extras import import_extra
+from ruda_np.models._settings import Settings
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer(ABC):
+    """What training and generation need of a tokenizer."""
+
+    files: Mapping[str, bytes]
+    """The files that stand for it in a model folder, by name."""
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """One more than the highest id."""
+
+    @property
+    @abstractmethod
+    def eos_id(self) -> int | None:
+        """The token that ends a document."""
+
+    @property
+    def bos_id(self) -> int | None:
+        """The token that the model expects before each text, if it expects one."""
+        framed, plain = self.encode("a", framed=True), self.encode("a")
+        return int(framed[0]) if len(framed) > len(plain) > 0 and framed[0] != plain[0] else None
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers only if they give the same ids."""
+        return hashlib.sha256(self.files["tokenizer.json"] + b"%r" % self.eos_id).hexdigest()
+
+    def encode(self, text: str, *, special_tokens: bool = False, framed: bool = False) -> HostArray:
+        """The text's ids, as int64.
+
+        Text that spells a special token stays text unless `special_tokens` is set. `framed` adds
+        the tokens that the model expects round a text, such as BERT's [CLS] and [SEP].
+        """
+        return self.encode_batch([text], special_tokens=special_tokens, framed=framed)[0]
+
+    @abstractmethod
+    def encode_batch(
+        self, texts: Sequence[str], *, special_tokens: bool = False, framed: bool = False
+    ) -> list[HostArray]:
+        """`encode` for many texts."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, with special tokens spelled out and U+FFFD for bytes that are not UTF-8."""
+
+    def stream(self, ids: Iterable[int], *, after: Iterable[int] = ()) -> Iterator[str]:
+        """The text in pieces as the ids come, never a part of a character.
+
+        A token's text can depend on the one before it, so pass the prompt's ids as `after`.
+        """
+        told, waiting = list(after), []
+        known = len(self.decode(told))
+        for token in ids:
+            waiting.append(token)
+            piece = self.decode(told + waiting)[known:]
+            if piece and not piece.endswith(_UNFINISHED):
+                yield piece
+                told, waiting = waiting, []
+                known = len(self.decode(told))
+        if rest := self.decode(told + waiting)[known:]:
+            yield rest
+
+
+class ByteTokenizer(Tokenizer):
+    """Ids 0 to 255 are the bytes of UTF-8 text, and 256 ends a document."""
+
+    vocab_size = 257
+    eos_id = 256
+
+    _END = "<|endoftext|>"
+
+    def __init__(self) -> None:
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._END}
+        self.files = {
+            "tokenizer.json": json.dumps(self._as_byte_level_bpe(), indent=1).encode(),
+            "tokenizer_config.json": json.dumps(settings, indent=1).encode(),
+        }
+
+    def encode_batch(
+        self, texts: Sequence[str], *, special_tokens: bool = False, framed: bool = False
+    ) -> list[HostArray]:
+        return [self._encode(text, special_tokens) for text in texts]
+
+    def _encode(self, text: str, special_tokens: bool) -> HostArray:
+        data = _utf8(text)
+        # UTF-8 never holds the byte 0xFF, so that can stand in for the special token.
+        if special_tokens:
+            data = data.replace(self._END.encode(), b"\xff")
+        ids = np.frombuffer(data, np.uint8).astype(np.int64)
+        ids[ids == 0xFF] = self.eos_id
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        end = self._END.encode()
+        data = b"".join(bytes([token]) if token < 256 else end for token in map(int, ids))
+        return data.decode(errors="replace")
+
+    def _as_byte_level_bpe(self) -> dict[str, Any]:
+        """A BPE without merges. Its alphabet spells each invisible byte as a letter from U+0100."""
+        invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+        letters = {byte: 0x100 + place for place, byte in enumerate(invisible)}
+        byte_level = {
+            "type": "ByteLevel",
+            "add_prefix_space": False,
+            "trim_offsets": False,
+            "use_regex": False,
+        }
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        vocabulary = {chr(letters.get(byte, byte)): byte for byte in range(256)}
+        return {
+            "version": "1.0",
+            "added_tokens": [{"id": self.eos_id, "content": self._END, "special": True, **flags}],
+            "pre_tokenizer": byte_level,
+            "decoder": byte_level,
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        }
+
+
+class _PretrainedTokenizer(Tokenizer):
+    """The `tokenizers` library, imported at first use: loading weights does not need it."""
+
+    def __init__(self, files: Mapping[str, bytes], where: str, eos_id: int | None) -> None:
+        self.files, self._where, self._model_eos_id = files, where, eos_id
+        self._parsed: dict[bool, Any] = {}
+
+    def _library(self, special_tokens: bool = False) -> Any:
+        if special_tokens not in self._parsed:
+            tokenizers = import_extra("tokenizers", "hf")
+            data = self.files["tokenizer.json"]
+            try:
+                parsed = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+            except Exception as error:  # The library raises the base class.
+                raise ValueError(f"{self._where}/tokenizer.json is damaged: {error}") from None
+            parsed.no_truncation()
+            parsed.no_padding()
+            parsed.encode_special_tokens = not special_tokens
+            self._parsed[special_tokens] = parsed
+        return self._parsed[special_tokens]
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        return max(self._library().get_vocab().values(), default=-1) + 1
+
+    @functools.cached_property
+    def eos_id(self) -> int | None:
+        name = "tokenizer_config.json"
+        token = Settings.parse(self.files.get(name, b"{}"), f"{self._where}/{name}").get(
+            "eos_token"
+        )
+        spelling = token.get("content") if isinstance(token, dict) else token
+        found = self._library().token_to_id(spelling) if isinstance(spelling, str) else None
+        return self._model_eos_id if found is None else found
+
+    def encode_batch(
+        self, texts: Sequence[str], *, special_tokens: bool = False, framed: bool = False
+    ) -> list[HostArray]:
+        for text in texts:
+            _utf8(text)
+        encodings = self._library(special_tokens).encode_batch_fast(
+            list(texts), add_special_tokens=framed
+        )
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._library().decode(list(map(int, ids)), skip_special_tokens=False)
+
+
+def tokenizer_from(files: Mapping[str, bytes], where: str, eos_id: int | None) -> Tokenizer | None:
+    """The tokenizer among a folder's files. `eos_id` serves if they name no such token."""
+    if "tokenizer.json" not in files:
+        return None
+    by_bytes = ByteTokenizer()
+    if files["tokenizer.json"] == by_bytes.files["tokenizer.json"]:
+        return by_bytes
+    return _PretrainedTokenizer(files, where, eos_id)
+
+
+def _utf8(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise ValueError(f"the text to encode is a {type(text).__name__}, expected a str")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"the text holds {text[error.start]!r} at position {error.start}, which is no "
+            "character; was it decoded with the wrong encoding?"
+        ) from None

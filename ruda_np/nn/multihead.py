@@ -1,0 +1,162 @@
+"""Attention with the weights and the call of PyTorch's MultiheadAttention."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ruda_np import ops
+from ruda_np.autograd import Operand, Parameter, Tensor, data_of
+from ruda_np.backend import DTypeLike, HostArray, backend_of, is_float, to_backend, to_host
+from ruda_np.nn import init
+from ruda_np.nn._sequences import head_major, token_major
+from ruda_np.nn.linear import Linear
+from ruda_np.nn.module import Module
+from ruda_np.ops import _checks as check
+from ruda_np.ops._masks import drop_rate
+
+_NAME = "MultiheadAttention"
+
+
+class MultiheadAttention(Module):
+    """Self- or cross-attention with PyTorch's state-dict keys and masks, where True hides.
+
+    Unlike PyTorch's, it is `batch_first` by default and gives the weights only on request. Without
+    them and without an `attn_mask` or a float mask, it never holds a [queries, keys] array.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = True,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        size = functools.partial(check.integer, _NAME)
+        self.embed_dim, self.num_heads = size("embed_dim", embed_dim), size("num_heads", num_heads)
+        if embed_dim % num_heads:
+            raise ValueError(
+                f"{_NAME}: embed_dim is {embed_dim}, expected a multiple of num_heads, {num_heads}"
+            )
+        self.kdim = embed_dim if kdim is None else size("kdim", kdim)
+        self.vdim = embed_dim if vdim is None else size("vdim", vdim)
+        self.dropout, self.batch_first = drop_rate(_NAME, "dropout", dropout), batch_first
+        place: dict[str, Any] = {"dtype": dtype, "device": device}
+
+        def glorot(rows: int, columns: int) -> Parameter:
+            return init.uniform([rows, columns], math.sqrt(6 / (rows + columns)), **place)
+
+        joined = self.kdim == self.vdim == embed_dim
+        self.in_proj_weight = glorot(3 * embed_dim, embed_dim) if joined else None
+        if not joined:
+            self.q_proj_weight = glorot(embed_dim, embed_dim)
+            self.k_proj_weight = glorot(embed_dim, self.kdim)
+            self.v_proj_weight = glorot(embed_dim, self.vdim)
+        self.in_proj_bias = init.constant([3 * embed_dim], 0, **place) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, **place)
+        if bias:
+            self.out_proj.bias = init.constant([embed_dim], 0, **place)
+
+    def forward(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        key_padding_mask: Any = None,
+        need_weights: bool = False,
+        attn_mask: Any = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """query [B, L, embed_dim], key [B, S, kdim], value [B, S, vdim] → output, weights or None.
+
+        `key_padding_mask` is [B, S], and `attn_mask` [L, S] or [B·heads, L, S]; float masks are
+        added to the scores. With `is_causal`, query i sees keys 0 to i.
+        """
+        q, k, v = self._project(query, key, value)
+        batch, heads, queries, _ = q.shape
+        keys, dropout, weights = k.shape[2], self.dropout if self.training else 0.0, None
+        padding = _host_mask("key_padding_mask", key_padding_mask, (batch, keys))
+        shapes = (queries, keys), (batch * heads, queries, keys)
+        mask = _host_mask("attn_mask", attn_mask, *shapes)
+
+        plain_padding = padding is None or padding.dtype == bool
+        if (
+            plain_padding
+            and mask is None
+            and not need_weights
+            and (queries == keys or not is_causal)
+        ):
+            visible = None if padding is None else ~padding
+            y = ops.flash_attention(q, k, v, causal=is_causal, key_mask=visible, dropout=dropout)
+        else:
+            bias = np.triu(np.full((queries, keys), -np.inf if is_causal else 0.0), 1)
+            if mask is not None:
+                bias = bias + _additive(mask).reshape(
+                    mask.shape if mask.ndim == 2 else (batch, heads, queries, keys)
+                )
+            if padding is not None:
+                bias = bias + _additive(padding)[:, None, None]
+            bias = to_backend(bias, backend_of(q.data), q.dtype)
+            scores = q @ k.transpose(2, 3)
+            weights = ops.dropout(
+                ops.softmax_scaled_masked(scores, bias, q.shape[3] ** -0.5), dropout
+            )
+            y = weights @ v
+
+        output = self.out_proj(token_major(y, merged=True))
+        output = output if self.batch_first else output.transpose(0, 1)
+        if weights is None or not need_weights:
+            return output, None
+        return output, weights.mean(1) if average_attn_weights else weights
+
+    def _project(self, query: Operand, key: Operand, value: Operand) -> list[Tensor]:
+        """q, k and v as [B, heads, ·, head_dim]."""
+        check.float_dtype(_NAME, query=query, key=key, value=value)
+        rows = ("B", "S") if self.batch_first else ("S", "B")
+        check.shape(_NAME, "query", query, (*rows, self.embed_dim))
+        batch = query.shape[rows.index("B")]
+        check.shape(_NAME, "key", key, (*[batch if n == "B" else n for n in rows], self.kdim))
+        check.shape(_NAME, "value", value, (*key.shape[:2], self.vdim))
+
+        width, bias = self.embed_dim, self.in_proj_bias
+        if self.in_proj_weight is not None and query is key is value:
+            projected = ops.split(ops.linear(query, self.in_proj_weight, bias), width, dim=-1)
+        else:
+            matrices = (
+                (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+                if self.in_proj_weight is None
+                else ops.split(self.in_proj_weight, width)
+            )
+            biases = [None] * 3 if bias is None else ops.split(bias, width)
+            projected = tuple(map(ops.linear, (query, key, value), matrices, biases))
+        return [
+            head_major(x if self.batch_first else x.transpose(0, 1), width // self.num_heads)
+            for x in projected
+        ]
+
+    def extra_repr(self) -> str:
+        return f"{self.embed_dim}, num_heads={self.num_heads}, batch_first={self.batch_first}"
+
+
+def _host_mask(name: str, given: Any, *shapes: tuple[int, ...]) -> HostArray | None:
+    if given is None:
+        return None
+    mask = to_host(data_of(given))
+    if mask.dtype != bool and not is_float(mask.dtype):
+        raise ValueError(f"{_NAME}: {name} has dtype {mask.dtype}, expected booleans or floats")
+    if mask.shape not in shapes:
+        expected = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{_NAME}: {name} has shape {list(mask.shape)}, expected {expected}")
+    return mask
+
+
+def _additive(mask: HostArray) -> HostArray:
+    return np.where(mask, -np.inf, 0.0) if mask.dtype == bool else mask.astype(np.float64)
