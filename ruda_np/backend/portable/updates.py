@@ -1,0 +1,138 @@
+"""The element-wise work of optimizers, in place on contiguous 1-D arrays of one length.
+
+A `weight` and its state share a dtype, which may be a half. `grad` has any dtype that is no wider
+than the weight's work dtype. It is only read, and counts as multiplied by `grad_scale`, a float64
+array of shape () on the device: clipping and loss scaling then cost no pass and no wait. Where the
+weight is a float32 master, `working` is the parameter itself, which gets the rounded result.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ruda_np.backend.dtypes import FLOAT64, DType, work_dtype
+from ruda_np.backend.kernel import kernel
+from ruda_np.backend.protocol import Array, Backend
+
+
+class AdamWStep(NamedTuple):
+    beta1: float
+    beta2: float
+    eps: float
+    keep: float
+    """1 − ηλ"""
+
+    rate: float
+    """η / (1 − β₁ᵗ)"""
+
+    root_correction: float
+    """1 / √(1 − β₂ᵗ)"""
+
+    cautious: bool
+
+
+class MomentumStep(NamedTuple):
+    """M ← decay·M + inflow·g, and then U = ahead·M + direct·g."""
+
+    decay: float
+    inflow: float
+    ahead: float
+    direct: float
+
+
+@kernel
+def adamw_update(
+    backend: Backend,
+    weight: Array,
+    working: Array | None,
+    grad: Array,
+    grad_scale: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    max_exp_avg_sq: Array | None,
+    step: AdamWStep,
+) -> None:
+    """Advance both moments, then θ ← keep·θ − rate·m / (root_correction·√v + eps).
+
+    With `max_exp_avg_sq`, the running maximum of v stands in for it. A cautious step leaves out
+    `keep` where θ and the new m differ in sign.
+    """
+    xp, theta = backend.xp, backend.widen(weight)
+    g = _scaled(backend, grad, grad_scale, theta.dtype)
+    m = step.beta1 * backend.widen(exp_avg) + (1 - step.beta1) * g
+    v = step.beta2 * backend.widen(exp_avg_sq) + (1 - step.beta2) * g * g
+    _store(backend, m, exp_avg)
+    _store(backend, v, exp_avg_sq)
+    if max_exp_avg_sq is not None:
+        v = xp.maximum(v, backend.widen(max_exp_avg_sq))
+        _store(backend, v, max_exp_avg_sq)
+    decayed = step.keep * theta
+    if step.cautious:
+        decayed = xp.where((theta >= 0) == (m >= 0), decayed, theta)
+    change = step.rate * m / (step.root_correction * xp.sqrt(v) + step.eps)
+    _store(backend, decayed - change, weight, working)
+
+
+@kernel
+def momentum_update(
+    backend: Backend,
+    momentum: Array,
+    grad: Array,
+    grad_scale: Array,
+    direction: Array,
+    step: MomentumStep,
+) -> None:
+    """Advance Muon's momentum, and write U to `direction`, which is float32 or float64."""
+    g = _scaled(backend, grad, grad_scale, direction.dtype)
+    m = step.decay * backend.widen(momentum) + step.inflow * g
+    _store(backend, m, momentum)
+    direction[...] = step.ahead * m + step.direct * g
+
+
+@kernel
+def direction_update(
+    backend: Backend,
+    weight: Array,
+    working: Array | None,
+    direction: Array,
+    keep: float,
+    rate: float,
+) -> None:
+    """θ ← keep·θ − rate·direction."""
+    _store(backend, keep * backend.widen(weight) - rate * direction, weight, working)
+
+
+@kernel
+def scale_in_place(backend: Backend, array: Array, factor: Array) -> None:
+    """array ← factor·array, for a float factor of shape () on the device."""
+    _store(backend, _scaled(backend, array, factor, work_dtype(array.dtype)), array)
+
+
+@kernel
+def euclidean_norms(backend: Backend, arrays: Sequence[Array]) -> Array:
+    """Float64 [n], for n ≥ 1 arrays of any lengths and float dtypes. No square overflows.
+
+    A norm is finite unless an element is not, or it exceeds float64 itself.
+    """
+    norms = backend.zeros((len(arrays),), FLOAT64)
+    for index, array in enumerate(arrays):
+        if array.size:
+            norms[index] = safe_norm(backend.xp, backend.widen(array))
+    return norms
+
+
+def safe_norm(xp: Any, array: Array) -> Array:
+    """The Euclidean norm along the first axis, in float64, as x·√Σ(g/x)² with x = max |g|."""
+    largest = xp.abs(array).max(axis=0)
+    unit = xp.where((largest > 0) & (largest < math.inf), largest, 1)
+    return unit * xp.sqrt(xp.square(array / unit).sum(axis=0, dtype=FLOAT64))
+
+
+def _scaled(backend: Backend, array: Array, factor: Array, dtype: DType) -> Array:
+    return backend.cast(array, dtype) * backend.cast(factor, dtype)
+
+
+def _store(backend: Backend, values: Array, *targets: Array | None) -> None:
+    for target in targets:
+        if target is not None:
+            target[...] = backend.cast(values, target.dtype)

@@ -1,0 +1,180 @@
+"""A linear head fused with a loss, which holds the logits of one chunk of rows at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ruda_np.autograd import Node, Operand
+from ruda_np.backend import FLOAT64, Array, Backend, HostArray, work_dtype
+from ruda_np.backend.portable.logit_rows import head_operand
+from ruda_np.backend.portable.sums import column_sums
+from ruda_np.backend.portable.updates import scale_in_place
+from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.ops import _checks as check
+from ruda_np.ops._shapes import as_rows
+
+WeightLayout: TypeAlias = Literal["out_in", "in_out"]
+
+ChunkLoss: TypeAlias = Callable[[Array, slice, Array | None], Array]
+"""(logits, chunk, upstream) → values. Given an upstream, it writes the gradient over the logits."""
+
+
+def head_width(
+    op: str, prefix: str, hidden: Operand, weight: Operand, bias: Operand | None, layout: str
+) -> int:
+    """Check a head and its input, whose names start with `prefix`, and give its column count."""
+    names = [prefix + name for name in ("hidden", "weight", "bias")]
+    check.float_dtype(op, **dict(zip(names, (hidden, weight, bias), strict=True)))
+    check.option(op, "weight_layout", layout, ("out_in", "in_out"))
+    check.shape(op, names[0], hidden, (..., "T", "H"))
+    pattern = ("V", hidden.shape[-1])
+    check.shape(op, names[1], weight, pattern if layout == "out_in" else pattern[::-1])
+    check.not_empty(op, names[1], weight)
+    width: int = weight.shape[0 if layout == "out_in" else 1]
+    check.shape(op, names[2], bias, (width,))
+    return width
+
+
+def chunk_limit(op: str, requested: int | None, vocabulary: Vocabulary, hidden_width: int) -> int:
+    """The most rows in a chunk, the same on every rank.
+
+    By default a chunk of logits is about as large as the head's weight, so reading the weight is a
+    small part of each product. Narrow vocabularies get a million logits.
+    """
+    if requested is not None:
+        return check.integer(op, "token_chunk_size", requested)
+    return max(min(max(hidden_width, 128), 1024), 2**20 // max(vocabulary.layout.widths))
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The rows that count, and how many of them are projected at a time."""
+
+    vocabulary: Vocabulary
+    sources: HostArray
+    """Their positions among the hidden states, flattened."""
+
+    valid: HostArray
+    """Their places among the terms."""
+
+    limit: int
+
+    def slices(self) -> list[slice]:
+        rows = len(self.sources)
+        count = -(-rows // self.limit)
+        return [slice(-(-rows * i // count), -(-rows * (i + 1) // count)) for i in range(count)]
+
+
+class Projection:
+    """A head's real columns, applied to the rows that count, into one buffer of logits."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        chunks: Chunks,
+        hidden: Array,
+        weight: Array,
+        bias: Array | None,
+        layout: WeightLayout,
+    ) -> None:
+        classes, dtype = chunks.vocabulary.classes, work_dtype(hidden.dtype)
+        self.backend = backend
+        self.hidden = head_operand(backend, as_rows(hidden)[backend.asarray(chunks.sources)])
+        self.weight = by_class(head_operand(backend, weight), layout)[:classes]
+        self.bias = None if bias is None else backend.widen(bias[:classes])
+        longest = max((chunk.stop - chunk.start for chunk in chunks.slices()), default=0)
+        self.buffer = backend.empty((longest, classes), dtype)
+
+    def logits(self, chunk: slice) -> Array:
+        logits = self.buffer[: chunk.stop - chunk.start]
+        self.backend.matmul(self.hidden[chunk], self.weight.T, out=logits)
+        if self.bias is not None:
+            logits += self.bias
+        return logits
+
+
+def by_class(weight: Array, layout: WeightLayout) -> Array:
+    """A view of the weight as [V, H]."""
+    return weight if layout == "out_in" else weight.T
+
+
+@dataclass
+class ChunkedHead(Node):
+    """Gives the values and their sum, for a subclass's loss. Saves its inputs and no logits.
+
+    With `one_pass`, forward also forms the gradients of the sum while it has each chunk's logits,
+    and backward only scales them. A gradient for the values makes backward project again.
+    """
+
+    chunks: Chunks
+    layout: WeightLayout
+    one_pass: bool
+
+    fresh_gradients = True
+    takes_absent_gradients = True
+
+    def chunk_loss(self) -> ChunkLoss:
+        """The loss for one sweep over the chunks."""
+        raise NotImplementedError
+
+    def forward(self, hidden: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
+        self.hidden, self.weight, self.bias = hidden, weight, bias
+        backend, dtype, valid = self.backend, work_dtype(hidden.dtype), self.chunks.valid
+        self.places = backend.asarray(valid.reshape(-1).nonzero()[0])
+        eager = self.one_pass and any(self.needs_grad)
+        counted, self.gradients = self._sweep(
+            self.xp.ones(len(self.places), dtype) if eager else None
+        )
+        values = backend.zeros((valid.size,), dtype)
+        values[self.places] = counted
+        return values.reshape(valid.shape), counted.sum(dtype=FLOAT64).astype(dtype)
+
+    def backward(self, dvalues: Array | None, dsum: Array | None) -> tuple[Array | None, ...]:
+        backend, dtype = self.backend, work_dtype(self.hidden.dtype)
+        if dvalues is None and self.one_pass:
+            for gradient in self.gradients:
+                if gradient is not None:
+                    scale_in_place(backend, gradient.reshape(gradient.size), dsum)
+        else:
+            self.gradients = (None, None, None)
+            upstream = backend.zeros((len(self.places),), dtype)
+            if dvalues is not None:
+                upstream += dvalues.reshape(dvalues.size)[self.places]
+            if dsum is not None:
+                upstream += dsum
+            _, self.gradients = self._sweep(upstream)
+
+        drows, dweight, dbias = self.gradients
+        dhidden = None
+        if drows is not None:
+            dhidden = backend.zeros(self.hidden.shape, dtype)
+            sources = backend.asarray(self.chunks.sources)
+            as_rows(dhidden)[sources] = self.chunks.vocabulary.sum(drows)
+        return dhidden, dweight, dbias, *[None] * (len(self.needs_grad) - 3)
+
+    def _sweep(self, upstream: Array | None) -> tuple[Array, tuple[Array | None, ...]]:
+        """The values of the rows that count, and the gradients if there is an upstream."""
+        backend, classes = self.backend, self.chunks.vocabulary.classes
+        head = Projection(backend, self.chunks, self.hidden, self.weight, self.bias, self.layout)
+        dtype, loss = head.buffer.dtype, self.chunk_loss()
+        values = backend.empty((len(head.hidden),), dtype)
+        drows, dweight, dbias = (
+            backend.zeros(like.shape, dtype) if needed and upstream is not None else None
+            for like, needed in zip(
+                (head.hidden, self.weight, self.bias), self.needs_grad[:3], strict=True
+            )
+        )
+        for chunk in self.chunks.slices():
+            logits = head.logits(chunk)
+            values[chunk] = loss(logits, chunk, None if upstream is None else upstream[chunk])
+            if upstream is None:
+                continue
+            grad = backend.cast(logits, head.weight.dtype)
+            if drows is not None:
+                backend.matmul(grad, head.weight, out=drows[chunk])
+            if dweight is not None:
+                real = by_class(dweight, self.layout)[:classes]
+                backend.matmul(grad.T, head.hidden[chunk], out=real, accumulate=True)
+            if dbias is not None:
+                dbias[:classes] += column_sums(backend, logits)
+        return values, (drows, dweight, dbias)

@@ -1,0 +1,158 @@
+"""One rank's columns of a vocabulary, and the softmax over all ranks' columns."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ruda_np.autograd import data_of
+from ruda_np.backend import FLOAT64, Array, Backend, DType, Shape, to_host
+from ruda_np.backend.portable.logit_rows import reference_level, times
+from ruda_np.losses.layout import VocabParallelLossLayout
+from ruda_np.parallel import Communicator
+
+
+@dataclass(frozen=True)
+class RowSoftmax:
+    """The statistics of `logit_rows` over the whole vocabulary: float64 [R], on every rank."""
+
+    backend: Backend
+    dtype: DType
+    peak: Array
+    total: Array
+    mass: Array
+    gap: Array
+    extra: Array
+    """The sums over the ranks of any further statistics."""
+
+    def narrowed(self, array: Array) -> Array:
+        return self.backend.cast(array, self.dtype)
+
+    def values(self) -> Array:
+        """−Σ a·ℓ for a cross entropy, and Σ m·(log m − ℓ) for a KL divergence."""
+        xp = self.backend.xp
+        return self.narrowed(self.gap + times(xp, self.mass, xp.log(self.total)))
+
+    def scale(self, upstream: Array) -> Array:
+        """What exp(z − peak) is multiplied by in the gradient."""
+        xp = self.backend.xp
+        return self.narrowed(times(xp, upstream, times(xp, self.mass, 1 / self.total)))
+
+    def normalizers(self) -> Array:
+        """[2, R]: the two terms that ℓ is below z. Their sum would lose the second's digits."""
+        xp = self.backend.xp
+        return self.narrowed(xp.stack([self.peak, xp.log(self.total)]))
+
+    def log_probabilities(self, logits: Array) -> Array:
+        peak, log_total = self.normalizers()[:, :, None]
+        return self.narrowed(logits) - peak - log_total
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The columns that this rank holds. A dense loss is the case of one rank and no padding."""
+
+    layout: VocabParallelLossLayout
+    comm: Communicator | None
+    start: int
+    classes: int
+    """The number of real columns here."""
+
+    @classmethod
+    def of(
+        cls,
+        op: str,
+        width: int,
+        layout: VocabParallelLossLayout | None = None,
+        comm: Communicator | None = None,
+    ) -> Self:
+        if layout is None and comm is None:
+            return cls(VocabParallelLossLayout([width], width), None, 0, width)
+        if not isinstance(layout, VocabParallelLossLayout) or not isinstance(comm, Communicator):
+            raise ValueError(
+                f"{op}: layout is a {type(layout).__name__} and comm is a {type(comm).__name__}, "
+                "expected a VocabParallelLossLayout and a Communicator"
+            )
+        if comm.size != layout.world_size:
+            raise ValueError(
+                f"{op}: comm has {comm.size} ranks, expected {layout.world_size}, one for each of "
+                f"the layout's widths {list(layout.widths)}"
+            )
+        if width != layout.widths[comm.rank]:
+            raise ValueError(
+                f"{op}: rank {comm.rank} holds {width} columns, expected "
+                f"{layout.widths[comm.rank]} by the layout's widths {list(layout.widths)}"
+            )
+        start, classes = layout.interval(comm.rank)[0], layout.real_classes(comm.rank)
+        return cls(layout, comm if comm.size > 1 else None, start, classes)
+
+    @property
+    def size(self) -> int:
+        return self.layout.vocabulary_size
+
+    def sum(self, array: Array) -> Array:
+        return self.comm.all_reduce(array) if self.comm is not None and array.size else array
+
+    def agreed_dtype(self, dtype: DType) -> DType:
+        """float64 if that is any rank's work dtype. One all-reduce on the host."""
+        return FLOAT64 if self.sum(np.array([dtype == FLOAT64], np.int64))[0] else dtype
+
+    def softmax(
+        self,
+        backend: Backend,
+        measure: Callable[[DType], Array],
+        dtype: DType,
+        *,
+        may_disagree: bool = True,
+        complaint: str | None = None,
+    ) -> RowSoftmax:
+        """Combine the statistics that `measure(dtype)` gives on each rank, in two all-reduces.
+
+        If the ranks `may_disagree`, the first also tells them whether any works in float64, and
+        whether any has a `complaint` about its labels, which they then all raise.
+        """
+        xp, local = backend.xp, measure(dtype)
+        peak = local[0]
+        if self.comm is not None:
+            flags = backend.asarray([dtype == FLOAT64, bool(complaint)], FLOAT64)
+            largest = self.comm.all_reduce(xp.concatenate([peak, flags]), "max")
+            peak = largest[:-2]
+            wide, refused = to_host(largest[-2:]) if may_disagree else (False, False)
+            if refused:
+                raise ValueError(complaint or "another rank holds labels outside the vocabulary")
+            if wide and dtype != FLOAT64:
+                dtype, local = FLOAT64, measure(FLOAT64)
+            local[1] *= xp.exp(local[0] - peak)
+            local[3] += times(xp, local[2], peak - reference_level(xp, local[0]))
+        sums = self.sum(local[1:])
+        return RowSoftmax(backend, dtype, peak, sums[0], sums[1], sums[2], sums[3:])
+
+    def padded(self, backend: Backend, real: Array, shape: Shape, dtype: DType) -> Array:
+        """The gradient [R, classes] of the real columns, as that of the whole local input."""
+        if self.classes == shape[-1]:
+            return backend.cast(real, dtype).reshape(shape)
+        grad = backend.zeros((len(real), shape[-1]), dtype)
+        grad[:, : self.classes] = backend.cast(real, dtype)
+        return grad.reshape(shape)
+
+    def check_replicated(self, op: str, **arguments: Any) -> None:
+        """In the communicator's debug mode, require equal arguments on all ranks."""
+        if self.comm is None or not self.comm.debug:
+            return
+        arguments["layout"] = self.layout
+        marks = np.array([_fingerprint(value) for value in arguments.values()], np.int64)
+        largest, smallest = self.comm.all_reduce(np.stack([marks, -marks]), "max")
+        if differing := [n for n, gap in zip(arguments, largest + smallest, strict=True) if gap]:
+            raise ValueError(
+                f"{op}: the ranks differ in {' and '.join(differing)}, expected the same on "
+                "every rank of the vocabulary group"
+            )
+
+
+def _fingerprint(value: Any) -> int:
+    if hasattr(value, "dtype"):
+        array = to_host(data_of(value))
+        value = (array.shape, array.tobytes())
+    return zlib.crc32(repr(value).encode())

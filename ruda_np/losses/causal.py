@@ -1,0 +1,112 @@
+"""A language model's head and its cross entropy, fused."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import Operand
+from ruda_np.backend import Array, HostArray
+from ruda_np.losses import _arguments as arguments
+from ruda_np.losses._chunked_head import (
+    ChunkedHead,
+    ChunkLoss,
+    Chunks,
+    WeightLayout,
+    chunk_limit,
+    head_width,
+)
+from ruda_np.losses._cross_entropy_nodes import LabelledRows, Objective
+from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.losses.layout import VocabParallelLossLayout
+from ruda_np.losses.terms import LossTerms
+from ruda_np.ops import _checks as check
+from ruda_np.parallel import Communicator
+
+
+@dataclass
+class _LinearCrossEntropy(ChunkedHead):
+    labels: HostArray
+    smoothing: float
+
+    def chunk_loss(self) -> ChunkLoss:
+        objective = Objective(self.backend, self.chunks.vocabulary, self.smoothing)
+        labels = self.backend.asarray(self.labels)
+
+        def loss(logits: Array, chunk: slice, upstream: Array | None) -> Array:
+            rows = LabelledRows(objective, logits, labels[chunk], may_disagree=False)
+            if upstream is not None:
+                rows.gradient(logits, upstream, logits)
+            return rows.softmax.values()
+
+        return loss
+
+
+def linear_cross_entropy(
+    hidden: Operand,
+    weight: Operand,
+    labels: Any,
+    *,
+    bias: Operand | None = None,
+    shift: bool = True,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    cu_seqlens: Any = None,
+    token_chunk_size: int | None = None,
+    one_pass: bool = True,
+    weight_layout: WeightLayout = "out_in",
+    layout: VocabParallelLossLayout | None = None,
+    comm: Communicator | None = None,
+) -> LossTerms:
+    """The cross entropy of hidden·weightᵀ + bias, holding one chunk of logits at a time.
+
+    hidden [..., T, H], weight [V, H] ([H, V] if "in_out"), bias [V], labels [..., T] → terms
+    [..., T − 1], where position t predicts label t + 1; or [..., T] without `shift`. `cu_seqlens`
+    cuts the flattened tokens into documents, and no position predicts into the next one.
+
+    With `one_pass`, the gradients of the sum or mean are formed during the forward pass. Turn it
+    off to save that work if the loss goes through `.values` or `reweighted`, which project again.
+
+    With a `layout` and its `comm`, weight and bias are this rank's classes, and everything else is
+    replicated. That takes two all-reduces a chunk, and in backward one of hidden's gradient.
+    """
+    op = "linear_cross_entropy"
+    width = head_width(op, "", hidden, weight, bias, weight_layout)
+    vocabulary = Vocabulary.of(op, width, layout, comm)
+    smoothing = arguments.smoothing(op, label_smoothing)
+    limit = chunk_limit(op, token_chunk_size, vocabulary, hidden.shape[-1])
+    labels = check.host_integers(op, "labels", labels)
+    check.shape(op, "labels", labels, hidden.shape[:-1])
+    valid, targets = _targets(op, labels, shift, ignore_index, cu_seqlens)
+    vocabulary.check_replicated(op, valid=valid, labels=targets, options=(smoothing, limit))
+    if complaint := arguments.label_complaint(op, targets, vocabulary.size):
+        raise ValueError(complaint)
+
+    sources = np.arange(labels.size).reshape(labels.shape)[..., : valid.shape[-1]][valid]
+    chunks = Chunks(vocabulary, sources, valid, limit)
+    node = _LinearCrossEntropy(chunks, weight_layout, one_pass, targets, smoothing)
+    values, loss_sum = node.apply(hidden, weight, bias)
+    return LossTerms._with_sum(values, loss_sum, valid)
+
+
+def count_targets(
+    labels: Any, *, shift: bool = True, ignore_index: int | None = -100, cu_seqlens: Any = None
+) -> int:
+    """How many labels `linear_cross_entropy` would count: its part of a `total_weight`."""
+    labels = check.host_integers("count_targets", "labels", labels)
+    check.shape("count_targets", "labels", labels, (..., "T"))
+    return len(_targets("count_targets", labels, shift, ignore_index, cu_seqlens)[1])
+
+
+def _targets(
+    op: str, labels: HostArray, shift: bool, ignore_index: int | None, cu_seqlens: Any
+) -> tuple[HostArray, HostArray]:
+    """Which terms are valid, and the labels of those."""
+    valid = np.ascontiguousarray(~np.isin(labels, arguments.ignored_labels(op, ignore_index)))
+    starts = (
+        [] if cu_seqlens is None else check.boundaries(op, "cu_seqlens", cu_seqlens, valid.size)
+    )
+    if shift:
+        valid.reshape(-1)[[start for start in starts if start < valid.size]] = False
+        valid, labels = valid[..., 1:], labels[..., 1:]
+    return valid, labels[valid]

@@ -1,0 +1,62 @@
+"""Log-softmax over a vocabulary that is divided among ranks."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.backend import Array, backend_of, work_dtype
+from ruda_np.backend.portable.logit_rows import softmax_statistics
+from ruda_np.losses import _arguments as arguments
+from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.losses.layout import VocabParallelLossLayout
+from ruda_np.ops import _checks as check
+from ruda_np.ops._shapes import as_rows
+from ruda_np.parallel import Communicator
+
+
+@dataclass
+class _ShardedLogSoftmax(Node):
+    """Saves its output."""
+
+    vocabulary: Vocabulary
+    visible: Array
+    """[R, 1]"""
+
+    fresh_gradients = True
+
+    def forward(self, logits: Array) -> Array:
+        backend, classes, rows = self.backend, self.vocabulary.classes, as_rows(logits)
+        softmax = self.vocabulary.softmax(
+            backend,
+            lambda dtype: softmax_statistics(backend, rows, classes, None, dtype),
+            work_dtype(logits.dtype),
+        )
+        output = softmax.log_probabilities(rows)
+        output[:, classes:] = -math.inf
+        self.output, self.dtype = self.xp.where(self.visible, output, 0), logits.dtype
+        return self.output.reshape(logits.shape)
+
+    def backward(self, grad: Array) -> Array:
+        xp, classes = self.xp, self.vocabulary.classes
+        real = xp.where(self.visible, as_rows(grad)[:, :classes], 0)
+        total = self.vocabulary.sum(real.sum(axis=1, keepdims=True))
+        real -= xp.exp(self.output[:, :classes]) * total
+        return self.vocabulary.padded(self.backend, real, grad.shape, self.dtype)
+
+
+def sharded_log_softmax(
+    logits: Operand, layout: VocabParallelLossLayout, comm: Communicator, visible: Any = None
+) -> Operand:
+    """This rank's columns of the log-softmax over all ranks' columns, in the work dtype.
+
+    logits [..., w_r] and visible [...] → [..., w_r]. Padding is −∞, and an invisible row is 0 in
+    every column. Two all-reduces forward and one backward, of a few numbers for each row.
+    """
+    op = "sharded_log_softmax"
+    check.float_dtype(op, logits=logits)
+    check.shape(op, "logits", logits, (..., "R", "C"))
+    vocabulary = Vocabulary.of(op, logits.shape[-1], layout, comm)
+    mask = arguments.mask(op, "visible", visible, logits.shape[:-1], backend_of(data_of(logits)))
+    vocabulary.check_replicated(op, visible=mask)
+    return _ShardedLogSoftmax(vocabulary, mask.reshape(mask.size, 1)).apply(logits)

@@ -1,0 +1,76 @@
+"""What the ranks settle before a step changes anything. All of it travels on the host."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ruda_np.autograd import Parameter
+from ruda_np.optim.errors import ModelChanged, OptimizerError
+from ruda_np.parallel import placement_of
+
+Result = TypeVar("Result")
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """The items by key, in first-seen order, which is then the same on every rank."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+class Agreement:
+    """The ranks that share some parameters. A vote is one all-reduce for each communicator."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters = parameters
+        placements = [placement_of(parameter) for parameter in parameters]
+        members = grouped(range(len(parameters)), lambda index: placements[index].group)
+        self.groups = {group: indices for group, indices in members.items() if group.size > 1}
+        self.fingerprints = {
+            group: hash(tuple(placements[index].shape for index in indices)) % 2**62
+            for group, indices in self.groups.items()
+        }
+
+    def any(self, vote: bool) -> bool:
+        for group in self.groups:
+            vote = bool(group.all_reduce(np.array([vote], np.int64), "max")[0])
+        return vote
+
+    def with_gradients(self, check: Callable[[], Result]) -> tuple[Result, list[bool]]:
+        """Run the local checks, and learn which parameters have a gradient on any rank.
+
+        If the checks fail on one rank, all ranks raise its error and none is left waiting.
+        """
+        error: Exception | None = None
+        try:
+            result = check()
+        except OptimizerError as refusal:
+            error = refusal
+        present = np.array([parameter.grad is not None for parameter in self.parameters], np.int64)
+        failed = error is not None
+        for group, indices in self.groups.items():
+            mark = self.fingerprints[group]
+            votes = group.all_reduce(np.array([failed, mark, -mark, *present[indices]]), "max")
+            if votes[1] != -votes[2]:
+                error = ModelChanged(
+                    "the ranks list different parameters, expected the same ones in the same order"
+                )
+            failed, present[indices] = bool(votes[0]) or error is not None, votes[3:]
+        if failed:
+            raise self._shared(error)
+        return result, present.astype(bool).tolist()
+
+    def _shared(self, error: Exception | None) -> Exception:
+        for group in self.groups:
+            try:
+                with group.shared_errors():
+                    if error is not None:
+                        raise error
+            except OptimizerError as shared:
+                error = shared
+        assert error is not None
+        return error

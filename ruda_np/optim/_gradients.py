@@ -1,0 +1,104 @@
+"""The gradients of one step, with the factors that unscaling and clipping have put on them."""
+
+from collections.abc import Collection, Sequence
+
+from ruda_np.autograd import Parameter, data_of
+from ruda_np.backend import FLOAT64, Array, Backend, DType, backend_for, backend_of
+from ruda_np.backend.portable.updates import euclidean_norms, safe_norm
+from ruda_np.optim._agreement import grouped
+from ruda_np.optim.errors import DeviceMismatch, DTypeMismatch, ShapeMismatch, UnusedGradients
+from ruda_np.parallel import placement_of
+
+
+class Gradients:
+    """Gradient i is `factors[i] · arrays[i]`, flat. The factors stay on the device.
+
+    A rank that holds no gradient for one of the parameters stands in with zeros. Padding is zeroed
+    in the parameters' own gradients, which otherwise stay as they are.
+    """
+
+    def __init__(self, parameters: Sequence[Parameter], factor: float = 1.0) -> None:
+        self.backend: Backend = backend_for(parameters[0].device)
+        self.placements = [placement_of(parameter) for parameter in parameters]
+        self.arrays = [self._flat(parameter) for parameter in parameters]
+        for placement, array in zip(self.placements, self.arrays, strict=True):
+            placement.zero_padding(array)
+        self.factors = self.backend.xp.full(len(parameters), factor, FLOAT64)
+        self.total_norm: Array | None = None
+        """The norm over many parameters that was last measured."""
+
+        self._norms: Array | None = None
+
+    def factor(self, index: int) -> Array:
+        return self.factors[index, ...]
+
+    def replace(self, index: int, array: Array) -> None:
+        self.arrays[index], self.factors[index], self._norms = array, 1, None
+
+    def norms(self) -> Array:
+        """Each whole tensor's norm, in float64. One all-gather for each communicator."""
+        if self._norms is None:
+            self._norms = norms = euclidean_norms(self.backend, self.arrays)
+            members = grouped(range(len(self.arrays)), lambda index: self.placements[index].group)
+            for group, indices in members.items():
+                if group.size > 1:
+                    chosen = self.backend.asarray(indices)
+                    norms[chosen] = safe_norm(
+                        self.backend.xp, group.all_gather(norms[chosen][None])
+                    )
+        return self._norms * self.factors
+
+    def measure(self, norms: Array) -> Array:
+        self.total_norm = self.backend.asarray(safe_norm(self.backend.xp, norms))
+        return self.total_norm
+
+    def _flat(self, parameter: Parameter) -> Array:
+        if parameter.grad is None:
+            return self.backend.zeros((parameter.size,), parameter.dtype)
+        return self.backend.contiguous(data_of(parameter.grad)).reshape(parameter.size)
+
+
+def check_gradient(parameter: Parameter, dtypes: Collection[DType], hint: str = "") -> None:
+    if parameter.grad is None:
+        return
+    if not parameter.requires_grad:
+        raise UnusedGradients(
+            f"{parameter.describe()} is frozen and has a gradient, expected none; set its .grad to "
+            "None"
+        )
+    check_array(parameter, "the gradient", data_of(parameter.grad), dtypes, hint)
+    check_device(parameter, "the gradient", data_of(parameter.grad))
+
+
+def check_array(
+    parameter: Parameter,
+    what: str,
+    array: Array,
+    dtypes: Collection[DType],
+    hint: str = "",
+    shape: Sequence[int] | None = None,
+) -> None:
+    """Require the parameter's stored shape, unless another is given, and one of the dtypes."""
+    found, shape = getattr(array, "shape", None), parameter.shape if shape is None else shape
+    if found != shape:
+        has = f"is a {type(array).__name__}" if found is None else f"has shape {list(found)}"
+        raise ShapeMismatch(f"{what} of {parameter.describe()} {has}, expected shape {list(shape)}")
+    if array.dtype not in dtypes:
+        raise DTypeMismatch(
+            f"{what} of {parameter.describe()} has dtype {array.dtype}, expected "
+            f"{' or '.join(map(str, dtypes))}{hint}"
+        )
+
+
+def check_device(parameter: Parameter, what: str, array: Array, hint: str = "") -> None:
+    if (device := backend_of(array).device) != parameter.device:
+        raise DeviceMismatch(
+            f"{what} of {parameter.describe()} is on {device}, expected {parameter.device} like "
+            f"the parameter{hint}"
+        )
+
+
+def check_one_device(parameters: Sequence[Parameter]) -> None:
+    devices = sorted({parameter.device for parameter in parameters if parameter.requires_grad})
+    if len(devices) > 1:
+        raise DeviceMismatch(f"the parameters are on {' and '.join(devices)}, expected one device")

@@ -1,0 +1,240 @@
+"""A step: check, agree, unscale and clip, and only then update."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ruda_np.autograd import Parameter
+from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, Array, DType, to_host
+from ruda_np.optim import _options as check
+from ruda_np.optim._agreement import Agreement, grouped
+from ruda_np.optim._gradients import (
+    Gradients,
+    check_array,
+    check_device,
+    check_gradient,
+    check_one_device,
+)
+from ruda_np.optim._groups import Group, rule_of
+from ruda_np.optim._rule import ParameterState, Rule, Update
+from ruda_np.optim.clipping import Clipping
+from ruda_np.optim.errors import (
+    DuplicateParameter,
+    IncompatibleRecord,
+    InvalidConfig,
+    ModelChanged,
+)
+
+MASTERED_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+
+
+class Member(NamedTuple):
+    parameter: Parameter
+    rule: Rule
+    lr: float
+
+
+class Stepper:
+    """The part of `Optimizer` that takes steps."""
+
+    gradient_scale = 1.0
+    """What the loss was multiplied by. Pass it to `tape.backward` as the seed."""
+
+    _has_masters = False
+    _clipping: Clipping | None = None
+
+    def __init__(
+        self,
+        groups: list[Group],
+        rules: Mapping[type[Rule], float],
+        skip_nonfinite: bool,
+    ) -> None:
+        """`rules` gives each rule's base rate, relative to the `lr` of a step."""
+        self.param_groups = groups
+        self.parameters: list[Parameter] = [p for group in groups for p in group["params"]]
+        self.state: dict[Parameter, ParameterState] = {}
+        self.skip_nonfinite = check.flag("skip_nonfinite", skip_nonfinite)
+        self.skipped_steps = 0
+        self.gradient_norm: Array | None = None
+        """The unscaled norm before clipping, on the device, if the last step measured it."""
+
+        if not self.parameters:
+            raise InvalidConfig("params is empty, expected at least one parameter")
+        for parameter, listings in grouped(self.parameters, lambda p: p).items():
+            if len(listings) > 1:
+                raise DuplicateParameter(
+                    f"{parameter.describe()} is listed {len(listings)} times, expected once; "
+                    "model.parameters() gives a tied parameter once"
+                )
+        self._rules = dict(rules)
+        self._as_built = [_traits(parameter) for parameter in self.parameters]
+        self._agreement = Agreement(self.parameters)
+
+    @np.errstate(all="ignore")
+    def step(
+        self, lr: float | None = None, *, adamw_lr: float | None = None, skip: bool = False
+    ) -> bool:
+        """Update every parameter that has a gradient on any rank. False if the step was skipped.
+
+        `lr` replaces the optimizer's rate for this step, and each group keeps its ratio to it.
+        `adamw_lr` does so for the AdamW groups alone. With `skip`, nothing changes. All ranks that
+        share the parameters must call this alike. If it raises, it does so on all of them, and
+        before anything has changed.
+        """
+        if skip:
+            return False
+        members, present = self._agreement.with_gradients(lambda: self._checked(lr, adamw_lr))
+        members = [member for member, used in zip(members, present, strict=True) if used]
+        parameters, self.gradient_norm = [member.parameter for member in members], None
+        gradients = Gradients(parameters, 1 / self.gradient_scale) if members else None
+        if self.skip_nonfinite and self._agreement.any(self._overflowed(gradients)):
+            self.skipped_steps += 1
+            self._after_step(taken=False)
+            return False
+        if gradients is not None:
+            self._clip(members, gradients)
+            self._update(members, gradients)
+            self._after_step(taken=True)
+        return True
+
+    def zero_grad(self) -> None:
+        """Drop the gradients."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _after_step(self, *, taken: bool) -> None:
+        """For a subclass that follows the steps."""
+
+    def _members(self, lr: float | None = None, adamw_lr: float | None = None) -> list[Member]:
+        """Each parameter with its group's present options."""
+        members = []
+        for group in self.param_groups:
+            kind = self._kind_of(group)
+            rule, rate = rule_of(group, kind), group["lr"]
+            if kind.name == "adamw" and adamw_lr is not None:
+                rate = check.rate("adamw_lr", adamw_lr) * _ratio(group)
+            elif lr is not None:
+                rate = check.rate("lr", lr) * self._rules[kind] * _ratio(group)
+            rate = check.rate("lr", rate)
+            members += [Member(parameter, rule, rate) for parameter in group["params"]]
+        self._require_unchanged([member.parameter for member in members])
+        return members
+
+    def _kind_of(self, group: Group) -> type[Rule]:
+        for kind in self._rules:
+            if kind.name == group.get("rule"):
+                return kind
+        raise ModelChanged(
+            "param_groups has a group that it was not built with; build a new optimizer"
+        )
+
+    def _require_unchanged(self, parameters: Sequence[Parameter]) -> None:
+        if list(map(id, parameters)) != list(map(id, self.parameters)):
+            raise ModelChanged("param_groups holds other parameters now; build a new optimizer")
+        for parameter, built in zip(parameters, self._as_built, strict=True):
+            if (now := _traits(parameter)) != built:
+                trait = next(name for name in built if now[name] != built[name])
+                raise ModelChanged(
+                    f"the {trait} of {parameter.describe()} is {now[trait]}, expected "
+                    f"{built[trait]} as when the optimizer was built; shard and convert the model "
+                    "first"
+                )
+
+    def _checked(self, lr: float | None, adamw_lr: float | None) -> list[Member]:
+        members = self._members(lr, adamw_lr)
+        self._check_scale(members)
+        check_one_device(self.parameters)
+        hint = "" if self._has_masters else "; Fp32MasterOptimizer takes mixed dtypes"
+        for parameter, rule, rate in members:
+            dtypes = MASTERED_DTYPES if self._has_masters else (parameter.dtype,)
+            check_gradient(parameter, dtypes, hint)
+            if state := self.state.get(parameter):
+                self._check_state(parameter, rule, state)
+                for name, array in state.arrays.items():
+                    check_device(parameter, name, array, "; move it with optimizer.to(device)")
+            rule.check_step(parameter, rate, self._state_dtype(parameter))
+        return members
+
+    def _check_scale(self, members: Sequence[Member]) -> None:
+        """For a subclass that scales the loss."""
+
+    def _state_dtype(self, parameter: Parameter) -> DType:
+        return FLOAT32 if self._has_masters else parameter.dtype
+
+    def _check_state(
+        self,
+        parameter: Parameter,
+        rule: Rule,
+        state: ParameterState,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        """A master may stand alone, before the first update. Buffers need a step count."""
+        counted = isinstance(state.step, int | np.integer) and state.step >= 0
+        expected = ["master"] * self._has_masters + [*(rule.buffers() if state.step else ())]
+        if not counted or not expected or set(state.arrays) != set(expected):
+            raise IncompatibleRecord(
+                f"the state of {parameter.describe()} has step {state.step!r} and the arrays "
+                f"{list(state.arrays)}, expected a step of 1 or more and "
+                f"{['master'] * self._has_masters + list(rule.buffers())}"
+            )
+        for name in expected:
+            dtypes = (self._state_dtype(parameter),)
+            check_array(parameter, name, state.arrays[name], dtypes, shape=shape)
+
+    def _overflowed(self, gradients: Gradients | None) -> bool:
+        if gradients is None:
+            return False
+        self.gradient_norm = gradients.measure(gradients.norms())
+        return not np.isfinite(to_host(self.gradient_norm))
+
+    def _clip(self, members: Sequence[Member], gradients: Gradients) -> None:
+        everything = range(len(members))
+        by_group = grouped(everything, lambda index: members[index].rule.clipping)
+        for clipping, indices in [*by_group.items(), (self._clipping, everything)]:
+            if clipping is not None:
+                clipping._apply(gradients, indices)
+        self.gradient_norm = gradients.total_norm
+
+    def _update(self, members: Sequence[Member], gradients: Gradients) -> None:
+        updates = [self._begin(member, gradients, index) for index, member in enumerate(members)]
+        for kind, batch in grouped(updates, lambda update: type(update.rule)).items():
+            kind.apply(gradients.backend, batch)
+        for member in members:
+            member.parameter.mark_updated()
+
+    def _begin(self, member: Member, gradients: Gradients, index: int) -> Update:
+        """Make the parameter's state if this is its first update, and count the update."""
+        (parameter, rule, lr), backend = member, gradients.backend
+        placement, dtype = gradients.placements[index], self._state_dtype(parameter)
+        placement.zero_padding(parameter.data)
+        state = self.state.setdefault(parameter, ParameterState(0, {}))
+        if self._has_masters and not state.arrays:
+            state.arrays["master"] = backend.copy(parameter.data, FLOAT32)
+        if not state.step:
+            state.arrays |= {name: backend.zeros(parameter.shape, dtype) for name in rule.buffers()}
+        state.step += 1
+        weight, working = parameter.data.reshape(parameter.size), None
+        if self._has_masters:
+            weight, working = state.arrays["master"].reshape(parameter.size), weight
+        grad, factor = gradients.arrays[index], gradients.factor(index)
+        return Update(rule, lr, placement, state, weight, working, grad, factor)
+
+
+def _traits(parameter: Parameter) -> dict[str, Any]:
+    placement = parameter.placement
+    return {
+        "shape": parameter.shape,
+        "dtype": parameter.dtype,
+        "placement": placement,
+        "requires_grad": placement and parameter.requires_grad,
+    }
+
+
+def _ratio(group: Group) -> float:
+    if group["lr_ratio"] is None:
+        raise InvalidConfig(
+            "a group has its own lr and the optimizer's is 0, so a step's lr has no ratio to it; "
+            "give the group an lr_ratio instead"
+        )
+    return check.rate("lr_ratio", group["lr_ratio"])

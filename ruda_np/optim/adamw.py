@@ -1,0 +1,95 @@
+"""AdamW."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ruda_np.backend import Backend
+from ruda_np.backend.portable.updates import AdamWStep, adamw_update
+from ruda_np.optim import _options as check
+from ruda_np.optim._groups import Params, make_groups
+from ruda_np.optim._rule import Rule, Update
+from ruda_np.optim.clipping import Clipping, checked_clipping
+from ruda_np.optim.optimizer import Optimizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamWRule(Rule):
+    name = "adamw"
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+    amsgrad: bool = False
+    cautious_weight_decay: bool = False
+
+    def __post_init__(self) -> None:
+        self._set(
+            betas=check.numbers_in("betas", self.betas, 2, at_least=0, below=1),
+            eps=check.number("eps", self.eps, above=0),
+            weight_decay=check.number("weight_decay", self.weight_decay, at_least=0),
+            amsgrad=check.flag("amsgrad", self.amsgrad),
+            cautious_weight_decay=check.flag("cautious_weight_decay", self.cautious_weight_decay),
+            clipping=checked_clipping(self.clipping),
+        )
+
+    def buffers(self) -> Sequence[str]:
+        return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * self.amsgrad
+
+    @classmethod
+    def apply(cls, backend: Backend, updates: Sequence[Update]) -> None:
+        for update in updates:
+            adamw_update(
+                backend,
+                update.weight,
+                update.working,
+                update.grad,
+                update.grad_scale,
+                update.buffer("exp_avg"),
+                update.buffer("exp_avg_sq"),
+                update.buffer("max_exp_avg_sq"),
+                update.rule.step_for(update.lr, update.state.step),
+            )
+
+    def step_for(self, lr: float, count: int) -> AdamWStep:
+        beta1, beta2 = self.betas
+        return AdamWStep(
+            beta1,
+            beta2,
+            self.eps,
+            keep=1 - lr * self.weight_decay,
+            rate=lr / (1 - beta1**count),
+            root_correction=1 / math.sqrt(1 - beta2**count),
+            cautious=self.cautious_weight_decay,
+        )
+
+
+class AdamW(Optimizer):
+    """θ ← (1 − ηλ)·θ − η·m̂ / (√v̂ + ε), with m̂ and v̂ the bias-corrected means of g and g².
+
+    `amsgrad` uses the largest v so far. With `cautious_weight_decay`, an element decays only where
+    θ and m have the same sign. The update is element-wise, so shards need no exchange.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = AdamWRule.betas,
+        eps: float = AdamWRule.eps,
+        weight_decay: float = AdamWRule.weight_decay,
+        amsgrad: bool = False,
+        cautious_weight_decay: bool = False,
+        clipping: Clipping | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = AdamWRule(
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            cautious_weight_decay=cautious_weight_decay,
+            clipping=clipping,
+        )
+        super().__init__(make_groups(params, rule, lr), {AdamWRule: 1.0}, skip_nonfinite)

@@ -1,0 +1,101 @@
+"""float32 master weights and loss scaling, for training in half precision."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ruda_np.optim import _options as check
+from ruda_np.optim._stepping import MASTERED_DTYPES, Member
+from ruda_np.optim.clipping import Clipping, checked_clipping, clipping_record
+from ruda_np.optim.errors import InvalidConfig
+from ruda_np.optim.optimizer import Optimizer
+
+# The reciprocal of a scale is applied in float32, where it must be a normal number.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
+
+
+class Fp32MasterOptimizer(Optimizer):
+    """Runs `inner` on float32 copies of the weights, and rounds them into the parameters.
+
+    A master is taken from its parameter at the first update. From then on it is the master that
+    counts, and changes to the parameter are overwritten. Parameters and gradients may each be
+    float32, float16 or bfloat16. Gradients are divided by `gradient_scale` and then clipped.
+
+    With `skip_nonfinite`, all ranks skip a step in which any has an infinite or NaN gradient. With
+    `growth_interval`, they also halve the scale then, and double it after that many good steps.
+    The wrapper shares `inner`'s groups; use it in place of `inner`.
+    """
+
+    _has_masters = True
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        gradient_scale: float = 1.0,
+        clipping: Clipping | None = None,
+        *,
+        skip_nonfinite: bool = False,
+        growth_interval: int | None = None,
+    ) -> None:
+        if not isinstance(inner, Optimizer) or isinstance(inner, Fp32MasterOptimizer):
+            raise InvalidConfig(
+                f"inner is a {type(inner).__name__}, expected Muon, AdamW or MuonAdamW"
+            )
+        if inner.state:
+            raise InvalidConfig("inner has taken steps, expected a new optimizer; wrap it first")
+        for parameter in inner.parameters:
+            if parameter.dtype not in MASTERED_DTYPES:
+                raise InvalidConfig(
+                    f"{parameter.describe()} has dtype {parameter.dtype}, expected float32, "
+                    "float16 or bfloat16 under float32 masters; use the inner optimizer alone"
+                )
+        if growth_interval is not None:
+            growth_interval = check.integer("growth_interval", growth_interval, 1)
+        skips = check.flag("skip_nonfinite", skip_nonfinite) or inner.skip_nonfinite
+        super().__init__(inner.param_groups, inner._rules, skips or growth_interval is not None)
+        self.gradient_scale = _checked_scale(gradient_scale)
+        self._clipping = checked_clipping(clipping)
+        self._growth_interval = growth_interval
+        self._good_steps = 0
+        self._check_scale(self._members())
+
+    def _check_scale(self, members: Sequence[Member]) -> None:
+        is_scaled = _checked_scale(self.gradient_scale) != 1 or self._growth_interval
+        if is_scaled and any(member.rule.clipping for member in members):
+            raise InvalidConfig(
+                "the inner optimizer clips and the loss is scaled; give the clipping to "
+                "Fp32MasterOptimizer, which applies it after unscaling"
+            )
+
+    def _after_step(self, *, taken: bool) -> None:
+        if self._growth_interval is None:
+            return
+        self._good_steps = self._good_steps + 1 if taken else 0
+        if not taken:
+            self.gradient_scale = max(self.gradient_scale / 2, _SMALLEST_SCALE)
+        elif self._good_steps >= self._growth_interval:
+            self.gradient_scale, self._good_steps = min(self.gradient_scale * 2, _LARGEST_SCALE), 0
+
+    def _configuration(self) -> dict[str, Any]:
+        return {
+            **super()._configuration(),
+            "gradient_scale": None if self._growth_interval else self.gradient_scale,
+            "growth_interval": self._growth_interval,
+            "clipping": clipping_record(self._clipping),
+        }
+
+    def _progress(self) -> dict[str, Any]:
+        scaling = {"gradient_scale": self.gradient_scale, "good_steps": self._good_steps}
+        return {**super()._progress(), **scaling}
+
+    def _check_progress(self, progress: Mapping[str, Any]) -> None:
+        super()._check_progress(progress)
+        _checked_scale(progress["gradient_scale"])
+        check.integer("good_steps", progress["good_steps"], 0)
+
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
+        super()._set_progress(progress)
+        self.gradient_scale, self._good_steps = progress["gradient_scale"], progress["good_steps"]
+
+
+def _checked_scale(scale: Any) -> float:
+    return check.number("gradient_scale", scale, at_least=_SMALLEST_SCALE, at_most=_LARGEST_SCALE)

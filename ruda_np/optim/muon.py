@@ -1,0 +1,181 @@
+"""Muon: momentum whose matrices are orthogonalised before they are applied."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ruda_np.autograd import Parameter
+from ruda_np.backend import Array, Backend, DType, Shape, is_half
+from ruda_np.backend.portable.updates import MomentumStep, direction_update, momentum_update
+from ruda_np.optim import _options as check
+from ruda_np.optim._exchange import orthogonalized
+from ruda_np.optim._groups import Group, Params, make_groups
+from ruda_np.optim._rule import Rule, Update, require_in_range
+from ruda_np.optim.clipping import Clipping, checked_clipping
+from ruda_np.optim.errors import (
+    EmptyMatrix,
+    EmptyMuonGroup,
+    ExpectedMatrix,
+    FrozenParameter,
+    InvalidConfig,
+)
+from ruda_np.optim.optimizer import Optimizer
+from ruda_np.parallel import placement_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonRule(Rule):
+    name = "muon"
+
+    momentum: float = 0.95
+    dampening: float = 0.0
+    nesterov: bool = True
+    momentum_mode: str = "sgd"
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_steps: int = 5
+    epsilon: float = 1e-7
+    weight_decay: float = 0.0
+    adjust_lr_fn: str = "original"
+    matrix_layout: str = "as_stored"
+    stable_normalization: bool = False
+    exchange: str = "owner"
+
+    def __post_init__(self) -> None:
+        self._set(
+            momentum=check.number("momentum", self.momentum, at_least=0, below=1),
+            dampening=check.number("dampening", self.dampening, at_least=0, at_most=1),
+            nesterov=check.flag("nesterov", self.nesterov),
+            ns_coefficients=check.numbers_in("ns_coefficients", self.ns_coefficients, 3),
+            ns_steps=check.integer("ns_steps", self.ns_steps, 1, 99),
+            epsilon=check.number("epsilon", self.epsilon, above=0),
+            weight_decay=check.number("weight_decay", self.weight_decay, at_least=0),
+            stable_normalization=check.flag("stable_normalization", self.stable_normalization),
+            clipping=checked_clipping(self.clipping),
+        )
+        check.choice("momentum_mode", self.momentum_mode, "sgd", "ema")
+        check.choice("adjust_lr_fn", self.adjust_lr_fn, "original", "match_rms_adamw")
+        check.choice("matrix_layout", self.matrix_layout, "as_stored", "input_output")
+        check.choice("exchange", self.exchange, "owner", "gather")
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise InvalidConfig(
+                f"momentum is {self.momentum} and dampening is {self.dampening}, expected a "
+                "momentum above 0 and no dampening with nesterov; pass nesterov=False"
+            )
+        if self.momentum_mode == "ema" and self.dampening:
+            raise InvalidConfig(f'dampening is {self.dampening}, expected 0 in "ema" mode')
+
+    def record(self) -> dict[str, Any]:
+        """The exchange changes no result, so it may differ from the saved one."""
+        return {name: value for name, value in super().record().items() if name != "exchange"}
+
+    def buffers(self) -> Sequence[str]:
+        return ["momentum"]
+
+    def check_step(self, parameter: Parameter, lr: float, dtype: DType) -> None:
+        super().check_step(parameter, lr, dtype)
+        require_in_range("the adjusted lr", lr * self.gain(placement_of(parameter).shape), dtype)
+        if self.stable_normalization and is_half(dtype):
+            raise InvalidConfig(
+                f"{parameter.describe()} has dtype {dtype}, expected float32 or float64 with "
+                "stable_normalization; wrap the optimizer in Fp32MasterOptimizer"
+            )
+
+    @classmethod
+    def apply(cls, backend: Backend, updates: Sequence[Update]) -> None:
+        for update, direction in orthogonalized(backend, updates):
+            keep = 1 - update.lr * update.rule.weight_decay
+            rate = update.lr * update.rule.gain(update.placement.shape)
+            direction_update(backend, update.weight, update.working, direction, keep, rate)
+
+    def advance(self, backend: Backend, update: Update, direction: Array) -> None:
+        """Advance the momentum, and write this rank's part of U."""
+        mu = self.momentum
+        if self.momentum_mode == "ema":
+            inflow = 1 - mu
+        else:
+            inflow = 1.0 if update.state.step == 1 else 1 - self.dampening
+        step = MomentumStep(mu, inflow, *((mu, inflow) if self.nesterov else (1.0, 0.0)))
+        momentum = update.buffer("momentum")
+        momentum_update(backend, momentum, update.grad, update.grad_scale, direction, step)
+
+    def iteration(self) -> tuple[tuple[float, float, float], int, float, bool]:
+        return self.ns_coefficients, self.ns_steps, self.epsilon, self.stable_normalization
+
+    def gain(self, shape: Shape) -> float:
+        """κ, which adjusts the rate to a matrix's shape."""
+        outputs, inputs = shape if self.matrix_layout == "as_stored" else shape[::-1]
+        if self.adjust_lr_fn == "original":
+            return math.sqrt(max(1, outputs / inputs))
+        return 0.2 * math.sqrt(max(outputs, inputs))
+
+
+def muon_groups(params: Params, rule: MuonRule, lr: float) -> list[Group]:
+    groups = make_groups(params, rule, lr)
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    if not parameters:
+        raise EmptyMuonGroup("Muon has no parameter, expected at least one matrix")
+    for parameter in parameters:
+        shape = list(placement_of(parameter).shape)
+        if len(shape) != 2:
+            raise ExpectedMatrix(
+                f"{parameter.describe()} has {len(shape)} axes, expected 2 for Muon; leave it to "
+                "AdamW, as MuonAdamW can"
+            )
+        if 0 in shape:
+            raise EmptyMatrix(f"{parameter.describe()} has shape {shape}, expected no empty axis")
+        if not parameter.requires_grad:
+            raise FrozenParameter(
+                f"{parameter.describe()} is frozen, expected a trainable one for Muon; leave it out"
+            )
+    return groups
+
+
+class Muon(Optimizer):
+    """θ ← (1 − ηλ)·θ − ηκ·O for matrices, with O the momentum after a Newton-Schulz iteration.
+
+    In "sgd" mode M ← μM + (1 − dampening)·g, from M = g; in "ema" mode M ← μM + (1 − μ)·g, from 0.
+    For a matrix of p outputs and q inputs, κ is √max(1, p/q) ("original") or 0.2·√max(p, q)
+    ("match_rms_adamw"). "as_stored" takes the weight as [p, q], and "input_output" as [q, p].
+
+    It is always the whole matrix that is orthogonalised, however it is divided. By default one
+    owner rank does that for each matrix, between two all-to-alls for a batch of matrices. With
+    `exchange="gather"`, every rank gathers every matrix and repeats the work.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float,
+        *,
+        momentum: float = MuonRule.momentum,
+        dampening: float = 0.0,
+        nesterov: bool = True,
+        momentum_mode: Literal["sgd", "ema"] = "sgd",
+        ns_coefficients: tuple[float, float, float] = MuonRule.ns_coefficients,
+        ns_steps: int = MuonRule.ns_steps,
+        epsilon: float = MuonRule.epsilon,
+        weight_decay: float = 0.0,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
+        matrix_layout: Literal["as_stored", "input_output"] = "as_stored",
+        stable_normalization: bool = False,
+        exchange: Literal["owner", "gather"] = "owner",
+        clipping: Clipping | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        rule = MuonRule(
+            momentum=momentum,
+            dampening=dampening,
+            nesterov=nesterov,
+            momentum_mode=momentum_mode,
+            ns_coefficients=ns_coefficients,
+            ns_steps=ns_steps,
+            epsilon=epsilon,
+            weight_decay=weight_decay,
+            adjust_lr_fn=adjust_lr_fn,
+            matrix_layout=matrix_layout,
+            stable_normalization=stable_normalization,
+            exchange=exchange,
+            clipping=clipping,
+        )
+        super().__init__(muon_groups(params, rule, lr), {MuonRule: 1.0}, skip_nonfinite)
