@@ -1,0 +1,83 @@
+"""Finds the commands, runs one, and turns its outcome into an exit status."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from ruda_np import __version__
+from ruda_np.cli._console import output, say
+from ruda_np.cli._errors import CommandError, InputError, report
+
+_HELP_ORDER = ("train", "distill", "generate", "eval", "export", "plot", "ref", "doctor")
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    with output():
+        try:
+            status = build_app()(arguments, prog_name="ruda-np", standalone_mode=False)
+        except typer.TyperException as error:
+            command = getattr(getattr(error, "ctx", None), "command_path", "ruda-np")
+            message = f"{error.format_message().rstrip('.')}; see `{command} --help`"
+            status = report(InputError(message))
+        except CommandError as error:
+            status = report(error)
+    sys.exit(status or 0)
+
+
+def build_app() -> typer.core.TyperGroup:
+    """A module has a function `command`, or a Typer `app` of subcommands."""
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    names = [module.name for module in modules if not module.name.startswith("_")]
+    for name in sorted(names, key=_HELP_ORDER.index):
+        module = importlib.import_module(f"{__package__}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name, cls=_CommandWithSections)(module.command)
+    return typer.main.get_group(app)
+
+
+class _CommandWithSections(typer.core.TyperCommand):
+    """Plain help ignores `rich_help_panel`, and rich help reads every text as markup."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                kind = f"{parameter.param_type_name.title()}s"
+                sections.setdefault(getattr(parameter, "rich_help_panel", "") or kind, []).append(
+                    row
+                )
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=22)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"ruda-np {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Train neural networks on NumPy or CuPy, in one process or under mpirun.
+
+    To start: mpirun -n 2 ruda-np train --out runs/first
+    """

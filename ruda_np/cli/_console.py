@@ -1,0 +1,87 @@
+"""Output, from rank 0 alone. Text is always literal: no markup, and no terminal escapes."""
+
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ruda_np.parallel import CommunicationError, world
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# Control characters but tab and newline, the marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    stream(text + "\n")
+
+
+def stream(text: str) -> None:
+    if is_root():
+        print(printable(text), end="", flush=True)
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_terminal=is_terminal(),
+        quiet=not is_root(),
+    )
+
+
+def is_root() -> bool:
+    try:
+        return world().rank == 0
+    except (CommunicationError, ValueError):
+        ranks = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+        return next((os.environ[name] for name in ranks if name in os.environ), "0") == "0"
+
+
+def is_terminal() -> bool:
+    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return False
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return True
+    # Open MPI gives each rank a pseudo-terminal, even when its own output goes to a file.
+    with suppress(OSError):
+        launcher_output = Path(f"/proc/{os.getppid()}/fd/1").readlink()
+        return str(launcher_output).startswith(("/dev/pts/", "/dev/tty"))
+    return False
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_root():
+            label = "warning: " if record.levelno >= logging.WARNING else ""
+            print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def output() -> Iterator[None]:
+    """Show the library's notes, and let no character be too much for the terminal's encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("ruda_np"), _Notes()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

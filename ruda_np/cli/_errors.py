@@ -1,0 +1,70 @@
+"""Failures that get one message and no traceback. Any other exception is a bug, and shows one."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ruda_np.backend import BackendError
+from ruda_np.cli._console import is_root, printable
+from ruda_np.parallel import CommunicationError, world
+from ruda_np.parallel.faults import abort_job
+
+_PATIENCE_SECONDS = 20
+
+
+class CommandError(Exception):
+    """The command could not finish, for a reason outside the program."""
+
+    status = 1
+
+
+class InputError(CommandError):
+    """The command was given something that it cannot use."""
+
+    status = 2
+
+
+@contextmanager
+def bad_input() -> Iterator[None]:
+    """Put this round the reading of the user's input, and not round the real work."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (ValueError, OSError, ImportError, BackendError, CommunicationError) as error:
+        raise InputError(_describe(error)) from error
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def report(error: CommandError) -> int:
+    """Show the message once for the whole job, and give the exit status."""
+    message = f"error: {printable(str(error))}\n"
+    try:
+        comm = world()
+    except (CommunicationError, ValueError):
+        # With no way to talk, the others leave rank 0 time to speak before the launcher ends it.
+        time.sleep(0 if is_root() else 1)
+    else:
+        if comm.size > 1 and not _all_ranks_arrive():
+            abort_job(f"rank {comm.rank}: {message}")
+    if is_root():
+        print(message, end="", file=sys.stderr, flush=True)
+    return error.status
+
+
+def _all_ranks_arrive() -> bool:
+    """Nothing else uses MPI's own world, so this barrier cannot match another collective."""
+    from mpi4py import MPI
+
+    request, deadline = MPI.COMM_WORLD.Ibarrier(), time.monotonic() + _PATIENCE_SECONDS
+    while not request.Test():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

@@ -1,0 +1,54 @@
+"""Turn a Settings class into the flags of a command."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ruda_np.training.settings import Settings, flag, kind_of
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for this run.")]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Settings as TOML. Flags take precedence.")
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on from the checkpoint in --out, on any rank count.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
+
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+
+
+def with_flags(kind: type[Settings]) -> Callable[[_Command], _Command]:
+    """Replace a command's `**flags` by a flag for each setting. One that is not given is None."""
+
+    def decorate(command: _Command) -> _Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        model_first = sorted(fields(kind), key=lambda setting: setting.metadata["group"] != "Model")
+        parameters = [*own, *map(_parameter, model_first)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(setting: Field[Any]) -> inspect.Parameter:
+    kind, about, name = kind_of(setting), setting.metadata, flag(setting.name)
+    default = about["shown"] or (None if setting.default in ("", (), None) else setting.default)
+    option = typer.Option(
+        f"{name}/--no-{name[2:]}" if kind is bool else name,
+        help=about["help"] + ("" if default is None or kind is bool else f"  [default: {default}]"),
+        metavar=about["metavar"] or _METAVARS.get(kind),
+        show_default=False,
+        rich_help_panel=about["group"],
+    )
+    annotation = Annotated[(list[str] if kind is list else kind) | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

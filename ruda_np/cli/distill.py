@@ -1,0 +1,24 @@
+"""`ruda-np distill`"""
+
+from typing import Any
+
+from ruda_np.cli._flags import Config, Out, Overwrite, Resume, with_flags
+from ruda_np.training.settings import DistillSettings
+
+
+@with_flags(DistillSettings)
+def command(
+    out: Out,
+    config: Config = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    **flags: Any,
+) -> None:
+    """Distil a model into a student with Gated DeltaNet layers.
+
+    The student is the teacher with some attention layers replaced, or --student. It learns the
+    frozen teacher's distribution over the next token; the loss is in nats a token.
+    """
+    from ruda_np.cli._running import run
+
+    run(DistillSettings, flags, out, config, resume=resume, overwrite=overwrite)

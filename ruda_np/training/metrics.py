@@ -1,0 +1,62 @@
+"""metrics.jsonl: one line for each step."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Metrics: TypeAlias = dict[str, Any]
+
+
+class MetricsLog:
+    """Appends to the file, after cutting off what came after `step`."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        kept = 0
+        if step and path.exists():
+            for end, metrics in _lines(path):
+                if metrics["step"] > step:
+                    break
+                kept = end
+        self._file = path.open("ab", buffering=0)
+        self._file.truncate(kept)
+
+    def write(self, metrics: Metrics) -> None:
+        """JSON has no NaN or infinity, so those are written as null."""
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        line = memoryview(json.dumps(finite).encode() + b"\n")
+        while line:
+            line = line[self._file.write(line) :]
+
+    def sync(self) -> None:
+        """Call before a checkpoint, which must not outlast the lines of its steps."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_metrics(path: Path) -> list[Metrics]:
+    return [metrics for _, metrics in _lines(path)]
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Metrics]]:
+    """Each line's end in bytes, and its values. A last line cut short by a kill is left out."""
+    end = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            end += len(line)
+            if not line.endswith(b"\n") or line.isspace():
+                continue
+            try:
+                metrics = json.loads(line)
+            except (ValueError, RecursionError):
+                metrics = None
+            if not isinstance(metrics, dict) or type(metrics.get("step")) is not int:
+                raise ValueError(
+                    f'{path}, line {number}: expected a JSON object with a whole number as "step"; '
+                    "mend or remove the line"
+                )
+            yield end, metrics

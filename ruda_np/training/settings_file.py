@@ -1,0 +1,74 @@
+"""Settings from flags and TOML files, and back to TOML."""
+
+import glob
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ruda_np.training.documents import read_text
+from ruda_np.training.settings import Settings
+
+_Kind = TypeVar("_Kind", bound=Settings)
+
+_COMMAND_LINE_ONLY = ("out", "config", "resume", "overwrite")
+
+
+def gather_settings(
+    kind: type[_Kind], flags: Mapping[str, Any], config: Path | None, saved: Path | None = None
+) -> _Kind:
+    """Flags that are not None, over the `config` file, over the `saved` settings of a resume."""
+    given: dict[str, Any] = {}
+    for path in filter(None, (saved, config)):
+        values = _read_toml(path)
+        if path is saved and ("teacher" in values) != hasattr(kind, "teacher"):
+            other = "distill" if "teacher" in values else "train"
+            raise ValueError(f"{path.parent} is a run of {other}; resume it with `ruda-np {other}`")
+        for name in values.keys() & _COMMAND_LINE_ONLY:
+            raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
+        given |= kind.check(values, str(path))
+    given |= kind.check({name: value for name, value in flags.items() if value not in (None, [])})
+    return kind.resolve(kind.check(_with_absolute_paths(given)))
+
+
+def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
+    """The saved settings must serve from any working folder."""
+
+    def absolute(name: str, *, or_glob: bool = False) -> str:
+        path = os.path.expanduser(name)  # noqa: PTH111
+        if os.path.exists(path):  # noqa: PTH110
+            return os.path.abspath(path)  # noqa: PTH100
+        is_glob = or_glob and glob.escape(path) != path
+        return str(Path(glob.escape(str(Path.cwd())), path)) if is_glob else name
+
+    changed = dict(given)
+    for name in given.keys() & {"data", "eval_data"}:
+        changed[name] = [absolute(pattern, or_glob=True) for pattern in given[name]]
+    for name in given.keys() & {"model", "teacher", "student"}:
+        changed[name] = absolute(given[name])
+    if "cache_dir" in given:
+        changed["cache_dir"] = str(Path(os.path.expanduser(given["cache_dir"])).absolute())  # noqa: PTH111
+    return changed
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is not valid TOML: {error}; expected lines such as steps = 100"
+        ) from None
+
+
+def to_toml(settings: Settings) -> str:
+    lines = [f"# ruda-np {settings.command} --config THIS_FILE --out DIR"]
+    for name, value in asdict(settings).items():
+        if value is not None:
+            # JSON's finite numbers, strings and lists are TOML's, but for a bare DEL.
+            text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+            lines.append(f"{name} = {text}")
+    return "\n".join(lines) + "\n"
