@@ -2,6 +2,9 @@
 
 from ruda_np.distributed.gathering import gathered
 from ruda_np.distributed.sharding import ShardingContext, fully_shard
+from ruda_np.distributed.split_layers import tensor_parallel
+from ruda_np.distributed.split_linear import column_parallel, row_parallel
+from ruda_np.distributed.split_vocabulary import vocab_parallel_embedding, vocab_parallel_head
 from ruda_np.distributed.state import full_state_dict, load_full_state_dict
 from ruda_np.parallel import (
     CommunicationError,
@@ -22,6 +25,7 @@ __all__ = [
     "Mesh",
     "Placement",
     "ShardingContext",
+    "column_parallel",
     "copy_to_region",
     "full_state_dict",
     "fully_shard",
@@ -30,6 +34,10 @@ __all__ = [
     "load_full_state_dict",
     "placement_of",
     "reduce_from_region",
+    "row_parallel",
     "scatter_to_region",
+    "tensor_parallel",
+    "vocab_parallel_embedding",
+    "vocab_parallel_head",
     "world",
 ]

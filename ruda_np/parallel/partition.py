@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,6 +43,9 @@ class TensorSplit:
         """Consecutive intervals. What lies beyond `length` is padding."""
         edges = (min(edge, length) for edge in itertools.accumulate(widths, initial=0))
         return cls(axis, tuple((run,) for run in itertools.pairwise(edges)), tuple(widths))
+
+    def on_axis(self, axis: int) -> "TensorSplit":
+        return replace(self, axis=axis)
 
     def segments(self, rank: int) -> Iterator[tuple[slice, slice]]:
         """Each of a rank's runs: where it lies in the rank's own axis, and in the whole one."""
@@ -93,6 +96,11 @@ class Partition:
     @property
     def parts(self) -> int:
         return self.pieces * (self.shards or 1)
+
+    @property
+    def widest(self) -> int:
+        """The most elements that any part stores."""
+        return max(map(self.stored_size, range(self.pieces)))
 
     def piece_shape(self, part: int) -> Shape:
         """The shape of the tensor-parallel piece that a part belongs to."""

@@ -47,8 +47,7 @@ class Placement:
 
     def gather(self, stored: Array) -> Array:
         """The whole tensor, from each rank's part of the weight or its gradient. One all-gather."""
-        widest = max(map(self.partition.stored_size, range(self.partition.pieces)))
-        rows = backend_of(stored).zeros((self.group.size, widest), stored.dtype)
+        rows = backend_of(stored).zeros((self.group.size, self.partition.widest), stored.dtype)
         rows[self.group.rank, : stored.size] = stored.reshape(-1)
         self.group.start_all_gather(rows)()
         return self.partition.join([rows[rank] for rank in range(self.group.size)])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array, backend_of
+from ruda_np.backend import Array, Backend, DType, work_dtype
 from ruda_np.ops import _checks as check
 from ruda_np.parallel.communicator import Communicator
 from ruda_np.parallel.partition import Partition, TensorSplit
@@ -21,14 +21,15 @@ class _Copy(Node):
 
     comm: Communicator
 
-    always_runs = fresh_gradients = takes_wide_gradients = True
+    always_runs = fresh_gradients = takes_absent_gradients = takes_wide_gradients = True
 
     def forward(self, x: Array) -> Array:
+        self.shape, self.size, self.dtype = x.shape, x.size, work_dtype(x.dtype)
         return x
 
-    def backward(self, grad: Array) -> Array:
-        # Widened, because only some ranks' gradients may have come in float32.
-        return self.comm.all_reduce(backend_of(grad).widen(grad))
+    def backward(self, grad: Array | None) -> Array | None:
+        total = self.comm.all_reduce(_flagged(self.backend, grad, self.size, self.dtype))
+        return total[:-1].reshape(self.shape) if grad is not None or total[-1] else None
 
 
 @dataclass
@@ -50,13 +51,18 @@ class _Scatter(Node):
 
     placement: Placement
 
-    always_runs = fresh_gradients = True
+    always_runs = fresh_gradients = takes_absent_gradients = True
 
     def forward(self, x: Array) -> Array:
+        self.dtype = x.dtype
         return self.placement.cut(x)
 
-    def backward(self, grad: Array) -> Array:
-        return self.placement.gather(grad)
+    def backward(self, grad: Array | None) -> Array | None:
+        partition, comm = self.placement.partition, self.placement.group
+        rows = comm.all_gather(_flagged(self.backend, grad, partition.widest, self.dtype)[None])
+        if grad is None and not self.backend.widen(rows[:, -1]).any():
+            return None
+        return partition.join([rows[rank] for rank in range(comm.size)])
 
 
 @dataclass
@@ -72,6 +78,15 @@ class _Gather(Node):
 
     def backward(self, grad: Array) -> Array:
         return self.placement.cut(grad)
+
+
+def _flagged(backend: Backend, grad: Array | None, size: int, dtype: DType) -> Array:
+    """`size` elements of a gradient or zeros, then a 1 if there is one, so that none stays none."""
+    flat = backend.zeros((size + 1,), dtype)
+    if grad is not None:
+        flat[: grad.size] = backend.cast(grad, dtype).reshape(-1)
+        flat[size:] = 1
+    return flat
 
 
 def copy_to_region(x: Operand, comm: Communicator) -> Operand:
