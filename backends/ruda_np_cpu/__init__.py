@@ -1,8 +1,5 @@
 """The default host backend: NumPy arrays, Numba kernels."""
 
-from ruda_np.backend import ReferenceBackend
+from ruda_np_cpu.backend import CpuBackend
 
-
-class CpuBackend(ReferenceBackend):
-    name = "cpu"
-    tuned_package = "ruda_np_cpu.kernels"
+__all__ = ["CpuBackend"]

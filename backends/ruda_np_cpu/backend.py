@@ -1,0 +1,75 @@
+"""The backend itself. Small work stays with NumPy, and Numba is imported only for the rest."""
+
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+
+from ruda_np.backend import FLOAT64, Array, DType, ReferenceBackend, is_float, is_half
+from ruda_np_cpu.buffers import BUFFERS, SMALLEST_POOLED_BYTES
+
+_LEAST_COPIED = 1 << 15
+_LEAST_CONVERTED = 1 << 12
+_LEAST_MULTIPLY_ADDS = 1 << 18  # OpenBLAS starts its own threads above this
+_LEAST_HALF_MULTIPLY_ADDS = 1 << 14
+
+
+@functools.cache
+def _compiled(name: str) -> ModuleType:
+    return importlib.import_module(f"ruda_np_cpu.{name}")
+
+
+class CpuBackend(ReferenceBackend):
+    name = "cpu"
+    tuned_package = "ruda_np_cpu.kernels"
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        count, dtype = math.prod(shape), np.dtype(dtype)
+        if count * dtype.itemsize < SMALLEST_POOLED_BYTES:
+            return np.empty(shape, dtype)
+        return BUFFERS.take(count, dtype).reshape(shape)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        if math.prod(shape) * np.dtype(dtype).itemsize < SMALLEST_POOLED_BYTES:
+            return np.zeros(shape, dtype)
+        array = self.empty(shape, dtype)
+        array.view(np.uint8).fill(0)
+        return array
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        if array.dtype == dtype:
+            return array
+        return array.astype(dtype) if array.size < _LEAST_CONVERTED else self.copy(array, dtype)
+
+    def copy(self, array: Array, dtype: DType | None = None) -> Array:
+        result = self.empty(array.shape, array.dtype if dtype is None else dtype)
+        least = _LEAST_COPIED if result.dtype == array.dtype else _LEAST_CONVERTED
+        if array.size >= least and _is_single_or_half(array) and _is_single_or_half(result):
+            _compiled("copying").copy_into(result, array)
+        else:
+            result[...] = array
+        return result
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        dtype: DType | None = None,
+        out: Array | None = None,
+        accumulate: bool = False,
+    ) -> Array:
+        work = max(a.size * b.shape[-1], b.size * a.shape[-2]) if min(a.ndim, b.ndim) > 1 else 0
+        least = _LEAST_HALF_MULTIPLY_ADDS if is_half(a.dtype) else _LEAST_MULTIPLY_ADDS
+        if work >= least and is_float(a.dtype) and is_float(b.dtype):
+            return _compiled("matmul").matmul(self, a, b, dtype, out, accumulate)
+        if out is None and dtype is None and a.dtype == b.dtype and not is_half(a.dtype):
+            return a @ b
+        return super().matmul(a, b, dtype=dtype, out=out, accumulate=accumulate)
+
+
+def _is_single_or_half(array: Array) -> bool:
+    return is_float(array.dtype) and array.dtype != FLOAT64

@@ -1,0 +1,102 @@
+"""The disk cache of compiled kernels.
+
+Numba's own watches one source file, and lets two processes overwrite each other's entries. This
+one is keyed on the text of every module that a kernel is built from, and is locked while it fills.
+"""
+
+import fcntl
+import functools
+import hashlib
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from llvmlite.binding import add_symbol
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
+
+_PACKAGE_ROOT = Path(__file__).parents[1]
+_IMPORT = re.compile(rb"^from ruda_np_cpu([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_SYMBOL = re.compile(r"ruda_np_symbol_\w+")
+
+_providers: dict[str, tuple[str, str, tuple[Any, ...]]] = {}
+
+
+def external_symbol(provider: Callable[..., int], *arguments: Any) -> str:
+    """A name by which compiled code can call the address that `provider(*arguments)` gives.
+
+    Addresses differ between processes, so a cache entry lists its providers, which run again
+    before it is loaded. A provider is a module-level function.
+    """
+    source = provider.__module__, provider.__name__, arguments
+    symbol = f"ruda_np_symbol_{hashlib.sha256(repr(source).encode()).hexdigest()[:24]}"
+    if symbol not in _providers:
+        add_symbol(symbol, provider(*arguments))
+        _providers[symbol] = source
+    return symbol
+
+
+class _EntryWithSymbols(CompileResultCacheImpl):  # type: ignore[misc]
+    def reduce(self, compiled: Any) -> Any:
+        symbols = set(_SYMBOL.findall(compiled.library.get_llvm_str()))
+        return [_providers[symbol] for symbol in symbols], super().reduce(compiled)
+
+    def rebuild(self, context: Any, entry: Any) -> Any:
+        sources, code = entry
+        for module, name, arguments in sources:
+            external_symbol(getattr(importlib.import_module(module), name), *arguments)
+        return super().rebuild(context, code)
+
+
+class KernelCache(FunctionCache):  # type: ignore[misc]
+    """Lives beside the source or, if that is read-only, in the user's cache folder.
+
+    Raises RuntimeError if neither can be written. `NUMBA_CACHE_DIR` names another place.
+    """
+
+    _impl_class = _EntryWithSymbols
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        name = self._impl.filename_base
+        digest = source_digest(Path(function.__code__.co_filename))
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, digest)
+        self._lock_path = Path(self.cache_path, f"{name}.lock")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One process compiles; those that wait here then find its result."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # some network file systems have no locks
+                lock = stack.enter_context(self._lock_path.open("a"))
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+            yield
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # a full disk costs only the next start's time
+            super().save_overload(signature, compiled)
+
+
+@functools.cache
+def source_digest(path: Path) -> str:
+    """A hash of a file and of every module of this package that it imports, however indirectly."""
+    texts: dict[Path, bytes] = {}
+    pending = [path, Path(__file__)]
+    while pending:
+        if (current := pending.pop()) not in texts:
+            texts[current], imports = _read_source(current)
+            pending += imports
+    return hashlib.sha256(b"".join(sorted(texts.values()))).hexdigest()
+
+
+@functools.cache
+def _read_source(path: Path) -> tuple[bytes, list[Path]]:
+    text = path.read_bytes()
+    candidates = []
+    for module, names in _IMPORT.findall(text):
+        location = _PACKAGE_ROOT.joinpath(*module.decode().split("."))
+        candidates += [location.with_suffix(".py"), location / "__init__.py"]
+        candidates += [location / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
+    return text, [candidate for candidate in candidates if candidate.is_file()]

@@ -1,0 +1,61 @@
+"""How many threads this process should compute on."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+THREADS_VARIABLE = "RUDA_NP_NUM_THREADS"
+
+# Where Open MPI, MPICH and Intel MPI, MVAPICH, Cray's launcher and Slurm count a node's ranks.
+_LOCAL_RANKS_VARIABLES = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+@functools.cache
+def thread_count() -> int:
+    """`RUDA_NP_NUM_THREADS`, or else this rank's share of the CPUs that it may run on."""
+    if requested := os.environ.get(THREADS_VARIABLE, "").strip():
+        if not requested.isdecimal() or int(requested) < 1:
+            raise ValueError(
+                f"{THREADS_VARIABLE} is {requested!r}, expected a whole number of at least 1; "
+                "unset it to use this process's share of the CPUs"
+            )
+        return int(requested)
+    own = _allowed_cpus(0)
+    # A rank that its launcher has bound to some CPUs shares out the launcher's, not its own.
+    job = min(max(own, _allowed_cpus(os.getppid())), _cpu_quota())
+    return max(1, min(own, int(job / _local_ranks())))
+
+
+def _allowed_cpus(process: int) -> int:
+    try:
+        return len(os.sched_getaffinity(process))
+    except AttributeError:  # macOS has no affinity
+        return os.cpu_count() or 1
+    except OSError:
+        return 1
+
+
+def _cpu_quota() -> float:
+    """A container's limit, in CPUs."""
+    try:
+        quota, period = _CPU_QUOTA.read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return math.inf
+
+
+def _local_ranks() -> int:
+    for name in _LOCAL_RANKS_VARIABLES:
+        # Slurm writes a list such as "4(x2),3", largest first.
+        count = os.environ.get(name, "").replace("(", ",").partition(",")[0]
+        if count.isdecimal():
+            return max(1, int(count))
+    return 1
