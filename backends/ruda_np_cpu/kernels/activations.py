@@ -1,0 +1,210 @@
+"""Activations and gates, in one pass."""
+
+import math
+from typing import Any
+
+from ruda_np.backend import Array, Backend
+from ruda_np.backend.portable import activations as portable
+from ruda_np.backend.portable.activations import GELU_CUBIC, GELU_FLAT, GELU_LINEAR
+from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, run_spans, span_of, take
+from ruda_np_cpu.runtime import (
+    SPAN,
+    Rows,
+    erfc,
+    exp,
+    expm1,
+    inline,
+    lanes,
+    maximum,
+    minimum,
+    parallel,
+    read,
+    row_of,
+    scratch,
+    select,
+    sigmoid,
+    softplus,
+    tanh,
+    target,
+    write,
+)
+
+_LEAST_SIZE = 512  # below it NumPy is as quick
+_COST = 2
+
+_NAMES = ["relu", "leaky_relu", "silu", "sigmoid", "tanh", "gelu_tanh", "gelu_erf", "elu", "mish", "softplus", "exp"]
+_CODES = {name: code for code, name in enumerate(_NAMES)}
+_RELU, _LEAKY_RELU, _SILU, _SIGMOID, _TANH, _GELU_TANH, _GELU_ERF, _ELU, _MISH, _SOFTPLUS, _EXP = (
+    _CODES.values()
+)
+
+
+@inline
+def _normal_cdf(x: Any) -> Any:
+    return 0.5 * erfc(x * -math.sqrt(0.5))
+
+
+@inline
+def _mish_parts(x: Any) -> tuple[Any, Any]:
+    """t = tanh(softplus x) and σ(x)·(1 − t²), both rational in eˣ."""
+    e = exp(minimum(x, 20.0))
+    grown = e * (e + 2)
+    inverse = 1 / (grown + 2)
+    return grown * inverse, select(x > 20, 0.0, 4 * e * inverse * (e + 1) * inverse)
+
+
+@inline
+def _value(code: int, x: Any, alpha: float) -> Any:
+    if code == _RELU:
+        return maximum(x, 0.0)
+    if code == _LEAKY_RELU:
+        return select(x > 0, x, x * alpha)
+    if code == _SILU:
+        return x * sigmoid(x)
+    if code == _SIGMOID:
+        return sigmoid(x)
+    if code == _TANH:
+        return tanh(x)
+    if code == _GELU_TANH:
+        return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+    if code == _GELU_ERF:
+        return x * _normal_cdf(x)
+    if code == _ELU:
+        return select(x > 0, x, expm1(x) * alpha)
+    if code == _MISH:
+        return x * _mish_parts(x)[0]
+    if code == _SOFTPLUS:
+        return softplus(x)
+    return exp(x)
+
+
+@inline
+def _gradient(code: int, g: Any, saved: Any, alpha: float) -> Any:
+    x = y = saved
+    if code == _RELU:
+        return select(y > 0, g, 0.0)
+    if code == _LEAKY_RELU:
+        return select(x > 0, g, g * alpha)
+    if code == _SILU:
+        s = sigmoid(x)
+        return g * (s * (1 + x * (1 - s)))
+    if code == _SIGMOID:
+        return g * (y * (1 - y))
+    if code == _TANH:
+        return g * (1 - y * y)
+    if code == _ELU:
+        return select(y > 0, g, g * (y + alpha))
+    if code == _MISH:
+        t, bend = _mish_parts(x)
+        return g * (t + x * bend)
+    if code == _SOFTPLUS:
+        return -g * expm1(-y)
+    if code == _EXP:
+        return g * y
+    x = maximum(minimum(x, GELU_FLAT), -GELU_FLAT)
+    if code == _GELU_ERF:
+        return g * (_normal_cdf(x) + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
+    s = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+    return g * (s + x * s * (1 - s) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
+
+
+@parallel
+def _forward(start: int, stop: int, x: Rows, out: Rows, code: int, alpha: float) -> None:
+    buffers = scratch((2, SPAN), x.dtype)
+    for item in range(start, stop):
+        i, first, size = span_of(item, x)
+        row = read(x, i, row_of(buffers, 0)[:size], first)
+        y = target(out, i, row_of(buffers, 1)[:size], first)
+        for j in range(0, size, lanes(row)):
+            put(y, j, _value(code, take(row, j), alpha))
+        write(out, i, y, first)
+
+
+@parallel
+def _backward(
+    start: int, stop: int, grad: Rows, saved: Rows, out: Rows, code: int, alpha: float
+) -> None:
+    buffers = scratch((3, SPAN), grad.dtype)
+    for item in range(start, stop):
+        i, first, size = span_of(item, grad)
+        g = read(grad, i, row_of(buffers, 0)[:size], first)
+        row = read(saved, i, row_of(buffers, 1)[:size], first)
+        dx = target(out, i, row_of(buffers, 2)[:size], first)
+        for j in range(0, size, lanes(row)):
+            put(dx, j, _gradient(code, take(g, j), take(row, j), alpha))
+        write(out, i, dx, first)
+
+
+def _is_tuned(name: str, x: Array) -> bool:
+    return x.size >= _LEAST_SIZE and name in _CODES and x.dtype in TUNED_DTYPES
+
+
+def activation_forward(backend: Backend, name: str, x: Array, constant: float) -> Array:
+    if not _is_tuned(name, x):
+        return portable.activation_forward.portable(backend, name, x, constant)
+    y = backend.empty(x.shape, x.dtype)
+    run_spans(_forward, _COST, (x, y), _CODES[name], constant)
+    return y
+
+
+def activation_backward(
+    backend: Backend, name: str, grad: Array, saved: Array, constant: float
+) -> Array:
+    if not _is_tuned(name, saved):
+        return portable.activation_backward.portable(backend, name, grad, saved, constant)
+    dx = backend.empty(saved.shape, saved.dtype)
+    run_spans(_backward, _COST, (grad, saved, dx), _CODES[name], constant)
+    return dx
+
+
+@parallel
+def _gated_forward(start: int, stop: int, gate: Rows, x: Rows, out: Rows, is_silu: bool) -> None:
+    buffers = scratch((3, SPAN), x.dtype)
+    for item in range(start, stop):
+        i, first, size = span_of(item, x)
+        gates = read(gate, i, row_of(buffers, 0)[:size], first)
+        row = read(x, i, row_of(buffers, 1)[:size], first)
+        y = target(out, i, row_of(buffers, 2)[:size], first)
+        for j in range(0, size, lanes(row)):
+            z = take(gates, j)
+            s = sigmoid(z)
+            put(y, j, (z * s if is_silu else s) * take(row, j))
+        write(out, i, y, first)
+
+
+@parallel
+def _gated_backward(
+    start: int, stop: int, grad: Rows, gate: Rows, x: Rows, dgate: Rows, dx: Rows, is_silu: bool
+) -> None:
+    buffers = scratch((5, SPAN), x.dtype)
+    for item in range(start, stop):
+        i, first, size = span_of(item, x)
+        grads = read(grad, i, row_of(buffers, 0)[:size], first)
+        gates = read(gate, i, row_of(buffers, 1)[:size], first)
+        row = read(x, i, row_of(buffers, 2)[:size], first)
+        dgates = target(dgate, i, row_of(buffers, 3)[:size], first)
+        drow = target(dx, i, row_of(buffers, 4)[:size], first)
+        for j in range(0, size, lanes(row)):
+            g, z = take(grads, j), take(gates, j)
+            s = sigmoid(z)
+            put(dgates, j, g * take(row, j) * (s * (1 + z * (1 - s) if is_silu else 1 - s)))
+            put(drow, j, g * (z * s if is_silu else s))
+        write(dgate, i, dgates, first)
+        write(dx, i, drow, first)
+
+
+def gated_forward(backend: Backend, name: str, gate: Array, x: Array) -> Array:
+    if not _is_tuned(name, x):
+        return portable.gated_forward.portable(backend, name, gate, x)
+    y = backend.empty(x.shape, x.dtype)
+    run_spans(_gated_forward, _COST, (gate, x, y), name == "silu")
+    return y
+
+
+def gated_backward_into(
+    backend: Backend, name: str, grad: Array, gate: Array, x: Array, dgate: Array, dx: Array
+) -> None:
+    if _is_tuned(name, x):
+        run_spans(_gated_backward, _COST, (grad, gate, x, dgate, dx), name == "silu")
+    else:
+        portable.gated_backward_into.portable(backend, name, grad, gate, x, dgate, dx)

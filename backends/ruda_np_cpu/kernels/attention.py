@@ -1,0 +1,357 @@
+"""Flash attention on tiles of keys × queries.
+
+Queries lie along the vectors, so the softmax needs no sums across lanes, and keys and values are
+never transposed. The columns of a tile run over the queries of all the heads that share a key
+head, which keeps the lanes busy when decoding too.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ruda_np.backend import FLOAT32, Array, Backend
+from ruda_np.backend.portable import attention as portable
+from ruda_np.backend.portable.attention import Pattern, empty_heads
+from ruda_np.backend.portable.dropout import key_of, threshold_of
+from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
+from ruda_np_cpu.kernels.dropout import random_bits
+from ruda_np_cpu.runtime import (
+    Rows,
+    exp,
+    fetch,
+    fetch_tile,
+    inline,
+    lanes,
+    like,
+    log,
+    parallel,
+    product,
+    read,
+    routine,
+    row_of,
+    scratch,
+    select,
+    splat,
+    transpose,
+    vload,
+    vstore,
+    vsum,
+    write,
+)
+
+_COLUMNS = 64
+_KEYS = 64
+_LEAST_ITEMS = 16  # for backward, which divides a key head's work if there are fewer
+_LEAST_BLOCKS_PER_PART = 8
+_NO_MASK = np.ones((0, 0), bool)
+
+# The rows of the table that describes a tile's columns.
+_ROW, _FIRST, _STOP, _STREAM = range(4)
+
+
+class _Plan(NamedTuple):
+    heads: int
+    groups: int
+    queries: int
+    keys: int
+    blocks: int
+    """Of columns, for one key head."""
+
+    key: int
+    threshold: int
+    """These two are uint64 bits, held signed so that all fields have one type."""
+
+    first_token: int
+    first_head: int
+
+
+@routine
+def _describe(
+    plan: _Plan, seen: Array, key_head: int, block: int, columns: Array, ends: Array
+) -> tuple[int, int]:
+    """Fills in a block's columns. Gives their number, and that number padded to whole vectors.
+
+    `ends` holds each column's first and stop as floats, counted from the block's first key.
+    """
+    per_group, (batch, group) = plan.heads // plan.groups, divmod(key_head, plan.groups)
+    count = min(_COLUMNS, plan.queries * per_group - block * _COLUMNS)
+    for c in range(_COLUMNS):
+        query, member = divmod(block * _COLUMNS + min(c, count - 1), per_group)
+        head = group * per_group + member
+        columns[_ROW, c] = (batch * plan.heads + head) * plan.queries + query
+        columns[_FIRST, c], columns[_STOP, c] = seen[0, query], seen[1, query]
+        token = np.uint64(plan.first_token + batch * plan.queries + query)
+        stream = random_bits(np.uint64(plan.key), token)
+        columns[_STREAM, c] = random_bits(stream, np.uint64(plan.first_head + head))
+        ends[0, c] = seen[0, query] - columns[_FIRST, 0]
+        ends[1, c] = seen[1, query] - columns[_FIRST, 0]
+    return count, -(-count // lanes(ends)) * lanes(ends)
+
+
+@routine
+def _fetch_columns(
+    x: Rows, columns: Array, count: int, scale: float, rows: Array, turned: Array
+) -> None:
+    """The scaled row of each column, zeros for the padding, and the transpose of both."""
+    for c in range(len(rows)):
+        row = row_of(rows, c)
+        if c < count:
+            fetch(x, columns[_ROW, c], row)
+        for j in range(0, x.width, lanes(row)):
+            put(row, j, take(row, j) * scale if c < count else splat(like(0, x)))
+    transpose(turned[:, : len(rows)], rows)
+
+
+@routine
+def _write_columns(out: Rows, columns: Array, rows: Array, turned: Array) -> None:
+    transpose(rows, turned[:, : len(rows)])
+    for c in range(len(rows)):
+        write(out, columns[_ROW, c], row_of(rows, c))
+
+
+@routine
+def _place_keys(key_mask: Array, batch: int, first: int, origin: int, places: Array) -> None:
+    """Each key's position as `ends` counts them, or −1 if it is masked."""
+    for n in range(len(places)):
+        is_masked = key_mask.size > 0 and not key_mask[batch, first + n]
+        places[n] = -1 if is_masked else first + n - origin
+
+
+@routine
+def _dropout_factors(plan: _Plan, columns: Array, first: int, gain: float, factors: Array) -> None:
+    streams, starts = row_of(columns, _STREAM), row_of(columns, _FIRST)
+    threshold, kept, dropped = np.uint64(plan.threshold), like(gain, factors), like(0, factors)
+    for n in range(len(factors)):
+        row = row_of(factors, n)
+        for c in range(_COLUMNS):
+            bits = random_bits(np.uint64(streams[c]), np.uint64(first + n - starts[c]))
+            row[c] = kept if bits >= threshold else dropped
+
+
+@inline
+def _masked(score: Any, place: Any, first: Any, stop: Any) -> Any:
+    return select(first <= place, select(stop > place, score, -math.inf), -math.inf)
+
+
+@parallel
+def _forward(
+    start: int,
+    stop: int,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    plan: _Plan,
+    seen: Array,
+    key_mask: Array,
+    scale: float,
+    gain: float,
+    y: Rows,
+    lse: Array,
+) -> None:
+    """An item is a block of columns. The softmax is kept up to date as key tiles go by."""
+    columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
+    q_rows, q_turned = scratch((_COLUMNS, q.width), q.dtype), scratch((q.width, _COLUMNS), q.dtype)
+    y_rows, y_turned = scratch((_COLUMNS, v.width), q.dtype), scratch((v.width, _COLUMNS), q.dtype)
+    keys, values = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
+    scores, factors = scratch((_KEYS, _COLUMNS), q.dtype), scratch((_KEYS, _COLUMNS), q.dtype)
+    peaks, totals = scratch(_COLUMNS, q.dtype), scratch(_COLUMNS, q.dtype)
+    places, zero, step = scratch(_KEYS, q.dtype), splat(like(0, q)), lanes(scores)
+    for item in range(start, stop):
+        key_head, block = divmod(item, plan.blocks)
+        count, width = _describe(plan, seen, key_head, block, columns, ends)
+        _fetch_columns(q, columns, count, scale, q_rows[:width], q_turned)
+        for j in range(0, width, step):
+            vstore(peaks, j, zero - math.inf)
+            vstore(totals, j, zero)
+            for e in range(v.width):
+                vstore(y_turned, (e, j), zero)
+
+        origin, limit = columns[_FIRST, 0], columns[_STOP, count - 1]
+        for first in range(origin, limit, _KEYS):
+            size = min(_KEYS, limit - first)
+            fetch_tile(k, key_head * plan.keys + first, keys[:size])
+            fetch_tile(v, key_head * plan.keys + first, values[:size])
+            _place_keys(key_mask, key_head // plan.groups, first, origin, places[:size])
+            if plan.threshold:
+                _dropout_factors(plan, columns, first, gain, factors[:size])
+            product(scores[:size, :width], keys[:size], q_turned[:, :width], 1.0, 0.0)
+            for j in range(0, width, step):
+                low, high = vload(ends, (0, j)), vload(ends, (1, j))
+                peak = old_peak = vload(peaks, j)
+                for n in range(size):
+                    score = _masked(vload(scores, (n, j)), places[n], low, high)
+                    vstore(scores, (n, j), score)
+                    peak = select(score > peak, score, peak)
+                vstore(peaks, j, peak)
+                peak = select(peak == -math.inf, zero, peak)
+                fade, total = exp(old_peak - peak), zero
+                for n in range(size):
+                    weight = exp(vload(scores, (n, j)) - peak)
+                    total += weight
+                    vstore(
+                        scores,
+                        (n, j),
+                        weight * vload(factors, (n, j)) if plan.threshold else weight,
+                    )
+                vstore(totals, j, vload(totals, j) * fade + total)
+                for e in range(v.width):
+                    vstore(y_turned, (e, j), vload(y_turned, (e, j)) * fade)
+            product(y_turned[:, :width], values[:size].T, scores[:size, :width], 1.0, 1.0)
+
+        for j in range(0, width, step):
+            total = vload(totals, j)
+            vstore(peaks, j, select(total == 0, zero, vload(peaks, j) + log(total)))
+            share = select(total == 0, zero, 1 / total)
+            for e in range(v.width):
+                vstore(y_turned, (e, j), vload(y_turned, (e, j)) * share)
+        for c in range(count):
+            lse[columns[_ROW, c]] = peaks[c]
+        _write_columns(y, columns, y_rows[:count], y_turned)
+
+
+@parallel
+def _backward(
+    start: int,
+    stop: int,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    plan: _Plan,
+    seen: Array,
+    key_mask: Array,
+    scale: float,
+    gain: float,
+    y: Rows,
+    lse: Array,
+    grad: Rows,
+    dq: Rows,
+    dk: Array,
+    dv: Array,
+) -> None:
+    """An item is every n-th block of columns of a key head, with its own sums dk and dv."""
+    columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
+    q_rows, q_turned = scratch((_COLUMNS, q.width), q.dtype), scratch((q.width, _COLUMNS), q.dtype)
+    g_rows, g_turned = scratch((_COLUMNS, v.width), q.dtype), scratch((v.width, _COLUMNS), q.dtype)
+    keys, values = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
+    scores, dscores = scratch((_KEYS, _COLUMNS), q.dtype), scratch((_KEYS, _COLUMNS), q.dtype)
+    factors, dq_turned = scratch((_KEYS, _COLUMNS), q.dtype), scratch((q.width, _COLUMNS), q.dtype)
+    peaks, levels = scratch(_COLUMNS, q.dtype), scratch(_COLUMNS, q.dtype)
+    places, zero, step = scratch(_KEYS, q.dtype), splat(like(0, q)), lanes(scores)
+    parts = len(dk) // (k.count // plan.keys)
+    for item in range(start, stop):
+        key_head, part = divmod(item, parts)
+        dkeys, dvalues = dk[item], dv[item]
+        for block in range(part, plan.blocks, parts):
+            count, width = _describe(plan, seen, key_head, block, columns, ends)
+            _fetch_columns(q, columns, count, scale, q_rows[:width], q_turned)
+            _fetch_columns(grad, columns, count, 1.0, g_rows[:width], g_turned)
+            for c in range(width):
+                output, level = read(y, columns[_ROW, c], row_of(values, 0)), zero
+                for j in range(0, v.width, step):
+                    level += take(output, j) * take(row_of(g_rows, c), j)
+                peaks[c], levels[c] = lse[columns[_ROW, c]], vsum(level)
+            for d in range(q.width):
+                for j in range(0, width, step):
+                    vstore(dq_turned, (d, j), zero)
+
+            origin, limit = columns[_FIRST, 0], columns[_STOP, count - 1]
+            for first in range(origin, limit, _KEYS):
+                size = min(_KEYS, limit - first)
+                fetch_tile(k, key_head * plan.keys + first, keys[:size])
+                fetch_tile(v, key_head * plan.keys + first, values[:size])
+                _place_keys(key_mask, key_head // plan.groups, first, origin, places[:size])
+                if plan.threshold:
+                    _dropout_factors(plan, columns, first, gain, factors[:size])
+                product(scores[:size, :width], keys[:size], q_turned[:, :width], 1.0, 0.0)
+                product(dscores[:size, :width], values[:size], g_turned[:, :width], 1.0, 0.0)
+                for j in range(0, width, step):
+                    low, high = vload(ends, (0, j)), vload(ends, (1, j))
+                    peak, level = vload(peaks, j), vload(levels, j)
+                    for n in range(size):
+                        weight = exp(_masked(vload(scores, (n, j)) - peak, places[n], low, high))
+                        factor = vload(factors, (n, j)) if plan.threshold else zero + 1
+                        vstore(scores, (n, j), weight * factor)
+                        vstore(dscores, (n, j), weight * (vload(dscores, (n, j)) * factor - level))
+                last = first + size
+                product(dvalues[first:last], scores[:size, :count], g_rows[:count], 1.0, 1.0)
+                product(dkeys[first:last], dscores[:size, :count], q_rows[:count], 1.0, 1.0)
+                product(dq_turned[:, :width], keys[:size].T, dscores[:size, :width], scale, 1.0)
+            _write_columns(dq, columns, q_rows[:count], dq_turned)
+
+
+@parallel
+def _sum_parts(start: int, stop: int, parts: Array, out: Rows) -> None:
+    """parts [key heads, n, Sk, D] → out. An item is a row."""
+    total = scratch(out.width, out.dtype)
+    for i in range(start, stop):
+        key_head, key = divmod(i, parts.shape[2])
+        for j in range(0, out.width, lanes(total)):
+            value = splat(like(0, out))
+            for part in range(parts.shape[1]):
+                value += vload(parts, (key_head, part, key, j), out.width - j)
+            put(total, j, value)
+        write(out, i, total)
+
+
+def _arguments(
+    q: Array, k: Array, v: Array, scale: float, pattern: Pattern
+) -> tuple[_Plan, int, tuple[Any, ...]]:
+    """The plan, the cost of one block of columns, and what both kernels take first."""
+    (_, heads, queries, _), (_, groups, keys, _) = q.shape, k.shape
+    bits = (key_of(pattern.seed), threshold_of(pattern.dropout)) if pattern.dropout else (0, 0)
+    key, threshold = np.array(bits, np.uint64).view(np.int64).tolist()
+    blocks = -(-queries * (heads // groups) // _COLUMNS)
+    plan = _Plan(
+        heads,
+        groups,
+        queries,
+        keys,
+        blocks,
+        key,
+        threshold,
+        pattern.first_token,
+        pattern.first_head,
+    )
+    seen = np.array([pattern.first, pattern.stop], np.int64)
+    key_mask = _NO_MASK if pattern.key_mask is None else pattern.key_mask.copy()
+    cost = keys * (q.shape[3] + v.shape[3]) * -(-min(_COLUMNS, queries * heads // groups) // 16)
+    gain = 1 / (1 - pattern.dropout)
+    return plan, cost, (Rows(q), Rows(k), Rows(v), plan, seen, key_mask, scale, gain)
+
+
+def flash_forward(
+    backend: Backend, q: Array, k: Array, v: Array, scale: float, pattern: Pattern
+) -> tuple[Array, Array]:
+    if q.dtype not in TUNED_DTYPES:
+        return portable.flash_forward.portable(backend, q, k, v, scale, pattern)
+    y, lse = empty_heads(backend, q, v.shape[3], q.dtype), backend.empty(q.shape[:3], FLOAT32)
+    plan, cost, arguments = _arguments(q, k, v, scale, pattern)
+    _forward.run(len(k) * plan.groups * plan.blocks, cost, *arguments, Rows(y), lse.reshape(-1))
+    return y, lse
+
+
+def flash_backward(
+    backend: Backend,
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    y: Array,
+    lse: Array,
+    scale: float,
+    pattern: Pattern,
+) -> tuple[Array, Array, Array]:
+    if q.dtype not in TUNED_DTYPES or not len(q):
+        return portable.flash_backward.portable(backend, grad, q, k, v, y, lse, scale, pattern)
+    dq, dk, dv = (empty_heads(backend, x, x.shape[3], x.dtype) for x in (q, k, v))
+    plan, cost, arguments = _arguments(q, k, v, scale, pattern)
+    key_heads = len(k) * plan.groups
+    parts = max(1, min(_LEAST_ITEMS // key_heads, plan.blocks // _LEAST_BLOCKS_PER_PART))
+    sums = [backend.zeros((key_heads * parts, *x.shape[2:]), FLOAT32) for x in (k, v)]
+    outputs = Rows(y), lse.reshape(-1), Rows(grad), Rows(dq), *sums
+    _backward.run(key_heads * parts, 2 * cost * plan.blocks // parts, *arguments, *outputs)
+    for partial, total in zip(sums, (dk, dv), strict=True):
+        by_part = partial.reshape(key_heads, parts, *total.shape[2:])
+        _sum_parts.run(key_heads * plan.keys, parts * total.shape[3], by_part, Rows(total))
+    return dq, dk, dv

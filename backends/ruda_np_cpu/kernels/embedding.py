@@ -1,0 +1,39 @@
+"""Row lookup and its adjoint."""
+
+import numpy as np
+
+from ruda_np.backend import FLOAT32, Array, Backend
+from ruda_np.backend.portable import embedding as portable
+from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
+from ruda_np_cpu.runtime import Rows, lanes, parallel, read, row_of, scratch
+
+
+def take_rows(backend: Backend, table: Array, indices: Array) -> Array:
+    if not table.flags.c_contiguous:  # `np.take` would copy all of it
+        return portable.take_rows.portable(backend, table, indices)
+    rows = backend.empty((len(indices), table.shape[1]), table.dtype)
+    # The indices are checked already, and the default mode goes through a buffer.
+    return np.take(table, indices, axis=0, out=rows, mode="clip")
+
+
+@parallel
+def _scatter(start: int, stop: int, rows: Rows, indices: Array, table: Array) -> None:
+    """An item is a row of the table, so no two threads add to the same one."""
+    buffers = scratch((1, rows.width), rows.dtype)
+    for index in range(start, stop):
+        total = row_of(table, index)
+        for j in range(rows.width):
+            total[j] = 0
+    for i in range(rows.count):
+        if start <= indices[i] < stop:
+            row, total = read(rows, i, row_of(buffers, 0)), row_of(table, indices[i])
+            for j in range(0, rows.width, lanes(row)):
+                put(total, j, take(total, j) + take(row, j))
+
+
+def scatter_rows(backend: Backend, rows: Array, indices: Array, count: int) -> Array:
+    if rows.dtype not in TUNED_DTYPES:
+        return portable.scatter_rows.portable(backend, rows, indices, count)
+    table = backend.empty((count, rows.shape[1]), FLOAT32)
+    _scatter.run(count, (table.size + rows.size) // count, Rows(rows), indices.copy(), table)
+    return table

@@ -1,0 +1,54 @@
+"""The rotation of rotary position embeddings."""
+
+from ruda_np.backend import Array, Backend
+from ruda_np.backend.portable import rotary as portable
+from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
+from ruda_np_cpu.runtime import Rows, lanes, like, parallel, read, row_of, scratch, target, write
+
+
+@parallel
+def _rotate(
+    start: int,
+    stop: int,
+    x: Rows,
+    cos: Rows,
+    sin: Rows,
+    out: Rows,
+    heads: int,
+    sign: float,
+    interleaved: bool,
+) -> None:
+    """An item is a token."""
+    buffers, pairs = scratch((4, x.width), x.dtype), cos.width
+    for token in range(start, stop):
+        cosines = read(cos, token % cos.count, row_of(buffers, 0)[:pairs])
+        sines = read(sin, token % cos.count, row_of(buffers, 1)[:pairs])
+        for i in range(token * heads, (token + 1) * heads):
+            row, y = read(x, i, row_of(buffers, 2)), target(out, i, row_of(buffers, 3))
+            if interleaved:
+                for j in range(pairs):
+                    cosine, sine = cosines[j], sines[j] * like(sign, x)
+                    y[2 * j] = row[2 * j] * cosine - row[2 * j + 1] * sine
+                    y[2 * j + 1] = row[2 * j] * sine + row[2 * j + 1] * cosine
+            else:
+                for j in range(0, pairs, lanes(row)):
+                    c, s = take(cosines, j), take(sines, j) * sign
+                    a, b = take(row[:pairs], j), take(row[pairs : 2 * pairs], j)
+                    put(y[:pairs], j, a * c - b * s)
+                    put(y[pairs : 2 * pairs], j, a * s + b * c)
+            for j in range(2 * pairs, x.width, lanes(row)):
+                put(y, j, take(row, j))
+            write(out, i, y)
+
+
+def rotate(
+    backend: Backend, x: Array, cos: Array, sin: Array, interleaved: bool, inverse: bool
+) -> Array:
+    if x.dtype not in TUNED_DTYPES:
+        return portable.rotate.portable(backend, x, cos, sin, interleaved, inverse)
+    y, (batch, length, heads, width) = backend.empty(x.shape, x.dtype), x.shape
+    arrays = Rows(x), Rows(cos), Rows(sin), Rows(y)
+    _rotate.run(
+        batch * length, 2 * heads * width, *arrays, heads, -1.0 if inverse else 1.0, interleaved
+    )
+    return y
