@@ -1,0 +1,96 @@
+"""The backend protocol on CuPy. Modules that import CuPy are loaded once it is known to work."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda_np.backend import Array, Backend, DType, DTypeLike, HostArray, as_dtype
+from ruda_np.backend.dlpack import CUDA_DEVICE_TYPES
+from ruda_np.backend.reference import ReferenceBackend
+from ruda_np.backend.transport import MpiTransport, Transport, local_rank
+from ruda_np_cuda.requirements import working_cupy
+from ruda_np_cuda.self_check import check_products
+
+_AMPERE = 80  # the first compute capability with bfloat16 and asynchronous copies
+
+
+class CudaBackend(Backend):
+    """One GPU for each process. All work is queued on CuPy's current stream."""
+
+    name = "cuda"
+    device = "cuda"
+
+    allow_tf32: bool
+    """Let float32 products round their operands to 10 bits. Off, unless CUPY_TF32=1."""
+
+    def __init__(self) -> None:
+        self.xp = cupy = working_cupy()
+        from ruda_np_cuda.products import Products
+
+        if rank := local_rank():  # the first rank keeps the device that the program may have chosen
+            cupy.cuda.Device(rank % cupy.cuda.runtime.getDeviceCount()).use()
+        self.gpu = cupy.cuda.Device()
+        is_recent = int(self.gpu.compute_capability) >= _AMPERE
+        self.tuned_package = "ruda_np_cuda.kernels" if is_recent else None
+        self.allow_tf32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
+        self._products = Products(has_bfloat16=is_recent)
+        self._peak_bytes = 0
+        check_products(self)
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, self.xp.ndarray)
+
+    def asarray(self, data: Any, dtype: DTypeLike | None = None) -> Array:
+        if not self.owns(data):
+            locate = getattr(data, "__dlpack_device__", None)
+            if locate and locate()[0] in CUDA_DEVICE_TYPES:
+                # PyTorch exports no tensor that requires a gradient.
+                data = self.xp.from_dlpack(data.detach() if hasattr(data, "detach") else data)
+            else:
+                data = ReferenceBackend().asarray(data, dtype)
+        return self.xp.asarray(data, None if dtype is None else as_dtype(dtype))
+
+    def to_host(self, array: Array) -> HostArray:
+        return np.asarray(self.xp.asnumpy(array))
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        return self.xp.empty(tuple(shape), dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        return self.xp.zeros(tuple(shape), dtype)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array if array.dtype == dtype else array.astype(dtype)
+
+    def copy(self, array: Array, dtype: DType | None = None) -> Array:
+        return array.astype(array.dtype if dtype is None else dtype, order="C")
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        dtype: DType | None = None,
+        out: Array | None = None,
+        accumulate: bool = False,
+    ) -> Array:
+        if out is None:
+            shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+            out, accumulate = self.empty(shape, a.dtype if dtype is None else dtype), False
+        self._products.multiply(a, b, out, accumulate=accumulate, tf32=self.allow_tf32)
+        return out
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    def peak_memory_bytes(self) -> int:
+        # The pool keeps what is freed, so its size only falls when someone empties it.
+        self._peak_bytes = max(self._peak_bytes, self.xp.get_default_memory_pool().total_bytes())
+        return self._peak_bytes
+
+    def make_transport(self, host: MpiTransport) -> Transport:
+        from ruda_np_cuda.collectives import choose_transport
+
+        return choose_transport(self, host)

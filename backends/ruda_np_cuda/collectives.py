@@ -1,0 +1,162 @@
+"""Collectives on device arrays: by NCCL, by a CUDA-aware MPI, or through pinned host memory."""
+
+import ctypes
+import importlib
+import os
+import socket
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ruda_np.backend import Array, Backend, BackendError, DType, HostArray
+from ruda_np.backend.transport import MpiTransport, Reduction, StagedTransport, Transport, Wait
+
+CHOICE_VARIABLE = "RUDA_NP_CUDA_TRANSPORT"
+_TRANSPORTS = ("nccl", "mpi", "staged")  # in order of preference
+_NCCL_ID_BYTES = 128
+
+
+def choose_transport(backend: Backend, host: MpiTransport) -> Transport:
+    """The best transport that every rank has and allows. All ranks call this together."""
+    choice = os.environ.get(CHOICE_VARIABLE, "")
+    nccl = _load_nccl() if choice in ("", "nccl") else None
+    usable = {"nccl": nccl is not None, "mpi": mpi_reads_device_memory(), "staged": True}
+    offer = [usable[name] and choice in ("", name) for name in _TRANSPORTS]
+
+    table = np.zeros((host.size, len(offer) + 2), np.int64)
+    place = (socket.gethostname(), cupy.cuda.Device().pci_bus_id)
+    table[host.rank] = [*offer, *(zlib.crc32(text.encode()) for text in place)]
+    host.all_reduce(table.reshape(-1), "sum")
+    by_nccl, by_mpi, by_staging = table[:, : len(offer)].all(axis=0)
+    gpus_are_distinct = len(np.unique(table[:, len(offer) :], axis=0)) == host.size
+
+    if by_nccl and gpus_are_distinct:  # NCCL refuses two ranks on one GPU
+        return NcclTransport(nccl, host)
+    if by_mpi:
+        return MpiTransport(host.mpi_comm, backend)
+    if by_staging:
+        return PinnedTransport(backend, host)
+    raise BackendError(
+        f"{CHOICE_VARIABLE} is {choice!r} here, and not every rank can use it. It takes nccl "
+        "(NCCL installed, and a GPU for each rank), mpi (a CUDA-aware MPI) or staged; unset it "
+        "to use the best one that works"
+    )
+
+
+def mpi_reads_device_memory() -> bool:
+    """Open MPI and MPICH answer this through an extension. One that cannot answer counts as no."""
+    from mpi4py import MPI
+
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and query() == 1
+
+
+def _load_nccl() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # CuPy warns of a missing NCCL, which is optional here
+        nccl = importlib.import_module("cupy.cuda.nccl")
+    return nccl if nccl.available else None
+
+
+class NcclTransport(Transport):
+    """Queues collectives on the current stream, like any kernel, so the host never waits.
+
+    On one stream, collectives of different communicators run in program order on every rank,
+    which NCCL needs to be free of deadlock.
+    """
+
+    def __init__(self, nccl: Any, host: MpiTransport) -> None:
+        self._nccl, self._rank, self._size = nccl, host.rank, host.size
+        identifier = np.zeros(_NCCL_ID_BYTES, np.uint8)
+        if host.rank == 0:
+            identifier[:] = np.frombuffer(nccl.get_unique_id(), np.uint8)
+        host.broadcast(identifier, 0)
+        self._comm = nccl.NcclCommunicator(host.size, identifier.tobytes(), host.rank)
+
+    def start_all_gather(self, buffer: Array) -> Wait:
+        block = buffer.nbytes // self._size
+        own = buffer.data.ptr + self._rank * block
+        self._comm.allGather(own, buffer.data.ptr, block, self._nccl.NCCL_UINT8, _stream())
+        return lambda: None  # later work on the stream follows it
+
+    def all_reduce(self, buffer: Array, op: Reduction) -> None:
+        wide = self._reducible(buffer)
+        operation = getattr(self._nccl, f"NCCL_{op.upper()}")
+        pointer = wide.data.ptr
+        self._comm.allReduce(pointer, pointer, wide.size, self._type(wide), operation, _stream())
+        if wide is not buffer:
+            buffer[...] = wide
+
+    def reduce_scatter(self, blocks: Array, out: Array) -> None:
+        blocks, wide = self._reducible(blocks), self._reducible(out)
+        self._comm.reduceScatter(
+            blocks.data.ptr,
+            wide.data.ptr,
+            out.size,
+            self._type(wide),
+            self._nccl.NCCL_SUM,
+            _stream(),
+        )
+        if wide is not out:
+            out[...] = wide
+
+    def all_to_all(
+        self, send: Array, send_counts: Sequence[int], out: Array, receive_counts: Sequence[int]
+    ) -> None:
+        with self._group():
+            for queue, array, counts in (
+                (self._comm.send, send, send_counts),
+                (self._comm.recv, out, receive_counts),
+            ):
+                pointer = array.data.ptr
+                for peer, count in enumerate(counts):
+                    if length := int(count) * array.itemsize:
+                        queue(pointer, length, self._nccl.NCCL_UINT8, peer, _stream())
+                        pointer += length
+
+    def broadcast(self, buffer: Array, root: int) -> None:
+        pointer = buffer.data.ptr
+        self._comm.broadcast(
+            pointer, pointer, buffer.nbytes, self._nccl.NCCL_UINT8, root, _stream()
+        )
+
+    @contextmanager
+    def _group(self) -> Iterator[None]:
+        self._nccl.groupStart()
+        try:
+            yield
+        finally:
+            self._nccl.groupEnd()
+
+    def _type(self, array: Array) -> int:
+        return getattr(self._nccl, f"NCCL_{array.dtype.name.upper()}")
+
+    @staticmethod
+    def _reducible(array: Array) -> Array:
+        """NCCL has no 16-bit integers."""
+        return array.astype(np.int32) if array.itemsize == 2 else array
+
+
+class PinnedTransport(StagedTransport):
+    """Stages through page-locked memory, which the GPU copies to and from directly."""
+
+    def host_buffer(self, size: int, dtype: DType) -> HostArray:
+        memory = cupy.cuda.alloc_pinned_memory(max(1, size * dtype.itemsize))
+        return np.frombuffer(memory, np.uint8, size * dtype.itemsize).view(dtype)
+
+    def download(self, array: Array) -> HostArray:
+        return array.get(out=self.host_buffer(array.size, array.dtype))
+
+    def upload(self, staged: HostArray, out: Array) -> None:
+        out.set(staged)
+        # The copy is asynchronous, and the buffer goes back to CuPy's pool on return.
+        cupy.cuda.get_current_stream().synchronize()
+
+
+def _stream() -> int:
+    return cupy.cuda.get_current_stream().ptr

@@ -1,0 +1,108 @@
+"""Launches gated_delta_tokens.cu. Forward saves nothing: backward runs it again."""
+
+from typing import Any
+
+import cupy
+
+from ruda_np.backend import FLOAT32, Array
+from ruda_np.backend.portable.gated_delta import Inputs, Options, state_shape
+from ruda_np_cuda.kernels._delta_common import LARGEST_KEY_SIZE, gathered, sizes_of, spans_of
+from ruda_np_cuda.launch import WARP_SIZE, ceil_div, launcher
+from ruda_np_cuda.operands import dense, empty_heads, with_dense_rows
+
+# As in the source.
+_COLUMNS = 8
+_SEGMENT = 32
+
+# Forward spreads small blocks over the card. Backward sums over a block, so it wants large ones.
+_FORWARD_WARPS, _BACKWARD_WARPS = 4, 8
+
+
+def covers(inputs: Inputs) -> bool:
+    return inputs.key.shape[3] <= LARGEST_KEY_SIZE
+
+
+class _Problem:
+    def __init__(self, inputs: Inputs, options: Options) -> None:
+        self.sizes, self.state_shape = sizes_of(inputs), state_shape(inputs, options)
+        self.sequences, self.segments = spans_of(inputs, options, _SEGMENT)
+        self.query, self.key, self.value = map(with_dense_rows, inputs[:3])
+        self.initial_state = dense(inputs.initial_state, FLOAT32)
+        self.key_rows = 1 << (ceil_div(self.sizes.key_size, WARP_SIZE) - 1).bit_length()
+        self._common = {
+            "query": self.query,
+            "key": self.key,
+            "value": self.value,
+            "beta": inputs.beta.astype(FLOAT32, copy=False),
+            "log_decay": inputs.log_decay.astype(FLOAT32, copy=False),
+            "sequences": self.sequences,
+            "sizes": self.sizes,
+            "query_scale": options.scale,
+            "l2norm": options.l2norm,
+        }
+
+    def blocks(self, most_warps: int) -> tuple[tuple[int, int], int]:
+        """The grid, and the threads of a block."""
+        warps = ceil_div(self.sizes.value_size, _COLUMNS)
+        grid = len(self.sequences) * self.sizes.value_heads, ceil_div(warps, most_warps)
+        return grid, min(warps, most_warps) * WARP_SIZE
+
+    def launch(self, name: str, most_warps: int, **arguments: Any) -> None:
+        definitions = {"Stored": self.value.dtype, "KEY_ROWS": self.key_rows}
+        launch = launcher("gated_delta_tokens.cu", name, **definitions)
+        launch(*self.blocks(most_warps), **self._common, **arguments)
+
+    def forward(self, checkpoints: Array | None) -> tuple[Array, Array]:
+        output = empty_heads(self.value, self.value.dtype)
+        final_state = cupy.empty(self.state_shape, FLOAT32)
+        self.launch(
+            "gated_delta_tokens_forward",
+            _FORWARD_WARPS,
+            initial_state=self.initial_state,
+            output=output,
+            final_state=final_state,
+            checkpoints=checkpoints,
+        )
+        return output, final_state
+
+
+def forward(inputs: Inputs, options: Options) -> tuple[Array, Array]:
+    return _Problem(inputs, options).forward(None)
+
+
+def backward(inputs: Inputs, options: Options, d_output: Array, d_state: Array | None) -> Inputs:
+    problem = _Problem(inputs, options)
+    checkpoints = cupy.empty((len(problem.segments), *problem.state_shape[1:]), FLOAT32)
+    problem.forward(checkpoints)
+
+    value, (batch, heads, tokens, _) = problem.value, problem.value.shape
+    (blocks, shares), threads = problem.blocks(_BACKWARD_WARPS)
+    scratch_tokens = min(tokens, _SEGMENT)
+    scratch = (blocks * shares, scratch_tokens, problem.key_rows * _COLUMNS, threads)
+    terms = (batch, heads * shares, tokens)
+    d_query, d_key = (empty_heads(value, FLOAT32, (*terms, problem.sizes.key_size)) for _ in "qk")
+    d_beta, d_log_decay = (cupy.empty(terms, FLOAT32) for _ in "bg")
+    d_value, d_initial = empty_heads(value, value.dtype), cupy.empty(problem.state_shape, FLOAT32)
+    problem.launch(
+        "gated_delta_tokens_backward",
+        _BACKWARD_WARPS,
+        checkpoints=checkpoints,
+        output_grad=with_dense_rows(d_output),
+        final_state_grad=dense(d_state, FLOAT32),
+        scratch=cupy.empty(scratch, FLOAT32),
+        scratch_tokens=scratch_tokens,
+        query_grad=d_query,
+        key_grad=d_key,
+        value_grad=d_value,
+        beta_grad=d_beta,
+        log_decay_grad=d_log_decay,
+        initial_state_grad=d_initial,
+    )
+    return Inputs(
+        gathered(problem.query, d_query, options.l2norm),
+        gathered(problem.key, d_key, options.l2norm),
+        d_value,
+        d_beta.reshape(batch, heads, shares, tokens).sum(axis=2),
+        d_log_decay.reshape(batch, heads, shares, tokens).sum(axis=2),
+        d_initial,
+    )

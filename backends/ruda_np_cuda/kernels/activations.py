@@ -1,0 +1,47 @@
+"""Launches activations.cu."""
+
+import cupy
+
+from ruda_np.backend import Array, Backend
+from ruda_np.backend.portable import activations as portable
+from ruda_np_cuda.launch import ceil_div, launcher, vector_length
+from ruda_np_cuda.operands import with_dense_rows
+from ruda_np_cuda.self_check import Draw, Family
+
+_THREADS = 256
+
+
+def _example(backend: Backend, draw: Draw) -> list[Array]:
+    grad, gate, x, dgate, dx = (draw(3, 40) for _ in range(5))
+    portable.gated_backward_into(backend, "silu", grad, gate, x, dgate, dx)
+    return [portable.gated_forward(backend, "silu", gate, x), dgate, dx]
+
+
+family = Family(_example)
+
+
+@family.replaces(portable.gated_forward)
+def gated_forward(backend: Backend, name: str, gate: Array, x: Array) -> Array:
+    y = cupy.empty(x.shape, x.dtype)
+    _launch("gated_forward", name, gate=with_dense_rows(gate), x=with_dense_rows(x), y=y)
+    return y
+
+
+@family.replaces(portable.gated_backward_into)
+def gated_backward_into(
+    backend: Backend, name: str, grad: Array, gate: Array, x: Array, dgate: Array, dx: Array
+) -> None:
+    grad, gate, x = map(with_dense_rows, (grad, gate, x))
+    _launch("gated_backward", name, grad=grad, gate=gate, x=x, dgate=dgate, dx=dx)
+
+
+def _launch(kernel: str, function: str, **arrays: Array) -> None:
+    x, vector = arrays["x"], vector_length(*arrays.values())
+    launcher("activations.cu", kernel, Stored=x.dtype, VECTOR=vector)(
+        ceil_div(x.size, vector * _THREADS),
+        _THREADS,
+        rows=x.shape[0],
+        width=x.shape[1],
+        is_silu=function == "silu",
+        **arrays,
+    )

@@ -1,0 +1,89 @@
+"""The gated delta rule: in chunks on the tensor cores where that fits, else token by token."""
+
+from typing import Any
+
+import numpy as np
+
+from ruda_np.backend import FLOAT32, Array, Backend
+from ruda_np.backend.portable import gated_delta as portable
+from ruda_np.backend.portable.gated_delta import Inputs, Options
+from ruda_np_cuda.kernels import _delta_chunks as chunks
+from ruda_np_cuda.kernels import _delta_tokens as tokens
+from ruda_np_cuda.self_check import Draw, Family
+
+
+def _example(backend: Backend, draw: Draw) -> list[Array]:
+    gates = (1, 2, 90)
+    inputs = Inputs(
+        query=draw(1, 1, 90, 128),
+        key=draw(1, 1, 90, 128),
+        value=draw(*gates, 16),
+        beta=draw(*gates, low=0),
+        log_decay=draw(*gates, low=-0.1, high=0, dtype=FLOAT32),
+        initial_state=draw(2, 2, 128, 16, dtype=FLOAT32),
+    )
+    options = Options(0.5, l2norm=True, boundaries=np.array([0, 80, 90]), chunk_size=None)
+    results = []
+    for forward, backward in (
+        (portable.recurrent_forward, portable.recurrent_backward),
+        (portable.chunked_forward, portable.chunked_backward),
+    ):
+        output, state, saved = forward(backend, inputs, options, True)
+        results += [output, state, *backward(backend, inputs, options, saved, inputs.value, state)]
+    return results
+
+
+family = Family(_example)
+
+
+@family.replaces(portable.recurrent_forward)
+def recurrent_forward(
+    backend: Backend, inputs: Inputs, options: Options, keep: bool
+) -> tuple[Array, Array, Any]:
+    if not tokens.covers(inputs):
+        return portable.recurrent_forward.portable(backend, inputs, options, keep)
+    return *tokens.forward(inputs, options), None
+
+
+@family.replaces(portable.recurrent_backward)
+def recurrent_backward(
+    backend: Backend,
+    inputs: Inputs,
+    options: Options,
+    saved: Any,
+    d_output: Array,
+    d_final_state: Array | None,
+) -> Inputs:
+    if not tokens.covers(inputs):
+        fallback = portable.recurrent_backward.portable
+        return fallback(backend, inputs, options, saved, d_output, d_final_state)
+    return tokens.backward(inputs, options, d_output, d_final_state)
+
+
+@family.replaces(portable.chunked_forward)
+def chunked_forward(
+    backend: Backend, inputs: Inputs, options: Options, keep: bool
+) -> tuple[Array, Array, Any]:
+    """The chunk size is always 64."""
+    if chunks.covers(inputs):
+        return chunks.forward(inputs, options, keep)
+    if not tokens.covers(inputs):
+        return portable.chunked_forward.portable(backend, inputs, options, keep)
+    return *tokens.forward(inputs, options), None
+
+
+@family.replaces(portable.chunked_backward)
+def chunked_backward(
+    backend: Backend,
+    inputs: Inputs,
+    options: Options,
+    saved: Any,
+    d_output: Array,
+    d_final_state: Array | None,
+) -> Inputs:
+    if chunks.covers(inputs):
+        return chunks.backward(inputs, options, saved, d_output, d_final_state)
+    if not tokens.covers(inputs):
+        fallback = portable.chunked_backward.portable
+        return fallback(backend, inputs, options, saved, d_output, d_final_state)
+    return tokens.backward(inputs, options, d_output, d_final_state)

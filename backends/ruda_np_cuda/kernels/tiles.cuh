@@ -1,0 +1,266 @@
+// Small matrices on the tensor cores. The including kernel names the storage type `Half`.
+//
+// A Tile is in shared memory and belongs to the block. Sums (float32) and Operand (half precision)
+// are strips of 16 rows in the registers of one warp.
+
+#include "common.cuh"
+
+constexpr int STRIP = 16;
+
+// A lane's place in an 8×8 block: this row, this column and the next.
+DEVICE int lane_row() { return lane_index() / 4; }
+DEVICE int lane_column() { return 2 * (lane_index() % 4); }
+
+// The first of this warp's rows, where warps take consecutive strips.
+DEVICE int strip_start() { return STRIP * warp_index(); }
+
+// ---- Strips ------------------------------------------------------------------------------------
+
+// 16×16 halves: the 8×8 blocks top left, bottom left, top right and bottom right.
+struct Square {
+    unsigned blocks[4];
+};
+
+template <int COLUMNS>
+struct Operand {
+    Square squares[COLUMNS / 16];
+};
+
+// A lane has elements in two rows of a strip: `lane_row()`, on side 0, and 8 below, on side 1.
+struct Position {
+    int side, row, column;
+};
+
+template <int COLUMNS>
+struct Sums {
+    float values[COLUMNS / 8][4] = {};
+
+    // Calls visit(position, value) for each of this lane's elements.
+    template <class Visit>
+    DEVICE void each(Visit visit) {
+        each_with(*this, [&](Position at, float& value, float&) { visit(at, value); });
+    }
+
+    // Calls visit(position, value, other's value).
+    template <class Visit>
+    DEVICE void each_with(Sums& other, Visit visit) {
+        UNROLL for (int block = 0; block < COLUMNS / 8; ++block) {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const int side = i / 2, column = 8 * block + lane_column() + i % 2;
+                visit(Position{side, lane_row() + 8 * side, column}, values[block][i],
+                      other.values[block][i]);
+            }
+        }
+    }
+
+    DEVICE void scale_columns(const float* factors) {
+        each([&](Position at, float& value) { value *= factors[at.column]; });
+    }
+
+    DEVICE Operand<COLUMNS> rounded() const {
+        Operand<COLUMNS> operand;
+        UNROLL for (int block = 0; block < COLUMNS / 8; ++block) {
+            UNROLL for (int side = 0; side < 2; ++side) {
+                operand.squares[block / 2].blocks[2 * (block % 2) + side] =
+                    round_pair<Half>(values[block][2 * side], values[block][2 * side + 1]);
+            }
+        }
+        return operand;
+    }
+};
+
+template <int COLUMNS>
+DEVICE Sums<COLUMNS> widen(const Operand<COLUMNS>& operand) {
+    Sums<COLUMNS> sums;
+    UNROLL for (int block = 0; block < COLUMNS / 8; ++block) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const unsigned pair = operand.squares[block / 2].blocks[2 * (block % 2) + i / 2];
+            sums.values[block][i] = widen(Half{static_cast<unsigned short>(pair >> 16 * (i % 2))});
+        }
+    }
+    return sums;
+}
+
+// The sum of what the four lanes that share a row have.
+DEVICE float sum_along_row(float part) {
+    part += exchange(part, 1);
+    return part + exchange(part, 2);
+}
+
+// The sum of what the eight lanes that share a column have.
+DEVICE float sum_along_column(float part) {
+    UNROLL for (int mask = 4; mask < WARP_SIZE; mask *= 2) part += exchange(part, mask);
+    return part;
+}
+
+// ---- Tiles -------------------------------------------------------------------------------------
+
+// The part of a matrix in global memory that exists. Rows start at multiples of 16 bytes, and the
+// number of columns is a multiple of 8.
+template <class Stored>
+struct Window {
+    Stored* data;
+    Index row_stride;
+    int rows, columns;
+
+    DEVICE bool has(int row, int column) const { return row < rows && column < columns; }
+    DEVICE Stored* at(int row, int column) const { return data + row * row_stride + column; }
+
+    DEVICE Window from(int row, int column) const {
+        return {at(row, column), row_stride, rows - row, columns - column};
+    }
+};
+
+// A matrix that one kernel leaves for another, as 8×8 blocks of 128 bytes in row order. A warp
+// writes a block with one coalesced store, straight from its registers.
+template <class Stored>
+struct Blocked {
+    Stored* data;
+    int columns;
+
+    DEVICE Stored* block(int row, int column) const { return data + row * columns + column * 8; }
+    DEVICE Blocked from(int row, int column) const { return {block(row, column), columns}; }
+};
+
+template <int ROWS, int COLUMNS>
+struct alignas(16) Tile {
+    // The padding spreads the 8 rows of a block over all banks.
+    Half items[ROWS][COLUMNS + 8];
+
+    DEVICE float operator()(int row, int column) const { return widen(items[row][column]); }
+
+    // All THREADS threads of the block start to fill the tile, with zeros beyond the window.
+    template <int THREADS>
+    DEVICE void fetch(Window<const Half> source) {
+        constexpr int PIECES = COLUMNS / 8, ROWS_AT_ONCE = THREADS / PIECES;
+        static_assert(THREADS % PIECES == 0 && ROWS % ROWS_AT_ONCE == 0);
+        const int column = 8 * (threadIdx.x % PIECES);
+        UNROLL for (int first_row = 0; first_row < ROWS; first_row += ROWS_AT_ONCE) {
+            const int row = first_row + threadIdx.x / PIECES;
+            const bool present = source.has(row, column);
+            start_copy(&items[row][column], present ? source.at(row, column) : source.data, present);
+        }
+    }
+
+    template <int THREADS>
+    DEVICE void fetch(Blocked<const Half> source) {
+        constexpr int BLOCKS_ACROSS = COLUMNS / 8, BLOCKS_AT_ONCE = THREADS / 8;
+        UNROLL for (int first = 0; first < ROWS / 8 * BLOCKS_ACROSS; first += BLOCKS_AT_ONCE) {
+            const int block = first + threadIdx.x / 8, row_in_block = threadIdx.x % 8;
+            const int row = 8 * (block / BLOCKS_ACROSS), column = 8 * (block % BLOCKS_ACROSS);
+            start_copy(&items[row + row_in_block][column],
+                       source.block(row, column) + 8 * row_in_block, true);
+        }
+    }
+
+    // The 16×16 square with that corner.
+    DEVICE Square square(int row, int column) const {
+        const int lane = lane_index();
+        Square square;
+        load_blocks(square.blocks, &items[row + lane % 16][column + lane / 16 * 8]);
+        return square;
+    }
+
+    // Its transpose: the bottom left block comes from the top right.
+    DEVICE Square transposed_square(int row, int column) const {
+        const int lane = lane_index();
+        Square square;
+        load_transposed_blocks(square.blocks,
+                               &items[row + lane / 16 * 8 + lane % 8][column + (lane & 8)]);
+        return square;
+    }
+
+    // 16 rows.
+    DEVICE Operand<COLUMNS> strip(int row) const {
+        Operand<COLUMNS> strip;
+        UNROLL for (int i = 0; i < COLUMNS / 16; ++i) strip.squares[i] = square(row, 16 * i);
+        return strip;
+    }
+
+    // 16 columns, as rows.
+    DEVICE Operand<ROWS> transposed_strip(int column) const {
+        Operand<ROWS> strip;
+        UNROLL for (int i = 0; i < ROWS / 16; ++i) {
+            strip.squares[i] = transposed_square(16 * i, column);
+        }
+        return strip;
+    }
+};
+
+// ---- Products ----------------------------------------------------------------------------------
+
+// Squares above the diagonal of a lower triangular tile are zero, and are skipped.
+enum Form { FULL, LOWER };
+
+// The 16 columns of sums from 16·place on += left·rightᵀ
+template <int N>
+DEVICE void add_square_product(Sums<N>& sums, int place, const Square& left, const Square& right) {
+    mma<Half>(sums.values[2 * place], left.blocks, right.blocks[0], right.blocks[2]);
+    mma<Half>(sums.values[2 * place + 1], left.blocks, right.blocks[1], right.blocks[3]);
+}
+
+// sums += left·right
+template <Form FORM = FULL, int K, int N>
+DEVICE void add_product(Sums<N>& sums, const Operand<K>& left, const Tile<K, N>& right) {
+    UNROLL for (int k = 0; k < K / 16; ++k) {
+        UNROLL for (int n = 0; n < N / 16; ++n) {
+            if (FORM == LOWER && n > k) continue;
+            add_square_product(sums, n, left.squares[k], right.transposed_square(16 * k, 16 * n));
+        }
+    }
+}
+
+// sums += left·rightᵀ
+template <Form FORM = FULL, int K, int N>
+DEVICE void add_product_with_transpose(Sums<N>& sums, const Operand<K>& left,
+                                       const Tile<N, K>& right) {
+    UNROLL for (int k = 0; k < K / 16; ++k) {
+        UNROLL for (int n = 0; n < N / 16; ++n) {
+            if (FORM == LOWER && k > n) continue;
+            add_square_product(sums, n, left.squares[k], right.square(16 * n, 16 * k));
+        }
+    }
+}
+
+// ---- Stores ------------------------------------------------------------------------------------
+
+// Calls visit(row, column, block) with the corner of each 8×8 block of the strip.
+template <int COLUMNS, class Visit>
+DEVICE void each_block(const Operand<COLUMNS>& strip, Visit visit) {
+    UNROLL for (int i = 0; i < COLUMNS / 4; ++i) {
+        visit(8 * (i % 2), 8 * (i / 2), strip.squares[i / 4].blocks[i % 4]);
+    }
+}
+
+DEVICE void store_pair(Half* target, unsigned pair) { *reinterpret_cast<unsigned*>(target) = pair; }
+
+DEVICE void store_block(Window<Half> target, int row, int column, unsigned block) {
+    row += lane_row(), column += lane_column();
+    if (target.has(row, column)) store_pair(target.at(row, column), block);
+}
+
+template <int COLUMNS>
+DEVICE void store(Window<Half> target, const Operand<COLUMNS>& strip) {
+    each_block(strip, [&](int row, int column, unsigned block) {
+        store_block(target, row, column, block);
+    });
+}
+
+template <int COLUMNS>
+DEVICE void store_transposed(Window<Half> target, const Operand<COLUMNS>& strip) {
+    each_block(strip, [&](int row, int column, unsigned block) {
+        store_block(target, column, row, transpose_block(block));
+    });
+}
+
+template <int COLUMNS>
+DEVICE void store(Blocked<Half> target, const Operand<COLUMNS>& strip) {
+    each_block(strip, [&](int row, int column, unsigned block) {
+        store_pair(target.block(row, column) + 2 * lane_index(), block);
+    });
+}
+
+template <int ROWS, int COLUMNS>
+DEVICE void store(Tile<ROWS, COLUMNS>& tile, int first_row, const Operand<COLUMNS>& strip) {
+    store(Window<Half>{tile.items[first_row], COLUMNS + 8, STRIP, COLUMNS}, strip);
+}

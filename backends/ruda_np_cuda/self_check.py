@@ -1,0 +1,158 @@
+"""Before a family of kernels is first used, it must agree with the portable tier on a small case."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from ruda_np.backend import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Backend,
+    BackendError,
+    DType,
+    Kernel,
+    ReferenceBackend,
+    is_float,
+)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Relative to the largest value. Wide enough for TF32 and any order of sums; a fault is far outside it.
+_TOLERANCES = {FLOAT32: 4e-3, FLOAT16: 1e-2, BFLOAT16: 5e-2}
+
+
+class SelfCheckWarning(RuntimeWarning):
+    """A family of CUDA kernels failed its check, and the portable forms run in its place."""
+
+
+class Draw:
+    """The same random arrays on any backend."""
+
+    def __init__(self, backend: Backend, dtype: DType) -> None:
+        self.backend, self.dtype = backend, dtype
+        self._generator = np.random.default_rng(0)
+
+    def __call__(
+        self, *shape: int, low: float = -1.0, high: float = 1.0, dtype: DType | None = None
+    ) -> Array:
+        values = self._generator.uniform(low, high, shape)
+        return self.backend.asarray(values.astype(self.dtype if dtype is None else dtype))
+
+
+Example = Callable[[Backend, Draw], Sequence[Array | None]]
+"""Calls a family's kernels on a backend, and gives their results."""
+
+
+class Family:
+    """The CUDA kernels of one module, which stand or fall together.
+
+    They compute in float32, so float64 goes to the portable forms. So does any call for whose
+    arguments, after the backend, `covers` is false.
+    """
+
+    def __init__(self, example: Example, covers: Callable[..., bool] = lambda *_: True) -> None:
+        self.example, self._covers = example, covers
+        self.name = example.__module__.rpartition(".")[2]
+        self._verdicts = dict[DType, bool]()
+        self._lock = threading.RLock()
+
+    def replaces(
+        self, kernel: Kernel[Arguments, Result]
+    ) -> Callable[
+        [Callable[Concatenate[Backend, Arguments], Result]],
+        Callable[Concatenate[Backend, Arguments], Result],
+    ]:
+        """Run the decorated form if the family is trusted with the dtype of the first array."""
+
+        def decorate(
+            tuned: Callable[Concatenate[Backend, Arguments], Result],
+        ) -> Callable[Concatenate[Backend, Arguments], Result]:
+            @functools.wraps(tuned)
+            def choose(
+                backend: Backend, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+            ) -> Result:
+                values = (*args, *kwargs.values())
+                dtypes = _dtypes(values, backend)
+                covered = FLOAT64 not in dtypes and self._covers(*values)
+                trusted = covered and self.is_trusted(backend, dtypes[0])
+                return (tuned if trusted else kernel.portable)(backend, *args, **kwargs)
+
+            return choose
+
+        return decorate
+
+    def is_trusted(self, backend: Backend, dtype: DType) -> bool:
+        with self._lock:
+            if dtype not in self._verdicts:
+                self._check(backend, dtype)
+            return self._verdicts[dtype]
+
+    def _check(self, backend: Backend, dtype: DType) -> None:
+        self._verdicts[dtype] = True  # so that the example runs the CUDA forms
+        fault = "the check was interrupted"
+        try:
+            fault = disagreement(self.example, backend, dtype)
+        except Exception as error:  # the compiler's and the driver's share no narrower class
+            fault = f"{type(error).__name__}: {error}"
+        finally:
+            self._verdicts[dtype] = not fault
+        if fault:
+            warnings.warn(
+                f"the CUDA kernels for {self.name} failed their self-check in {dtype}, so the "
+                f"slower portable ones run instead. Please report this with your GPU: {fault}",
+                SelfCheckWarning,
+                stacklevel=2,
+            )
+
+
+def disagreement(example: Example, backend: Backend, dtype: DType) -> str:
+    """How the example's results on the backend differ from those on the host; empty if they agree."""
+    host = ReferenceBackend()
+    results = example(backend, Draw(backend, dtype)), example(host, Draw(host, dtype))
+    for number, (found, expected) in enumerate(zip(*results, strict=True)):
+        if found is None and expected is None:
+            continue
+        found, expected = backend.to_host(found).astype(FLOAT64), np.asarray(expected, FLOAT64)
+        error = np.abs(found - expected).max() / np.abs(expected).max()
+        if not error <= _TOLERANCES[dtype]:
+            return f"result {number} is off by {error:.2g} of its largest value"
+    return ""
+
+
+def check_products(backend: Backend) -> None:
+    """Products have no slower form to fall back on. This is also the first use of the compiler."""
+    for dtype in (FLOAT32, FLOAT16, BFLOAT16):
+        try:
+            fault = disagreement(_products, backend, dtype)
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault:
+            raise BackendError(
+                f'device "cuda" failed its self-check on {dtype} matrix products ({fault}). Check '
+                "that CuPy, the CUDA libraries and the driver are for the same CUDA version"
+            )
+
+
+def _products(backend: Backend, draw: Draw) -> list[Array]:
+    a, b = draw(2, 5, 7), draw(2, 3, 7).swapaxes(1, 2)
+    total = backend.matmul(a[0], b[0], out=draw(5, 3, dtype=FLOAT32), accumulate=True)
+    return [backend.matmul(a, b), backend.cast(total, draw.dtype)]
+
+
+def _dtypes(values: Sequence[Any], backend: Backend) -> list[DType]:
+    """Of the float arrays among the values, and inside tuples and lists. A 0-d array is a factor."""
+    found: list[DType] = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += _dtypes(value, backend)
+        elif backend.owns(value) and value.ndim and is_float(value.dtype):
+            found.append(value.dtype)
+    return found

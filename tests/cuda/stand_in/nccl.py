@@ -1,0 +1,85 @@
+"""NCCL's calls on raw pointers, carried out by MPI on host memory."""
+
+import os
+import zlib
+
+import numpy as np
+
+from tests.cuda.stand_in import cuda
+from tests.cuda.stand_in.cublas import memory
+
+available = True
+
+NCCL_SUM, NCCL_MAX, NCCL_MIN = 0, 2, 3
+NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(6)
+NCCL_FLOAT32, NCCL_FLOAT64 = 7, 8
+
+_DTYPES = dict(zip((0, 1, 2, 3, 4, 5, 7, 8), "bBiIlLfd", strict=True))
+# NCCL does not promise to pass NaN on through a maximum or minimum.
+_REDUCTIONS = {NCCL_SUM: np.add, NCCL_MAX: np.fmax, NCCL_MIN: np.fmin}
+
+_open_groups = []
+
+
+def get_unique_id():
+    from mpi4py import MPI
+
+    return np.int64(MPI.COMM_WORLD.rank).tobytes() + os.urandom(120)
+
+
+def groupStart():
+    _open_groups.append([])
+
+
+def groupEnd():
+    for request in _open_groups.pop():
+        request.Wait()
+
+
+class NcclCommunicator:
+    def __init__(self, ndev, commId, rank, config=None):
+        """As in NCCL, the others find the first rank through the id, and it introduces them."""
+        from mpi4py import MPI
+
+        assert type(commId) is bytes
+        assert len(commId) == 128
+        world, tag = MPI.COMM_WORLD, zlib.crc32(commId) % 2**15
+        first = int(np.frombuffer(commId, np.int64)[0])
+        if world.rank == first:
+            members = dict([(rank, first), *(world.recv(tag=tag) for _ in range(ndev - 1))])
+            for member in set(members.values()) - {first}:
+                world.send(members, member, tag)
+        else:
+            world.send((rank, world.rank), first, tag)
+            members = world.recv(source=first, tag=tag)
+        self._comm = world.Create_group(world.group.Incl([members[i] for i in range(ndev)]), tag)
+        assert len(set(self._comm.allgather(cuda.Device.current))) == ndev, "Duplicate GPU detected"
+
+    def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+        self._reduce(memory(sendbuf, count, _DTYPES[datatype]), op, recvbuf, slice(None))
+
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        blocks = memory(sendbuf, recvcount * self._comm.size, _DTYPES[datatype])
+        start = self._comm.rank * recvcount
+        self._reduce(blocks, op, recvbuf, slice(start, start + recvcount))
+
+    def allGather(self, sendbuf, recvbuf, count, datatype, stream):
+        own = memory(sendbuf, count, _DTYPES[datatype]).copy()
+        self._comm.Allgather(own, memory(recvbuf, count * self._comm.size, own.dtype))
+
+    def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
+        assert sendbuff == recvbuff
+        self._comm.Bcast(memory(recvbuff, count, _DTYPES[datatype]), root)
+
+    def send(self, sendbuf, count, datatype, peer, stream):
+        _open_groups[-1].append(self._comm.Isend(memory(sendbuf, count, _DTYPES[datatype]), peer))
+
+    def recv(self, recvbuf, count, datatype, peer, stream):
+        _open_groups[-1].append(self._comm.Irecv(memory(recvbuf, count, _DTYPES[datatype]), peer))
+
+    def _reduce(self, own, op, recvbuf, part):
+        everyone = np.empty((self._comm.size, own.size), own.dtype)
+        self._comm.Allgather(own, everyone)
+        with np.errstate(all="ignore"):
+            result = _REDUCTIONS[op].reduce(everyone[:, part], dtype=own.dtype)
+        memory(recvbuf, result.size, own.dtype)[...] = result
