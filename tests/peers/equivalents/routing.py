@@ -21,8 +21,9 @@ def moe_expert_plan(indices, num_experts):
 
 def moe_route_weights(probs, indices):
     chosen = probs.gather(1, indices)
-    total = chosen.sum(1, keepdim=True)
-    return chosen / torch.where(total > 0, total, torch.inf)
+    has_mass = chosen.sum(1, keepdim=True) > 0
+    # As a softmax, because a quotient's gradient leaves rounding noise where it is exactly 0.
+    return has_mass * torch.where(has_mass, chosen, 1).log().softmax(1)
 
 
 def moe_gather(x, packed_token, inverse):
