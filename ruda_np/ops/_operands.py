@@ -109,3 +109,10 @@ def fraction(op: str, name: str, value: float) -> float:
 def position(op: str, name: str, value: int, size: int) -> None:
     if not isinstance(value, numbers.Integral) or not 0 <= int(value) < size:
         raise IndexError(f"{op}: {name} is {value!r}, expected 0 to {size - 1}")
+
+
+def present(op: str, **given: Operand | None) -> None:
+    """For operands that are not optional, since the other checks let None pass."""
+    for name, operand in given.items():
+        if operand is None:
+            raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")

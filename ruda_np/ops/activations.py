@@ -84,15 +84,13 @@ class _Gated(Node):
 
 def swiglu(gate: Operand, up: Operand) -> Operand:
     """silu(gate)·up, for equal shapes."""
-    check.float_dtype("swiglu", gate=gate, up=up)
-    check.shape("swiglu", "up", up, gate.shape)
+    check.alike("swiglu", gate=gate, up=up)
     return _Gated("silu").apply(gate, up)
 
 
 def sigmoid_gate(x: Operand, gate: Operand) -> Operand:
     """x·σ(gate), for equal shapes."""
-    check.float_dtype("sigmoid_gate", x=x, gate=gate)
-    check.shape("sigmoid_gate", "gate", gate, x.shape)
+    check.alike("sigmoid_gate", x=x, gate=gate)
     return _Gated("sigmoid").apply(gate, x)
 
 

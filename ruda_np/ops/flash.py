@@ -9,6 +9,7 @@ from ruda_np.autograd import Node, Operand, data_of
 from ruda_np.backend import Array, HostArray, backend_of, to_backend
 from ruda_np.backend.portable.attention import Pattern, flash_backward, flash_forward
 from ruda_np.ops import _checks as check
+from ruda_np.ops import _operands as operands
 from ruda_np.ops._masks import drop_rate, seed_and_offset
 
 _OP = "flash_attention"
@@ -45,6 +46,7 @@ class _FlashAttention(Node):
 
 
 def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
+    operands.present(_OP, k=k, v=v)
     check.float_dtype(_OP, q=q, k=k, v=v)
     check.shape(_OP, "q", q, ("B·H", "Sq", "D") if q.ndim < 4 else ("B", "H", "Sq", "D"))
     check.shape(_OP, "k", k, (*q.shape[:-3], "G", "Sk", q.shape[-1]))

@@ -32,7 +32,19 @@ from ruda_np_cpu.runtime import (
 _LEAST_SIZE = 512  # below it NumPy is as quick
 _COST = 2
 
-_NAMES = ["relu", "leaky_relu", "silu", "sigmoid", "tanh", "gelu_tanh", "gelu_erf", "elu", "mish", "softplus", "exp"]
+_NAMES = [
+    "relu",
+    "leaky_relu",
+    "silu",
+    "sigmoid",
+    "tanh",
+    "gelu_tanh",
+    "gelu_erf",
+    "elu",
+    "mish",
+    "softplus",
+    "exp",
+]
 _CODES = {name: code for code, name in enumerate(_NAMES)}
 _RELU, _LEAKY_RELU, _SILU, _SIGMOID, _TANH, _GELU_TANH, _GELU_ERF, _ELU, _MISH, _SOFTPLUS, _EXP = (
     _CODES.values()

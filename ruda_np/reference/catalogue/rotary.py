@@ -1,0 +1,38 @@
+"""Records for `ops/rotary.py`."""
+
+import numpy as np
+
+from ruda_np import ops
+from ruda_np.reference.records import BadInput, Case, OpRecord
+from ruda_np.reference.samples import integers, normal, uniform
+
+_PLAIN = Case("plain", {"x": normal(5, 3 * 8), "num_heads": 3, "head_dim": 8})
+_BATCHED = _PLAIN.but("batched", {"x": normal(2, 5, 3 * 8), "theta_base": 100.0})
+
+RECORDS = [
+    OpRecord(
+        ops.rope,
+        [
+            _PLAIN,
+            _BATCHED,
+            _PLAIN.but("head_axis", {"x": normal(2, 5, 3, 42), "head_dim": 42}),
+            _BATCHED.but("partial", {"rotary_dim": 4}),
+            _BATCHED.but("interleaved", {"interleaved": True, "rotary_dim": 6}),
+            _BATCHED.but("positions", {"positions": integers(2, 5, below=50)}),
+            _BATCHED.but("scaled", {"inverse_frequencies": uniform(4), "scale": 1.25}),
+            # An angle formed in float32 is off by up to 0.004 here.
+            _PLAIN.but("far_offset", {"position_offset": 100_000}, hard=True),
+            _PLAIN.but("empty_batch", {"x": normal(0, 5, 3 * 8)}, hard=True),
+        ],
+        [
+            BadInput({"num_heads": 2}, r"x has shape \[5, 24\], expected \[T, 16\]"),
+            BadInput({"num_heads": 8, "head_dim": 3}, "head_dim is 3, expected an even number"),
+            BadInput({"rotary_dim": 10}, "rotary_dim is 10, expected an even number up to"),
+            BadInput({"theta_base": 0.0}, "theta_base is 0.0"),
+            BadInput({"position_offset": -1}, "position_offset is -1"),
+            BadInput({"positions": np.arange(4)}, r"positions has shape \[4\]"),
+            BadInput({"inverse_frequencies": uniform(8)}, r"shape \[8\], expected \[4\]"),
+        ],
+        constants=("inverse_frequencies",),
+    ),
+]

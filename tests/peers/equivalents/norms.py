@@ -1,0 +1,16 @@
+from torch.nn import functional as F
+
+
+def rms_norm(x, weight, eps=1e-5, *, weight_offset=0.0):
+    return F.rms_norm(x, weight.shape, weight + weight_offset, eps)
+
+
+def layer_norm(x, weight, bias=None, eps=1e-5):
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def rms_norm_gated(x, weight, bias, gate, eps=1e-5):
+    y = F.rms_norm(x, x.shape[-1:], eps=eps).reshape(-1, weight.numel()) * weight.flatten()
+    if bias is not None:
+        y = y + bias.flatten()
+    return y.reshape(x.shape) * F.silu(gate)
