@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN ?= $(VENV)/bin
 
 # The system's MPI comes first. Without one, the MPICH wheel brings a library and its launcher.
 SYSTEM_MPIRUN := $(shell PATH="$$(echo "$$PATH" | tr : '\n' | grep -vxF '$(abspath $(BIN))' | paste -sd: -)" command -v mpirun)
@@ -15,7 +15,7 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-peers test-cuda test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.base
 	$(MPIRUN) -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -25,6 +25,16 @@ test: $(VENV)/.base
 
 test-peers: $(VENV)/.peers
 	$(PYTEST) -n auto tests/peers
+
+test-cuda: $(VENV)/.cuda-test
+	$(PYTEST) -n auto tests/cuda
+
+# The two GPU targets install nothing, so that they run without a network.
+test-gpu:
+	RUDA_NP_TEST_GPU=1 $(PYTEST) -n 4 tests/cuda
+
+bench-gpu:
+	$(BIN)/python -m bench.gpu
 
 lint: $(VENV)/.base
 	$(BIN)/ruff check
@@ -40,6 +50,6 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
 
-$(VENV)/.peers: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS),peers]'
+$(VENV)/.peers $(VENV)/.cuda-test: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS),$*]'
 	touch $@
