@@ -6,6 +6,7 @@ from ruda_np.models.decoder import Decoder, DecoderCache, Features, LanguageHead
 from ruda_np.models.encoder import Encoder
 from ruda_np.models.generation import generate, generate_text
 from ruda_np.models.loading import from_config, load, load_tokenizer
+from ruda_np.models.parallelize import parallelize, vocabulary_split
 from ruda_np.models.parameter_groups import muon_split
 from ruda_np.models.rope_scaling import RopeScaling
 from ruda_np.models.saving import save, save_config
@@ -30,8 +31,10 @@ __all__ = [
     "load",
     "load_tokenizer",
     "muon_split",
+    "parallelize",
     "save",
     "save_adapter",
     "save_config",
     "spread_layers",
+    "vocabulary_split",
 ]

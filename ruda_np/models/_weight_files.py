@@ -63,14 +63,12 @@ class StoredTensor:
     file: _OpenFile
     offset: int
 
-    @property
-    def dtype(self) -> DType:
+    def _check_float(self) -> None:
         if self.dtype_name not in _FLOATS:
             raise ValueError(
                 f"{self.file.path}: {self.name} has dtype {brief(self.dtype_name)}, expected one "
                 f"of {', '.join(_FLOATS)}; quantised weights are not supported"
             )
-        return _FLOATS[self.dtype_name]
 
     @property
     def size(self) -> int:
@@ -78,7 +76,7 @@ class StoredTensor:
 
     def check(self, shape: Shape) -> None:
         """Refuse anything but floats of this shape."""
-        _ = self.dtype
+        self._check_float()
         if self.shape != shape:
             raise ValueError(
                 f"{self.file.path}: {self.name} has shape {list(self.shape)}, but config.json "
@@ -87,7 +85,8 @@ class StoredTensor:
 
     def read(self, start: int, stop: int) -> HostArray:
         """Elements `start` to `stop` of the flattened tensor. 8-bit floats come as float32."""
-        dtype = self.dtype
+        self._check_float()
+        dtype = _FLOATS[self.dtype_name]
         values = self.file.read(self.offset + start * dtype.itemsize, stop - start, dtype)
         return values.astype(FLOAT32) if dtype.itemsize == 1 else values
 

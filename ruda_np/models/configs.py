@@ -73,7 +73,7 @@ class DecoderConfig:
 
     num_attention_heads: Size = 4
     num_key_value_heads: Size = 2
-    head_dim: Size = 32
+    head_dim: Annotated[int, integer(1, 2**16)] = 32
     qkv_bias: Flag = False
     attention_output_bias: Flag = False
     qk_norm: Flag = True

@@ -180,7 +180,8 @@ def _attach_weights(
         if name not in tensors:
             stored_as = architecture.parts(name, parameter.shape, model.config)
         parts = []
-        for part in stored_as:
+        for written in stored_as:
+            part = dataclasses.replace(written, tensor=architecture.usual_name(written.tensor))
             if part.tensor in tensors:
                 tensors[part.tensor].check(part.shape)
                 unused.pop(part.tensor, None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.backend import DType, DTypeLike, HostArray, Shape, as_float_dtype, work_dtype
-from ruda_np.models._origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES
+from ruda_np.models._origin import CONFIG_FILE, GENERATION_FILE, OTHER_FILES, TOKENIZER_FILES
 from ruda_np.models._parts import Part
 from ruda_np.models._settings import as_json, listing
 from ruda_np.models._staging import check_target, staged
@@ -126,6 +126,9 @@ def _describe(
     origin, tokenizer = model.origin, model.tokenizer
     architecture, settings = describe(config, origin.settings if origin else None)
     files = dict(origin.other_files) if origin else {}
+    if not origin and tokenizer and settings.get("eos_token_id") is None:
+        # transformers stops generating by this, and does not ask the tokenizer.
+        files[GENERATION_FILE] = as_json({"eos_token_id": tokenizer.eos_id})
     files |= tokenizer.files if tokenizer else origin.tokenizer_files if origin else {}
     files[CONFIG_FILE] = as_json({**settings, "dtype": dtype.name, "torch_dtype": dtype.name})
     return architecture, files

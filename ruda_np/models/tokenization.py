@@ -188,8 +188,12 @@ def tokenizer_from(files: Mapping[str, bytes], where: str, eos_id: int | None) -
     if "tokenizer.json" not in files:
         return None
     by_bytes = ByteTokenizer()
-    if files["tokenizer.json"] == by_bytes.files["tokenizer.json"]:
-        return by_bytes
+    data, known = files["tokenizer.json"], by_bytes.files["tokenizer.json"]
+    # Only a file of about that size is worth parsing.
+    if len(data) < 8 * len(known):
+        parsed = Settings.parse(data, f"{where}/tokenizer.json")
+        if dict(parsed) == json.loads(known):
+            return by_bytes
     return _PretrainedTokenizer(files, where, eos_id)
 
 

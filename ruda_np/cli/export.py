@@ -1,0 +1,44 @@
+"""`ruda-np export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ruda_np.cli._console import say
+from ruda_np.cli._errors import bad_input
+from ruda_np.cli._options import DType, ModelName
+
+
+def command(
+    model: ModelName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    adapter: Annotated[
+        bool,
+        typer.Option("--adapter", help="Write a LoRA run as a PEFT adapter, and do not merge it."),
+    ] = False,
+    dtype: DType = "float32",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a model that is in the folder.")
+    ] = False,
+) -> None:
+    """Write a trained model as a Hugging Face folder."""
+    from ruda_np import distributed, models
+    from ruda_np.training.runs import open_model
+
+    comm = distributed.world()
+    with bad_input():
+        # Half precision is rounded to once, as the files are written.
+        opened = open_model(model, dtype="float64" if dtype == "float64" else "float32")
+        if adapter:
+            models.save_adapter(
+                opened.model,
+                out,
+                base_model=opened.base,
+                dtype=dtype,
+                overwrite=overwrite,
+                comm=comm,
+            )
+        else:
+            models.save(opened.model, out, dtype=dtype, overwrite=overwrite, comm=comm)
+    say(f"Wrote the {'adapter' if adapter else 'model'} to {out}")

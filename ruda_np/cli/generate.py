@@ -1,0 +1,56 @@
+"""`ruda-np generate`."""
+
+from typing import Annotated
+
+import typer
+
+from ruda_np.cli._console import say, stream
+from ruda_np.cli._errors import InputError, bad_input
+from ruda_np.cli._options import Device, DType, ModelName
+
+
+def command(
+    model: ModelName,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
+    max_new_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to add.")] = 128,
+    temperature: Annotated[
+        float, typer.Option(min=0, help="0 always takes the likeliest token.")
+    ] = 0.8,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Choose among this many likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="Choose among the likeliest tokens with this much mass."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Another seed gives another text.")] = 0,
+    special_tokens: Annotated[
+        bool,
+        typer.Option("--special-tokens", help="Read spellings such as <|im_start|> as tokens."),
+    ] = False,
+    dtype: DType = "float32",
+    device: Device = "cpu",
+) -> None:
+    """Continue a prompt, printing the text as it is made."""
+    from ruda_np import models
+    from ruda_np.training.runs import open_model
+
+    with bad_input():
+        pieces = models.generate_text(
+            open_model(model, dtype=dtype, device=device).model,
+            prompt,
+            max_new_tokens,
+            special_tokens=special_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+        )
+    stream(prompt)
+    try:
+        for piece in pieces:
+            stream(piece)
+    except FloatingPointError as error:
+        raise InputError(str(error)) from None
+    finally:
+        say("")

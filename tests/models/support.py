@@ -1,0 +1,97 @@
+"""Tiny models of each kind, and ways to alter the folders that they are saved in."""
+
+import dataclasses
+import json
+
+import numpy as np
+import safetensors.numpy
+
+import ruda_np as rn
+from ruda_np import models
+
+IDS = np.random.default_rng(0).integers(257, size=(2, 11))
+
+HYBRID = models.DecoderConfig(
+    hidden_size=12,
+    intermediate_size=10,
+    layer_types=("linear_attention", "full_attention"),
+    head_dim=8,
+    linear_num_key_heads=2,
+    linear_key_head_dim=5,
+    linear_value_head_dim=3,
+    initializer_range=0.3,
+)
+LLAMA = dataclasses.replace(
+    HYBRID,
+    layer_types=("full_attention",) * 2,
+    norm="rms",
+    qk_norm=False,
+    attention_gate=False,
+    partial_rotary_factor=1.0,
+)
+DECODERS = {
+    "qwen3_5_text": HYBRID,
+    "qwen3_next": dataclasses.replace(
+        HYBRID, num_experts=3, moe_intermediate_size=5, shared_expert_intermediate_size=7
+    ),
+    "llama": LLAMA,
+    "qwen2": dataclasses.replace(LLAMA, qkv_bias=True, tie_word_embeddings=False),
+    "qwen3": dataclasses.replace(LLAMA, qk_norm=True),
+    "gpt2": dataclasses.replace(
+        LLAMA,
+        positions="learned",
+        max_position_embeddings=16,
+        norm="layer",
+        matrix_layout="in_out",
+        num_key_value_heads=4,
+        head_dim=3,
+        qkv_bias=True,
+        attention_output_bias=True,
+        gated_mlp=False,
+        hidden_act="gelu_new",
+        mlp_bias=True,
+    ),
+    "ruda_np": dataclasses.replace(
+        HYBRID, norm="layer", rope_scaling=models.RopeScaling(rope_type="yarn", factor=2)
+    ),
+}
+BERT = models.EncoderConfig(
+    vocab_size=257,
+    hidden_size=12,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    intermediate_size=10,
+    max_position_embeddings=16,
+    initializer_range=0.3,
+    classifier="sequence",
+)
+KINDS = [*DECODERS, "bert"]
+
+
+def tiny(kind="qwen3_5_text", dtype="float64", **changes):
+    """The same weights on each call, in eval mode."""
+    rn.manual_seed(0)
+    build, config = (models.Encoder, BERT) if kind == "bert" else (models.Decoder, DECODERS[kind])
+    return build(dataclasses.replace(config, **changes), dtype=dtype).eval()
+
+
+def gradients(model, loss_of):
+    model.zero_grad()
+    with rn.Tape() as tape:
+        loss = loss_of()
+    tape.backward(loss)
+    named = model.named_parameters()
+    return {"loss": loss.numpy(), **{name: each.grad for name, each in named if each.requires_grad}}
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def read_weights(folder):
+    return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+def write_weights(folder, tensors):
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")

@@ -1,0 +1,204 @@
+import json
+import shutil
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ruda_np import models
+from tests.models.support import IDS, edit_config, read_weights, tiny, write_weights
+
+NORM, TABLE = "model.norm.weight", "model.embed_tokens.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    models.save(tiny("llama"), tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", {"model_type": "mamba"}, "model_type is 'mamba', expected one of bert, gpt2"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config is"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved is True"),
+        ("llama", {"sliding_window": 4}, "sliding_window is 4"),
+        ("llama", {"is_causal": False}, "is_causal is False"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("llama", {"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type is 'dynamic'"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
+        ("llama", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "rope_scaling.mscale is 2"),
+        ("llama", {"rms_norm_eps": "1e-6"}, "rms_norm_eps is '1e-6', expected a number"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window is"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "layer_types is"),
+        ("qwen3_5_text", {"layer_types": ["full_attention"]}, "one type for each of the 2 layers"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is False"),
+        ("qwen3_5_text", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("qwen3_next", {"output_router_logits": True}, "output_router_logits is True"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention is True"),
+        ("gpt2", {"n_head": 5}, "n_embd is 12, expected a multiple of n_head"),
+        ("gpt2", {"attn_pdrop": 1.5}, "attn_pdrop is 1.5"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type is"),
+        ("bert", {"is_decoder": True}, "is_decoder is True"),
+        ("ruda_np", {"format_version": 2}, "format_version is 2"),
+        ("ruda_np", {"softcap": 30}, "softcap is 30, expected no such setting"),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(kind, changes, message, tmp_path):
+    models.save(tiny(kind), tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=f"config.json: .*{message}"):
+        models.load(tmp_path)
+
+
+def test_a_window_that_no_layer_uses_is_no_obstacle(tmp_path):
+    models.save(tiny("qwen2"), tmp_path)
+    edit_config(tmp_path, use_sliding_window=True, sliding_window=4, max_window_layers=2)
+    assert np.array_equal(models.load(tmp_path, dtype="float64")(IDS), tiny("qwen2")(IDS))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(encoding, tmp_path):
+    models.save(tiny(), tmp_path, max_file_bytes=3000)
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    model = models.load(tmp_path, dtype="float64")
+    assert np.array_equal(model(IDS), tiny()(IDS))
+    assert isinstance(model.tokenizer, models.ByteTokenizer)
+
+
+def test_missing_and_unexpected_weights_are_named(folder):
+    tensors = read_weights(folder)
+    tensors["model.layers.0.self_attn.q_proj.bias"] = tensors.pop(NORM)
+    write_weights(folder, tensors)
+    with pytest.raises(ValueError, match=rf"missing '{NORM}'; unexpected '.*q_proj\.bias'"):
+        models.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 1}, r"unexpected 'model\.layers\.1\."),
+        ({"num_hidden_layers": 3}, r"missing 'model\.layers\.2\."),
+        ({"tie_word_embeddings": False}, r"missing 'lm_head\.weight'"),
+        ({"vocab_size": 2**31 - 1}, r"shape \[257, 12\], but config.json describes \[2147483647,"),
+    ],
+)
+def test_a_config_that_contradicts_the_weights(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
+
+
+def test_a_stored_head_stays_tied_only_if_it_equals_the_table(folder, caplog):
+    tensors = read_weights(folder)
+    table = tensors.pop(TABLE)
+    for stored in ({}, {TABLE: table}):
+        write_weights(folder, {**tensors, **stored, "lm_head.weight": table})
+        model = models.load(folder, dtype="float64")
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert np.array_equal(model.lm_head.weight, table)
+
+    write_weights(folder, {**tensors, TABLE: table, "lm_head.weight": -table})
+    assert np.array_equal(models.load(folder, dtype="float64")(IDS), -tiny("llama")(IDS))
+    assert "both are kept" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "buffer"),
+    [
+        ("llama", "model.", "", "layers.0.self_attn.rotary_emb.inv_freq"),
+        ("gpt2", "transformer.", "", "h.0.attn.bias"),
+        ("bert", "LayerNorm.weight", "LayerNorm.gamma", "bert.embeddings.position_ids"),
+    ],
+)
+def test_older_spellings_and_stored_buffers(kind, old, new, buffer, tmp_path):
+    models.save(tiny(kind), tmp_path)
+    usual = read_weights(tmp_path)
+    renamed = {name.replace(old, new): array for name, array in usual.items()}
+    write_weights(tmp_path, {**renamed, buffer: np.arange(3)})
+    assert np.array_equal(models.load(tmp_path, dtype="float64")(IDS), tiny(kind)(IDS))
+    write_weights(tmp_path, usual | renamed)
+    with pytest.raises(ValueError, match="twice"):
+        models.load(tmp_path)
+
+
+def test_any_float_dtype_is_read_and_integers_are_refused(folder):
+    values = np.arange(12) / 4
+    for dtype in (np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.int8):
+        write_weights(folder, {**tiny("llama").state_dict(), NORM: values.astype(dtype)})
+        if dtype is not np.int8:
+            assert np.array_equal(models.load(folder).model.norm.weight, values)
+    with pytest.raises(ValueError, match=f"{NORM} has dtype 'I8'"):
+        models.load(folder)
+
+
+@pytest.mark.parametrize("keep", [0, 7, 100, -1])
+def test_a_file_cut_short(folder, keep):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut short"):
+        models.load(folder)
+
+
+def test_weights_outlive_their_folder_but_not_a_rewrite(folder):
+    first, second = (models.load(folder, dtype="float64") for _ in range(2))
+    with (folder / "model.safetensors").open("ab") as file:
+        shutil.rmtree(folder)
+        assert np.array_equal(first(IDS), tiny("llama")(IDS))
+        file.write(b"more")
+    with pytest.raises(OSError, match="changed while its weights were in use"):
+        second(IDS)
+
+
+@pytest.mark.parametrize(
+    ("home", "message"),
+    [
+        ("../model.safetensors", "inside the folder"),
+        ("{parent}/model.safetensors", "inside the folder"),
+        ("..\\model.safetensors", "inside the folder"),
+        ("config.json", "inside the folder"),
+        (None, "inside the folder"),
+        ("absent.safetensors", "does not list for that file|is missing"),
+    ],
+)
+def test_an_index_names_only_weights_in_its_folder(folder, home, message):
+    models.save(tiny("llama"), folder / "inner", max_file_bytes=3000)
+    path = folder / "inner/model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    index["weight_map"][NORM] = home and home.format(parent=folder)
+    path.write_text(json.dumps(index))
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        models.load(folder / "inner")
+
+
+def test_what_is_no_model_folder(folder):
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        models.load(folder / "absent")
+    with pytest.raises(NotADirectoryError, match="is a file, expected a folder"):
+        models.load(folder / "config.json")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="must be converted to safetensors"):
+        models.load(folder)
+    (folder / "config.json").write_text('{"n_head": 2, "n_head": 3}')
+    with pytest.raises(ValueError, match="'n_head' is given twice"):
+        models.load(folder)
+    (folder / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        models.load(folder)
+
+
+def test_only_the_hub_and_pretrained_tokenizers_need_the_extra(folder, monkeypatch):
+    for package in ("huggingface_hub", "tokenizers"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert models.load(folder).tokenizer.encode("a").tolist() == [97]
+    (folder / "tokenizer.json").write_text("{}")
+    model = models.load(folder)
+    for action in (lambda: model.tokenizer.encode("a"), lambda: models.load("owner/name")):
+        with pytest.raises(ImportError, match=r"pip install .*\[hf\]"):
+            action()

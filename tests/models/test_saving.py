@@ -1,0 +1,133 @@
+import errno
+import json
+
+import numpy as np
+import pytest
+
+from ruda_np import models, nn
+from ruda_np.models import _weight_files
+from tests.models.support import IDS, KINDS, edit_config, read_weights, tiny
+from tests.support.compare import assert_close
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("max_file_bytes", [10**9, 3000])
+def test_round_trip_is_exact(kind, max_file_bytes, tmp_path):
+    model = tiny(kind)
+    models.save(model, tmp_path, max_file_bytes=max_file_bytes)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == kind
+    assert (tmp_path / "model.safetensors").exists() == (max_file_bytes == 10**9)
+    loaded = models.load(tmp_path, dtype="float64")
+    assert not loaded.training
+    assert np.array_equal(loaded(IDS), model(IDS))
+    assert type(loaded.tokenizer) is type(model.tokenizer)
+
+
+def test_weights_are_written_in_logical_order_and_the_asked_dtype(tmp_path):
+    model, transposed = tiny("llama"), np.arange(120.0).reshape(12, 10).T
+    model.blocks[0].mlp.up_proj.weight.data = transposed
+    models.save(model, tmp_path, dtype="bfloat16")
+    stored = read_weights(tmp_path)["model.layers.0.mlp.up_proj.weight"]
+    assert stored.dtype == "bfloat16"
+    assert np.array_equal(stored, transposed)
+
+
+def test_values_that_the_dtype_cannot_hold_are_refused(tmp_path):
+    model = tiny()
+    model.model.norm.weight.data[0] = 1e5
+    with pytest.raises(ValueError, match=r"model\.norm\.weight has values too large for float16"):
+        models.save(model, tmp_path / "out", dtype="float16")
+    assert not contents(tmp_path)
+
+
+def test_nothing_is_overwritten_unasked_and_other_files_always_stay(tmp_path):
+    models.save(tiny(), tmp_path, max_file_bytes=3000)
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="is not empty"):
+        models.save(tiny("bert"), tmp_path)
+    assert contents(tmp_path) == before
+    models.save(tiny("bert"), tmp_path, overwrite=True)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        *("config.json", "model.safetensors", "notes.txt")
+    }
+
+
+def test_a_model_can_be_saved_over_the_folder_that_it_is_read_from(tmp_path):
+    models.save(tiny(), tmp_path)
+    model = models.load(tmp_path, dtype="float64")
+    models.save(model, tmp_path, overwrite=True)
+    assert np.array_equal(model(IDS), tiny()(IDS))
+    assert np.array_equal(models.load(tmp_path, dtype="float64")(IDS), tiny()(IDS))
+
+
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_a_full_disk_changes_nothing(name, tmp_path, monkeypatch):
+    models.save(tiny(), tmp_path / "old")
+    before = contents(tmp_path)
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(_weight_files, "_rounded", fail)
+    with pytest.raises(OSError, match="No space left"):
+        models.save(tiny("llama"), tmp_path / name, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_labels_and_side_files_are_carried_along(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    models.save(tiny("bert"), first)
+    edit_config(first, id2label={"0": "no", "1": "yes"}, auto_map={"AutoModel": "code.Model"})
+    (first / "vocab.txt").write_text("[PAD]\n")
+    models.save(models.load(first), second)
+    config = json.loads((second / "config.json").read_text())
+    assert config["id2label"] == {"0": "no", "1": "yes"}
+    assert "auto_map" not in config
+    assert (second / "vocab.txt").read_text() == "[PAD]\n"
+
+
+def test_an_untied_head_is_saved_and_any_other_surgery_is_refused(tmp_path):
+    model = tiny()
+    model.lm_head.weight = nn.init.normal((257, 12), dtype="float64")
+    models.save(model, tmp_path / "untied")
+    assert np.array_equal(models.load(tmp_path / "untied", dtype="float64")(IDS), model(IDS))
+    model.blocks[0].mlp = nn.GatedMLP(12, 3)
+    with pytest.raises(ValueError, match=r"differs from its config in 'model\.layers\.0\.mlp\."):
+        models.save(model, tmp_path / "other")
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "gpt2"])
+def test_lora_is_merged_and_stays_attached(kind, tmp_path):
+    model = tiny(kind)
+    nn.attach_lora(model, ["q_proj", "down_proj"], 2, 3.0)
+    model.blocks[1].self_attn.q_proj.lora_b.data[...] = 0.5
+    models.save(model, tmp_path)
+    assert_close(models.load(tmp_path, dtype="float64")(IDS), model(IDS), 1e-12)
+    assert np.abs(model(IDS).numpy() - tiny(kind)(IDS).numpy()).max() > 0.01
+
+
+def test_an_adapter_is_refused_where_peft_would_give_another_model(tmp_path):
+    model, student = tiny(), tiny("ruda_np")
+    with pytest.raises(ValueError, match="no LoRA layers"):
+        models.save_adapter(model, tmp_path)
+    for each in (model, student):
+        nn.attach_lora(each, ["q_proj"], 2, 3.0)
+    model.model.norm.weight.requires_grad = True
+    with pytest.raises(ValueError, match=r"'model\.norm\.weight' can be trained too"):
+        models.save_adapter(model, tmp_path)
+    with pytest.raises(ValueError, match="transformers has no class"):
+        models.save_adapter(student, tmp_path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_saved_config_rebuilds_the_architecture(kind, tmp_path):
+    model = tiny(kind)
+    models.save_config(model, tmp_path)
+    again = models.from_config(tmp_path, dtype="float64").eval()
+    again.load_state_dict(model.state_dict())
+    assert np.array_equal(again(IDS), model(IDS))

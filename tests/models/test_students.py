@@ -1,0 +1,66 @@
+import json
+
+import numpy as np
+import pytest
+
+from ruda_np import models, nn
+from tests.models.support import IDS, gradients, tiny
+from tests.support.compare import assert_close
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "qwen3_next"])
+def test_a_student_starts_as_its_teacher_without_the_replaced_attention(kind):
+    teacher = tiny(kind)
+    student = models.build_student(teacher, [1])
+    assert all(each.is_deferred for each in [*student.parameters(), *teacher.parameters()])
+    assert student.config.layer_types[1] == "linear_attention"
+    expected = student(IDS).numpy()
+    for parameter in teacher.blocks[1].self_attn.o_proj.parameters():
+        parameter.data[...] = 0
+    assert_close(teacher(IDS), expected, 1e-12)
+    found = gradients(student, lambda: student(IDS, labels=IDS).mean())
+    assert found["model.layers.1.linear_attn.in_proj_z.weight"].any()
+
+
+def test_the_new_layer_has_the_attention_s_matrices_with_shared_heads_repeated():
+    teacher = tiny("llama")
+    old = teacher.blocks[0].self_attn.state_dict()
+    new = models.build_student(teacher, [0]).blocks[0].linear_attn.state_dict()
+    k, v = (old[f"{x}_proj.weight"].reshape(2, 8, 12).repeat(2, 0).reshape(32, 12) for x in "kv")
+    assert np.array_equal(new["in_proj_qkv.weight"], np.vstack([old["q_proj.weight"], k, v]))
+    assert np.array_equal(new["out_proj.weight"], old["o_proj.weight"])
+
+
+def test_a_student_is_a_snapshot_with_lora_merged():
+    teacher = tiny("llama")
+    nn.attach_lora(teacher, ["up_proj"], 2, 2.0)
+    layer = teacher.blocks[0].mlp.up_proj
+    layer.lora_b.data[...] = 1
+    expected, norm = layer.merged().weight.numpy(), teacher.model.norm.weight.data
+    student = models.build_student(teacher, [0])
+    layer.lora_b.data[...] = norm[...] = 0
+    assert_close(student.blocks[0].mlp.up_proj.weight, expected, 1e-12)
+    assert student.model.norm.weight.data.all()
+    assert all(parameter.requires_grad for parameter in student.parameters())
+
+
+@pytest.mark.parametrize(("kind", "saved_as"), [("gpt2", "ruda_np"), ("qwen3_next", "qwen3_next")])
+def test_a_student_is_saved_in_transformers_terms_if_they_fit(kind, saved_as, tmp_path):
+    models.save(tiny(kind), tmp_path / "teacher")
+    student = models.build_student(models.load(tmp_path / "teacher"), [1])
+    models.save(student, tmp_path / "student")
+    assert json.loads((tmp_path / "student/config.json").read_text())["model_type"] == saved_as
+    assert np.array_equal(models.load(tmp_path / "student")(IDS), student(IDS))
+
+
+def test_layers_are_spread_over_the_attention_layers():
+    config = models.DecoderConfig(layer_types=["full_attention"] * 8)
+    assert models.spread_layers(config) == [2, 6]
+    assert models.spread_layers(config, 1.0) == list(range(8))
+    assert models.spread_layers(models.DecoderConfig(), 0.1) == [3]
+
+
+@pytest.mark.parametrize("layers", [[], [0], [2], [-1]])
+def test_only_attention_layers_can_be_replaced(layers):
+    with pytest.raises(ValueError, match=r"expected some of the teacher's attention layers, \[1\]"):
+        models.build_student(tiny(), layers)

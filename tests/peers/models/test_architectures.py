@@ -1,0 +1,166 @@
+"""Each architecture against transformers, on small random checkpoints."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import ruda_np as rn
+from ruda_np import models
+from tests.peers.models.checkpoints import (
+    DECODERS,
+    ENCODERS,
+    IDS,
+    assert_same_gradients,
+    backward_of_loss,
+    logits_of,
+    opened,
+    random_model,
+    saved_and_loaded,
+    shaken,
+)
+from tests.support.compare import assert_close
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoder_logits_export_and_gradients(name, tmp_path):
+    peer, model = saved_and_loaded(name, tmp_path / "theirs")
+    assert_close(model(IDS), logits_of(peer), 1e-5)
+
+    models.save(model, tmp_path / "ours")
+    exported = opened(hf.AutoModelForCausalLM, tmp_path / "ours")
+    assert type(exported) is type(peer)
+    assert np.array_equal(logits_of(exported), logits_of(peer))
+
+    loss = peer(torch.tensor(IDS), labels=torch.tensor(IDS)).loss
+    loss.backward()
+    assert backward_of_loss(model) == pytest.approx(loss.item(), rel=1e-5)
+    assert_same_gradients(model, peer, tmp_path / "gradients")
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5", "qwen3_next", "gpt2"])
+def test_greedy_generation(name, tmp_path):
+    peer, model = saved_and_loaded(name, tmp_path)
+    prompt = IDS[:1, 10:15]
+    expected = peer.generate(torch.tensor(prompt), max_new_tokens=32, eos_token_id=None)
+    assert list(models.generate(model, prompt, 32, stop_ids=())) == expected[0, 5:].tolist()
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_encoder_outputs_export_and_gradients(name, tmp_path):
+    peer, model = saved_and_loaded(name, tmp_path / "theirs")
+    mask, types = np.arange(70) < np.array([[70], [41]]), IDS % 2
+    inputs = {"input_ids": IDS, "attention_mask": mask, "token_type_ids": types}
+    inputs = {key: torch.tensor(value) for key, value in inputs.items()}
+    expected = list(peer(**inputs).values())
+    with rn.Tape() as tape:
+        found = [model(IDS, mask, types)]
+        found += [model(IDS, mask, types, output="pooler")] if name == "bert" else []
+        cotangents = [np.random.default_rng(1).normal(size=y.shape).astype("f4") for y in found]
+        loss = sum((y * cotangent).sum() for y, cotangent in zip(found, cotangents, strict=True))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs.detach(), 1e-5)
+
+    models.save(model, tmp_path / "ours")
+    assert torch.equal(opened(type(peer), tmp_path / "ours")(**inputs)[0], expected[0])
+
+    tape.backward(loss)
+    torch.autograd.backward(expected, [torch.tensor(cotangent) for cotangent in cotangents])
+    assert_same_gradients(model, peer, tmp_path / "gradients")
+
+
+def test_bert_with_a_pretraining_head_loads_without_it(tmp_path, caplog):
+    peer = shaken(hf.BertForMaskedLM(hf.BertConfig(**ENCODERS["bert"][1])))
+    peer.save_pretrained(tmp_path)
+    model = models.load(tmp_path)
+    assert "cls.predictions" in caplog.text
+    assert not model.config.pooler
+    assert_close(model(IDS), peer.bert(torch.tensor(IDS))[0].detach(), 1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_text_part_of_a_multimodal_qwen(tmp_path, caplog, tied):
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    vision |= {"out_hidden_size": 24, "num_position_embeddings": 4, "patch_size": 2}
+    config = hf.Qwen3_5Config(
+        text_config=DECODERS["qwen3_5"][1], vision_config=vision, tie_word_embeddings=tied
+    )
+    peer = shaken(hf.Qwen3_5ForConditionalGeneration(config))
+    peer.save_pretrained(tmp_path / "theirs")
+    model = models.load(tmp_path / "theirs")
+    assert "model.visual" in caplog.text
+    assert_close(model(IDS), logits_of(peer), 1e-5)
+    models.save(model, tmp_path / "ours")
+    assert_close(logits_of(opened(hf.AutoModelForCausalLM, tmp_path / "ours")), model(IDS), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_indexed_files_in_any_stored_dtype(tmp_path, dtype):
+    random_model("qwen3_next").to(dtype).save_pretrained(tmp_path / "theirs", max_shard_size="9KB")
+    assert (tmp_path / "theirs/model.safetensors.index.json").exists()
+    expected = logits_of(opened(hf.Qwen3NextForCausalLM, tmp_path / "theirs"))
+    model = models.load(tmp_path / "theirs")
+    assert_close(model(IDS), expected, 1e-5)
+
+    stored = str(dtype).removeprefix("torch.")
+    models.save(model, tmp_path / "ours", dtype=stored, max_file_bytes=9000)
+    assert (tmp_path / "ours/model.safetensors.index.json").exists()
+    assert np.array_equal(logits_of(opened(hf.Qwen3NextForCausalLM, tmp_path / "ours")), expected)
+
+
+def test_experts_stored_stacked(tmp_path):
+    peer, model = saved_and_loaded("qwen3_next", tmp_path, save_original_format=False)
+    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert_close(model(IDS), logits_of(peer), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama_linear_rope", "llama3_rope", "qwen3_next"])
+def test_config_in_the_spelling_of_transformers_4(name, tmp_path):
+    peer, _ = saved_and_loaded(name, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    rope["type"] = rope.pop("rope_type")
+    config["rope_scaling"] = None if rope["type"] == "default" else rope
+    if config.pop("layer_types", None):
+        config["full_attention_interval"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_close(models.load(tmp_path)(IDS), logits_of(peer), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["llama", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next", "gpt2", "bert"]
+)
+def test_missing_keys_take_the_defaults_of_transformers(model_type, tmp_path):
+    hf.AutoConfig.for_model(model_type).to_json_file(tmp_path / "config.json", use_diff=False)
+    spelled_out = models.from_config(tmp_path).config
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert models.from_config(tmp_path).config == spelled_out
+
+
+def test_default_model_opens_in_transformers_with_its_tokenizer(tmp_path):
+    model, text = models.Decoder(), "Naïve\x00 bytes\r\n\t日本語 ­\x7f🙂 " * 3
+    models.save(model, tmp_path / "model")
+    ids = model.tokenizer.encode(text + "<|endoftext|>", special_tokens=True)
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert tokenizer.encode(text + "<|endoftext|>") == ids.tolist()
+    assert tokenizer.decode(ids[:-1]) == text
+    assert tokenizer.eos_token_id == 256
+
+    peer, ids = opened(hf.AutoModelForCausalLM, tmp_path / "model"), ids[None]
+    assert type(peer) is hf.Qwen3_5ForCausalLM
+    assert peer.generation_config.eos_token_id == 256
+    assert_close(model(ids), logits_of(peer, ids), 1e-5)
+    peer(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
+    backward_of_loss(model, ids)
+    assert_same_gradients(model, peer, tmp_path / "gradients")
+
+
+def test_state_dict_of_transformers_loads_directly(tmp_path):
+    peer = random_model("qwen3_5")
+    peer.config.save_pretrained(tmp_path)
+    model = models.from_config(tmp_path)
+    model.load_state_dict(peer.state_dict())
+    assert_close(model(IDS), logits_of(peer), 1e-5)
