@@ -79,16 +79,17 @@ def _collect(
                 f"{name} has dtype {tensor.dtype}, expected one of {', '.join(DTYPE_CODES)}"
             )
         placement, state = contents.placement(tensor), states.get(name)
-        stored_state = state and StoredState(
-            state.step, {key: array.dtype.name for key, array in state.arrays.items()}
-        )
+        state_arrays = state.arrays if state else {}
+        dtypes = {key: array.dtype.name for key, array in state_arrays.items()}
+        stored_state = StoredState(state.step, dtypes) if state else None
         entries[name] = StoredTensor(
             tensor.dtype.name, tensor.requires_grad, placement.partition, [], stored_state
         )
         frozen = isinstance(tensor, Parameter) and not tensor.requires_grad and state is None
         if placement.leads(comm) and not (base_id and frozen):
             own_parts[name] = placement.group.rank
-            for key, array in {None: tensor.data, **(state.arrays if state else {})}.items():
+            arrays[manifests.array_key(name)] = tensor.data
+            for key, array in state_arrays.items():
                 arrays[manifests.array_key(name, key)] = array
     random = {key: getattr(get_random_state(), key) for key in manifests.RANDOM_KEYS}
     manifest = Manifest((), entries, stored_optimizer, random, base_id, _as_json(extra))

@@ -1,7 +1,7 @@
 """Turn a Settings class into the flags of a command."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -24,13 +24,23 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run th
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
-def with_flags(kind: type[Settings]) -> Callable[[_Command], _Command]:
-    """Replace a command's `**flags` by a flag for each setting. One that is not given is None."""
+def with_flags(
+    kind: type[Settings],
+    *,
+    only: Collection[str] | None = None,
+    otherwise: Mapping[str, Mapping[str, str]] | None = None,
+) -> Callable[[_Command], _Command]:
+    """Replace a command's `**flags` by a flag for each setting. One that is not given is None.
+
+    `otherwise` has the "help", "group" and "shown" default of settings, where they differ here.
+    """
+    settings = [setting for setting in fields(kind) if only is None or setting.name in only]
+    settings.sort(key=lambda setting: setting.metadata["group"] != "Model")
 
     def decorate(command: _Command) -> _Command:
         *own, _ = inspect.signature(command).parameters.values()
-        model_first = sorted(fields(kind), key=lambda setting: setting.metadata["group"] != "Model")
-        parameters = [*own, *map(_parameter, model_first)]
+        changes = otherwise or {}
+        parameters = own + [_parameter(each, changes.get(each.name, {})) for each in settings]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in parameters}
         return command
@@ -38,8 +48,8 @@ def with_flags(kind: type[Settings]) -> Callable[[_Command], _Command]:
     return decorate
 
 
-def _parameter(setting: Field[Any]) -> inspect.Parameter:
-    kind, about, name = kind_of(setting), setting.metadata, flag(setting.name)
+def _parameter(setting: Field[Any], changes: Mapping[str, str]) -> inspect.Parameter:
+    kind, about, name = kind_of(setting), {**setting.metadata, **changes}, flag(setting.name)
     default = about["shown"] or (None if setting.default in ("", (), None) else setting.default)
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if kind is bool else name,

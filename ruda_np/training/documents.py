@@ -30,7 +30,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Bad bytes decode to a character that no valid text holds, so that their line can be told.
 _UNDECODABLE = "\udfff"
 _MARK_UNDECODABLE = "ruda_np.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))
 
 
 def find_files(patterns: Sequence[str], *, outside: Sequence[Path] = ()) -> list[Path]:

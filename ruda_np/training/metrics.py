@@ -24,9 +24,7 @@ class MetricsLog:
         self._file.truncate(kept)
 
     def write(self, metrics: Metrics) -> None:
-        """JSON has no NaN or infinity, so those are written as null."""
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        line = memoryview(json.dumps(finite).encode() + b"\n")
+        line = memoryview(json.dumps(finite_or_null(metrics)).encode() + b"\n")
         while line:
             line = line[self._file.write(line) :]
 
@@ -36,6 +34,11 @@ class MetricsLog:
 
     def close(self) -> None:
         self._file.close()
+
+
+def finite_or_null(metrics: Metrics) -> Metrics:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def read_metrics(path: Path) -> list[Metrics]:

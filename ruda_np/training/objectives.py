@@ -22,8 +22,14 @@ class Objective:
     model: models.Decoder
 
     @property
-    def models(self) -> list[models.Decoder]:
+    def decoders(self) -> list[models.Decoder]:
         return [self.model]
+
+    def read_weights(self, comm: Communicator) -> None:
+        """Weights are read on first use. This brings out a bad file before the work starts."""
+        with comm.shared_errors():
+            for parameter in (each for model in self.decoders for each in model.parameters()):
+                _ = parameter.data
 
     def terms(self, batch: Batch) -> losses.LossTerms:
         return self.model(
@@ -40,7 +46,7 @@ class Distillation(Objective):
     settings: DistillSettings
 
     @property
-    def models(self) -> list[models.Decoder]:
+    def decoders(self) -> list[models.Decoder]:
         return [self.model, self.teacher]
 
     def terms(self, batch: Batch) -> losses.LossTerms:

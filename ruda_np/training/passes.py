@@ -67,17 +67,21 @@ def evaluate(
     starts: Sequence[int],
     comm: Communicator,
     micro_batch_size: int,
-    on_pass: Callable[[int], None] | None = None,
+    on_progress: Callable[[int], None] | None = None,
 ) -> tuple[float, int]:
-    """The mean loss of the rows that start there, and how many targets they have."""
+    """The mean loss of the rows that start there, and how many targets they have.
+
+    `on_progress` gets the number of rows that this rank has done.
+    """
     was_training = objective.model.training
     objective.model.eval()
-    totals = np.zeros(2)
+    totals, done = np.zeros(2), 0
     for rows in micro_batches(len(starts), comm, micro_batch_size):
         batch = windows.batch(starts[rows.start : rows.stop])
         totals += objective.terms(batch).loss_sum().item(), batch.target_count
-        if on_pass:
-            on_pass(len(rows))
+        done += len(rows)
+        if on_progress:
+            on_progress(done)
     objective.model.train(was_training)
     loss_sum, targets = comm.all_reduce(totals)
     return float(loss_sum / max(targets, 1)), int(targets)

@@ -83,48 +83,48 @@ class Settings:
         metavar="DIR",
     )
 
-    steps: int = _setting(300, "Optimisation", "Optimizer steps in the whole run.", _COUNT)
+    steps: int = _setting(300, "Training", "Optimizer steps in the whole run.", _COUNT)
     batch_size: int = _setting(
         12,
-        "Optimisation",
+        "Training",
         "Rows in a step, over all ranks.",
         _SIZE,
         fixed=True,
         shown="12; 4 from pretrained weights",
     )
-    seq_len: int = _setting(128, "Optimisation", "Tokens in a row.", _SIZE, fixed=True)
+    seq_len: int = _setting(128, "Training", "Tokens in a row.", _SIZE, fixed=True)
     optimizer: Literal["muon", "adamw"] = _setting(
         "muon",
-        "Optimisation",
+        "Training",
         "muon is Muon for the blocks' matrices and AdamW for the rest.",
         fixed=True,
         shown="muon; adamw for LoRA",
     )
     lr: float = _setting(
         6e-3,
-        "Optimisation",
+        "Training",
         "The peak learning rate.",
         _NOT_NEGATIVE,
         shown="6e-3 for a new model, 1e-4 to fine-tune, 1e-3 for LoRA or to distil",
     )
     warmup_steps: int = _setting(
         0,
-        "Optimisation",
+        "Training",
         "Steps over which the rate rises to its peak.",
         _COUNT_OR_ZERO,
         shown="a twentieth of --steps",
     )
     decay: Literal["linear", "cosine", "constant"] = _setting(
-        "linear", "Optimisation", "How the rate then falls to zero."
+        "linear", "Training", "How the rate then falls to zero."
     )
     weight_decay: float = _setting(
-        0.1, "Optimisation", "Decoupled decay of matrices.", _NOT_NEGATIVE, fixed=True
+        0.1, "Training", "Decoupled decay of matrices.", _NOT_NEGATIVE, fixed=True
     )
     clip: float = _setting(
-        1.0, "Optimisation", "The largest gradient norm; 0 for no limit.", _NOT_NEGATIVE, fixed=True
+        1.0, "Training", "The largest gradient norm; 0 for no limit.", _NOT_NEGATIVE, fixed=True
     )
     seed: int = _setting(
-        0, "Optimisation", "Decides initial weights, batches and dropout.", _SEED, fixed=True
+        0, "Training", "Decides initial weights, batches and dropout.", _SEED, fixed=True
     )
 
     dtype: Literal["float32", "float64", "bfloat16", "float16"] = _setting(
@@ -202,6 +202,11 @@ class Settings:
                 known[name], value, f"{source}: {key}" if source else flag(name)
             )
         return checked
+
+    @classmethod
+    def check_flags(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """`check` for the flags that were given."""
+        return cls.check({name: value for name, value in flags.items() if value not in (None, [])})
 
     def require_continues(self, earlier: "Settings") -> None:
         """Refuse a resume with settings that would make it another run."""

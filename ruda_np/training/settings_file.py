@@ -30,7 +30,7 @@ def gather_settings(
         for name in values.keys() & _COMMAND_LINE_ONLY:
             raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
         given |= kind.check(values, str(path))
-    given |= kind.check({name: value for name, value in flags.items() if value not in (None, [])})
+    given |= kind.check_flags(flags)
     return kind.resolve(kind.check(_with_absolute_paths(given)))
 
 

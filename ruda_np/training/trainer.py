@@ -50,7 +50,7 @@ class Trainer:
         manual_seed(settings.seed)
         self.objective = build_objective(settings, comm, folder.architecture if resume else None)
         self.model = self.objective.model
-        for model in self.objective.models:
+        for model in self.objective.decoders:
             require_length(model, settings.seq_len)
         self.windows, self.held_out = open_windows(settings, self.model, comm, folder.contents)
         if earlier and earlier.data_digest != self.windows.corpus.digest:
@@ -60,7 +60,7 @@ class Trainer:
             )
 
         grad_dtype = "float32" if is_half(as_dtype(settings.dtype)) else None
-        for model in self.objective.models:
+        for model in self.objective.decoders:
             parallelize(model, self.mesh, grad_dtype=grad_dtype)
         self.model.train().recompute = settings.recompute
         self.optimizer = build_optimizer(self.model, settings)
@@ -70,11 +70,7 @@ class Trainer:
             checkpoint.load(
                 folder.checkpoint, self.model, self.optimizer, comm=comm, base_id=base_id
             )
-        with comm.shared_errors():
-            # Weights are read on first use. A bad file must show before anything is overwritten.
-            for model in self.objective.models:
-                for parameter in model.parameters():
-                    _ = parameter.data
+        self.objective.read_weights(comm)
 
         self.step = self.saved_step = earlier.step if earlier else 0
         self.stop_signal = 0
@@ -206,7 +202,9 @@ class Trainer:
     def _save(self) -> None:
         state = RunState(self.settings, self.step, self.windows.corpus.digest)
         with self._failing(f"step {self.step} cannot be saved"):
-            self.comm.run_on_root(lambda: self._log and self._log.sync())
+            with self.comm.shared_errors():
+                if self._log:
+                    self._log.sync()
             checkpoint.save(
                 self.folder.checkpoint,
                 self.model,
