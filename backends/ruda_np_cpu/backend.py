@@ -27,7 +27,7 @@ class CpuBackend(ReferenceBackend):
     tuned_package = "ruda_np_cpu.kernels"
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
-        count, dtype = math.prod(shape), np.dtype(dtype)
+        count, dtype = int(math.prod(shape)), np.dtype(dtype)
         if count * dtype.itemsize < SMALLEST_POOLED_BYTES:
             return np.empty(shape, dtype)
         return BUFFERS.take(count, dtype).reshape(shape)

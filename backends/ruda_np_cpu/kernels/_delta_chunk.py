@@ -1,0 +1,223 @@
+"""One chunk of the gated delta rule, for one head, in tiles that stay in the cache.
+
+The formulas are those of the portable `Chunk`. Queries and keys are stacked, as are the matrices
+that go with them, so that each pair of products is one product of twice the height.
+"""
+
+from typing import NamedTuple
+
+from ruda_np.backend import Array
+from ruda_np.backend.portable.gated_delta import L2NORM_EPS
+from ruda_np_cpu.kernels._scan_tiles import (
+    decay_gradient,
+    fill_decays,
+    row_dot,
+    row_dots,
+    scale_rows,
+    tile_dot,
+)
+from ruda_np_cpu.runtime import (
+    inline,
+    lanes,
+    like,
+    product,
+    routine,
+    splat,
+    sqrt,
+    transpose,
+    vload,
+    vstore,
+    vsum,
+)
+
+
+class Chunk(NamedTuple):
+    """What backward needs of a chunk of n tokens. Only the first n or 2n rows are in use."""
+
+    state: Array  # [K, V], incoming
+    qk: Array  # [2n, K]: normalised and scaled queries, then normalised keys
+    scores: Array  # [2n, n]: qk·Kᵀ
+    mixing: Array  # [2n, n]: the attention, then L
+    between: Array  # [n, n]
+    errors: Array  # [n, V]: the values, and after `solve` V − a·KS
+    updates: Array  # [n, V]
+    gates: Array  # rows named below
+
+
+BETA, LOG_DECAY, SO_FAR, QUERY_FACTOR, KEY_FACTOR = range(5)
+GATE_ROWS = 5
+
+
+class Spare(NamedTuple):
+    """Room for what is not kept from one chunk to the next."""
+
+    turned: Array  # [max(K, V), n]
+    reads: Array  # [2n, V]
+
+
+class Gradients(NamedTuple):
+    qk: Array  # [2n, K]
+    stacked: Array  # [2n, V]: the output's gradient, then minus that of the system's right side
+    value: Array  # [n, V]
+    gates: Array  # rows BETA and LOG_DECAY, and room for two more
+    scores: Array  # [2n, n]
+    decays: Array  # [n, n]: of the logarithm of `between`
+    writing: Array  # [n, K]
+    turned_state: Array  # [V, K]
+
+
+@routine
+def normalise(rows: Array, factors: Array, scale: float, l2norm: bool) -> None:
+    """Scale the rows in place, and note the factor of each."""
+    count = len(rows)
+    if l2norm:
+        row_dots(factors, rows, rows)
+        for j in range(0, count, lanes(factors)):
+            vstore(factors, j, 1 / sqrt(vload(factors, j, count - j) + L2NORM_EPS))
+        scale_rows(rows, rows, factors, scale)
+    elif scale != 1:
+        for i in range(count):
+            factors[i] = 1
+        scale_rows(rows, rows, factors, scale)
+
+
+@routine
+def normalise_backward(
+    grad: Array, rows: Array, factors: Array, scale: float, l2norm: bool
+) -> None:
+    """In place. `rows` and `factors` are what `normalise` left."""
+    if l2norm and scale:
+        unscale = like(1 / scale, rows)
+        for i in range(len(rows)):
+            along = row_dot(grad, rows, i) * unscale
+            stretch = like(scale, rows)
+            for j in range(0, rows.shape[1], lanes(rows)):
+                across = vload(grad, (i, j)) * stretch - vload(rows, (i, j)) * along
+                vstore(grad, (i, j), across * factors[i])
+    elif scale != 1:
+        scale_rows(grad, grad, factors, scale)
+
+
+@inline
+def _substitute(x: Array, matrix: Array, i: int, first: int, last: int) -> None:
+    """x[i] −= Σ matrix[i, j]·x[j] over j in range(first, last)."""
+    step, column = lanes(x), 0
+    while column + 2 * step <= x.shape[1]:
+        left, right = vload(x, (i, column)), vload(x, (i, column + step))
+        for j in range(first, last):
+            left -= vload(x, (j, column)) * matrix[i, j]
+            right -= vload(x, (j, column + step)) * matrix[i, j]
+        vstore(x, (i, column), left)
+        vstore(x, (i, column + step), right)
+        column += 2 * step
+    if column < x.shape[1]:
+        left = vload(x, (i, column))
+        for j in range(first, last):
+            left -= vload(x, (j, column)) * matrix[i, j]
+        vstore(x, (i, column), left)
+
+
+@routine
+def solve(chunk: Chunk, spare: Spare, n: int, reads_queries: bool) -> None:
+    """Find the updates. Leaves Kᵀ in `spare.turned` and, if asked, QS in `spare.reads`."""
+    qk, scores, mixing, between = chunk.qk[: 2 * n], chunk.scores, chunk.mixing, chunk.between
+    errors, updates, reads = chunk.errors, chunk.updates, spare.reads
+    beta, so_far, step = chunk.gates[BETA], chunk.gates[SO_FAR], lanes(qk)
+    fill_decays(between[:n], so_far, chunk.gates[LOG_DECAY])
+    keys_turned = spare.turned[: qk.shape[1], :n]
+    transpose(keys_turned, qk[n:])
+    product(scores[: 2 * n, :n], qk, keys_turned, 1.0, 0.0)
+    first = 0 if reads_queries else n
+    product(reads[first : 2 * n], qk[first:], chunk.state, 1.0, 0.0)
+    for i in range(n):
+        for j in range(0, n, step):
+            decay = vload(between, (i, j), i + 1 - j)
+            vstore(mixing, (i, j), vload(scores, (i, j), i + 1 - j) * decay)
+            vstore(mixing, (n + i, j), vload(scores, (n + i, j), i - j) * decay * beta[i])
+        for j in range(0, errors.shape[1], step):
+            error = vload(errors, (i, j)) - vload(reads, (n + i, j)) * so_far[i]
+            vstore(errors, (i, j), error)
+            vstore(updates, (i, j), error * beta[i])
+    for i in range(1, n):
+        _substitute(updates, mixing[n:], i, 0, i)
+
+
+@routine
+def read_out(chunk: Chunk, spare: Spare, n: int) -> None:
+    """Turn QS, the first n rows of `spare.reads`, into the output."""
+    output = spare.reads[:n]
+    scale_rows(output, output, chunk.gates[SO_FAR], 1.0)
+    product(output, chunk.mixing[:n, :n], chunk.updates, 1.0, 1.0)
+
+
+@routine
+def advance(state: Array, chunk: Chunk, spare: Spare, n: int) -> None:
+    """Carry a copy of the incoming state, or that state itself, past the chunk."""
+    decayed = spare.reads[n : 2 * n]
+    scale_rows(decayed, chunk.updates[:n], chunk.between[n - 1], 1.0)
+    product(state, spare.turned[: len(state), :n], decayed, 1.0, chunk.gates[SO_FAR, n - 1])
+
+
+@routine
+def chunk_backward(d_state: Array, grads: Gradients, chunk: Chunk, spare: Spare, n: int) -> None:
+    """From the output's gradient in `grads.stacked[:n]`. `d_state` moves to the chunk's start."""
+    qk, d_qk, stacked = chunk.qk[: 2 * n], grads.qk[: 2 * n], grads.stacked[: 2 * n]
+    keys, d_keys, d_output, minus_e = qk[n:], d_qk[n:], stacked[:n], stacked[n:]
+    beta, so_far, to_end = chunk.gates[BETA], chunk.gates[SO_FAR], chunk.between[n - 1]
+    d_beta, d_so_far, d_to_end = grads.gates[BETA], grads.gates[2], grads.gates[3]
+    updates, step = chunk.updates[:n], lanes(qk)
+
+    # Back through the triangular system.
+    product(minus_e, keys, d_state, 1.0, 0.0)
+    scale_rows(minus_e, minus_e, to_end, -1.0)
+    product(minus_e, chunk.mixing[:n, :n].T, d_output, -1.0, 1.0)
+    system_turned = chunk.mixing[n:].T
+    for i in range(n - 2, -1, -1):
+        _substitute(minus_e, system_turned, i, i + 1, n)
+    scale_rows(grads.value, minus_e, beta, -1.0)
+    row_dots(d_beta, minus_e, chunk.errors)
+
+    # The gradients of the two matrices of scores.
+    updates_turned, d_scores = spare.turned[: updates.shape[1], :n], grads.scores[: 2 * n]
+    transpose(updates_turned, updates)
+    product(d_scores[:, :n], stacked, updates_turned, 1.0, 0.0)
+    for i in range(n):
+        through_beta = splat(like(0, qk))
+        for j in range(0, n, step):
+            decay = vload(chunk.between, (i, j), i + 1 - j)
+            upper = vload(d_scores, (i, j), i + 1 - j) * decay
+            lower = vload(d_scores, (n + i, j), i - j) * decay
+            overlap = lower * vload(chunk.scores, (n + i, j), i - j)
+            through_beta += overlap
+            vstore(d_scores, (i, j), upper)
+            vstore(d_scores, (n + i, j), lower * beta[i])
+            vstore(
+                grads.decays, (i, j), upper * vload(chunk.scores, (i, j), i - j) + overlap * beta[i]
+            )
+        d_beta[i] = vsum(through_beta) - d_beta[i]
+
+    # Reading the incoming state, and writing the outgoing one.
+    d_reads, writing = spare.reads[: 2 * n], grads.writing[:n]
+    scale_rows(d_reads[:n], d_output, so_far, 1.0)
+    scale_rows(d_reads[n:], grads.value[:n], so_far, -1.0)
+    transpose(grads.turned_state, chunk.state)
+    product(d_qk, d_reads, grads.turned_state, 1.0, 0.0)
+    transpose(grads.turned_state, d_state)
+    product(writing, updates, grads.turned_state, 1.0, 0.0)
+    for i in range(n):
+        d_so_far[i] = row_dot(d_qk, qk, i) + row_dot(d_keys, keys, i)
+        d_to_end[i] = row_dot(writing, keys, i) * to_end[i]
+        for j in range(0, qk.shape[1], step):
+            vstore(d_keys, (i, j), vload(d_keys, (i, j)) + vload(writing, (i, j)) * to_end[i])
+    whole = so_far[n - 1]
+    decay_gradient(
+        grads.gates[LOG_DECAY],
+        grads.decays[:n],
+        d_so_far,
+        d_to_end,
+        whole * tile_dot(d_state, chunk.state),
+    )
+
+    product(d_qk, d_scores[:, :n], keys, 1.0, 1.0)
+    product(d_keys, d_scores[:, :n].T, qk, 1.0, 1.0)
+    product(d_state, qk.T, d_reads, 1.0, whole)

@@ -1,0 +1,335 @@
+"""The gated delta rule. A thread takes one head of one sequence, or some of its value columns.
+
+Forward saves the state once a segment, which is a few chunks. Backward replays a segment into
+scratch tiles and then walks it in reverse. The recurrent form is the case of one-token chunks.
+"""
+
+from typing import Any, NamedTuple
+
+from ruda_np.backend import Array, Backend, HostArray, work_dtype
+from ruda_np.backend.portable.gated_delta import Inputs, Options, state_shape
+from ruda_np_cpu.kernels._delta_chunk import (
+    BETA,
+    GATE_ROWS,
+    KEY_FACTOR,
+    LOG_DECAY,
+    QUERY_FACTOR,
+    Chunk,
+    Gradients,
+    Spare,
+    advance,
+    chunk_backward,
+    normalise,
+    normalise_backward,
+    read_out,
+    solve,
+)
+from ruda_np_cpu.kernels._scan_tiles import (
+    Sequences,
+    clear,
+    column_parts,
+    copy_tile,
+    load_padded,
+    padded,
+)
+from ruda_np_cpu.runtime import Rows, fetch, inline, parallel, routine, scratch, write, write_tile
+
+_CHUNK = 16
+_LARGEST_CHUNK = 128  # a larger one would only be slower
+_SEGMENT = 64
+
+
+class _Plan(NamedTuple):
+    tokens: int
+    heads: int
+    group: int
+    parts: int
+    chunk: int
+    segment: int
+    # The sizes of tiles, padded to whole vectors.
+    chunk_width: int
+    key_width: int
+    part_width: int
+
+
+class _Place(NamedTuple):
+    """One item: its first rows in the arrays, and its columns of the values."""
+
+    tokens: int
+    time: int
+    key_row: int
+    value_row: int
+    partial_row: int
+    state_row: int
+    saved: int
+    left: int
+    width: int
+
+
+def chunked_forward(
+    backend: Backend, inputs: Inputs, options: Options, keep: bool
+) -> tuple[Array, Array, Any]:
+    plan, sequences = _plan(inputs, options)
+    dtype = work_dtype(inputs.value.dtype)
+    output = _empty_like(backend, inputs.value)
+    final_state = backend.empty(state_shape(inputs, options), dtype)
+    count = sequences.first_saved[-1] * plan.heads * plan.parts if keep else 0
+    states = backend.empty((count, plan.key_width, plan.part_width), dtype)
+    given = inputs.initial_state is not None
+    first_state = Rows(inputs.initial_state if given else final_state)
+    _forward.run(
+        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale, options.l2norm,
+        first_state, given, states, Rows(output), Rows(final_state),
+    )  # fmt: skip
+    return output, final_state, states
+
+
+def chunked_backward(
+    backend: Backend,
+    inputs: Inputs,
+    options: Options,
+    saved: Any,
+    d_output: Array,
+    d_final_state: Array | None,
+) -> Inputs:
+    plan, sequences = _plan(inputs, options)
+    dtype, sharers = work_dtype(inputs.value.dtype), plan.group * plan.parts
+    # Items that share a key head, or a gate, each write their own part of its gradient.
+    batch, key_heads, tokens, key_size = inputs.key.shape
+    dq, dk = (
+        backend.empty((batch, key_heads, sharers, tokens, key_size), dtype)
+        if sharers > 1
+        else _empty_like(backend, x)
+        for x in inputs[:2]
+    )
+    dv = _empty_like(backend, inputs.value)
+    d_beta, dg = (backend.empty((batch, plan.heads, plan.parts, tokens), dtype) for _ in range(2))
+    d_state = backend.empty(state_shape(inputs, options), dtype)
+    given = d_final_state is not None
+    _backward.run(
+        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale, options.l2norm,
+        Rows(d_final_state if given else d_state), given, saved, Rows(d_output),
+        *map(Rows, (dq, dk, dv, d_beta, dg, d_state)),
+    )  # fmt: skip
+    if sharers > 1:
+        dq, dk = (x.sum(axis=2, out=backend.empty(inputs.key.shape, dtype)) for x in (dq, dk))
+    return Inputs(dq, dk, dv, d_beta.sum(axis=2), dg.sum(axis=2), d_state)
+
+
+def recurrent_forward(
+    backend: Backend, inputs: Inputs, options: Options, keep: bool
+) -> tuple[Array, Array, Any]:
+    return chunked_forward(backend, inputs, options._replace(chunk_size=1), keep)
+
+
+def recurrent_backward(
+    backend: Backend,
+    inputs: Inputs,
+    options: Options,
+    saved: Any,
+    d_output: Array,
+    d_final_state: Array | None,
+) -> Inputs:
+    return chunked_backward(
+        backend, inputs, options._replace(chunk_size=1), saved, d_output, d_final_state
+    )
+
+
+def _plan(inputs: Inputs, options: Options) -> tuple[_Plan, Sequences]:
+    batch, key_heads, tokens, key_size = inputs.key.shape
+    count, heads, _, value_size = state_shape(inputs, options)
+    dtype = work_dtype(inputs.value.dtype)
+    chunk = min(options.chunk_size or _CHUNK, _LARGEST_CHUNK, tokens)
+    segment = chunk * max(1, min(_SEGMENT, tokens) // chunk)
+    parts, part_width = column_parts(count * heads, value_size, dtype)
+    widths = padded(chunk, dtype), padded(key_size, dtype), part_width
+    plan = _Plan(tokens, heads, heads // key_heads, parts, chunk, segment, *widths)
+    return plan, Sequences.of(batch, tokens, options.boundaries, segment)
+
+
+def _work(plan: _Plan, sequences: Sequences) -> tuple[int, int]:
+    """The number of items, and the cost of one."""
+    count = len(sequences.first_token) - 1
+    tokens = int(sequences.first_token[-1]) // count
+    return count * plan.heads * plan.parts, (tokens + 4) * plan.key_width * plan.part_width // 4
+
+
+def _empty_like(backend: Backend, array: Array) -> Array:
+    """Head-major, but token-major in memory if `array` is: a layer's transposes then cost nothing."""
+    if array.strides[1] < array.strides[2]:
+        return backend.empty(array.swapaxes(1, 2).shape, array.dtype).swapaxes(1, 2)
+    return backend.empty(array.shape, array.dtype)
+
+
+@routine
+def _locate(
+    item: int,
+    plan: _Plan,
+    first_token: HostArray,
+    first_saved: HostArray,
+    key_size: int,
+    value_size: int,
+) -> _Place:
+    sequence, column = divmod(item, plan.heads * plan.parts)
+    head, part = divmod(column, plan.parts)
+    batch, time = divmod(first_token[sequence], plan.tokens)
+    segments = first_saved[sequence + 1] - first_saved[sequence]
+    gate_row, left = batch * plan.heads + head, part * plan.part_width
+    return _Place(
+        tokens=first_token[sequence + 1] - first_token[sequence],
+        time=time,
+        key_row=gate_row // plan.group * plan.tokens + time,
+        value_row=gate_row * plan.tokens + time,
+        partial_row=(gate_row * plan.parts + part) * plan.tokens + time,
+        state_row=(sequence * plan.heads + head) * key_size,
+        saved=first_saved[sequence] * plan.heads * plan.parts + column * segments,
+        left=left,
+        width=min(plan.part_width, value_size - left),
+    )
+
+
+@inline
+def _chunk_stack(count: int, plan: _Plan, dtype: Any) -> Chunk:
+    """`count` chunks' tiles, stacked."""
+    n, width, k, v = plan.chunk, plan.chunk_width, plan.key_width, plan.part_width
+    return Chunk(
+        scratch((count, k, v), dtype),
+        scratch((count, 2 * n, k), dtype),
+        scratch((count, 2 * n, width), dtype),
+        scratch((count, 2 * n, width), dtype),
+        scratch((count, n, width), dtype),
+        scratch((count, n, v), dtype),
+        scratch((count, n, v), dtype),
+        scratch((count, GATE_ROWS, width), dtype),
+    )
+
+
+@inline
+def _pick(stack: Chunk, i: int) -> Chunk:
+    a, b, c, d, e, f, g, h = stack
+    return Chunk(a[i], b[i], c[i], d[i], e[i], f[i], g[i], h[i])
+
+
+@inline
+def _spare(plan: _Plan, dtype: Any) -> Spare:
+    turned = scratch((max(plan.key_width, plan.part_width), plan.chunk_width), dtype)
+    return Spare(turned, scratch((2 * plan.chunk, plan.part_width), dtype))
+
+
+@routine
+def _load_state(state: Array, source: Rows, given: bool, place: _Place, key_size: int) -> None:
+    if given:
+        load_padded(state[:key_size], source, place.state_row, place.left, place.width)
+    clear(state[key_size if given else 0 :])
+
+
+@routine
+def _load_chunk(
+    chunk: Chunk, inputs: Any, place: _Place, t: int, n: int, scale: float, l2norm: bool
+) -> None:
+    q, k, v, beta, g = inputs
+    queries, keys = chunk.qk[:n], chunk.qk[n : 2 * n]
+    load_padded(queries, q, place.key_row + t, 0, q.width)
+    load_padded(keys, k, place.key_row + t, 0, k.width)
+    load_padded(chunk.errors[:n], v, place.value_row + t, place.left, place.width)
+    gate_row = place.value_row // beta.width
+    fetch(beta, gate_row, chunk.gates[BETA, :n], place.time + t)
+    fetch(g, gate_row, chunk.gates[LOG_DECAY, :n], place.time + t)
+    normalise(queries, chunk.gates[QUERY_FACTOR], scale, l2norm)
+    normalise(keys, chunk.gates[KEY_FACTOR], 1.0, l2norm)
+
+
+@parallel
+def _forward(
+    start: int, stop: int, plan: _Plan, first_token: HostArray, first_saved: HostArray,
+    q: Rows, k: Rows, v: Rows, beta: Rows, g: Rows, scale: float, l2norm: bool,
+    initial_state: Rows, given: bool, saved: Array, output: Rows, final_state: Rows,
+) -> None:  # fmt: skip
+    chunk, spare = _pick(_chunk_stack(1, plan, q.dtype), 0), _spare(plan, q.dtype)
+    state = chunk.state
+    for item in range(start, stop):
+        place = _locate(item, plan, first_token, first_saved, k.width, v.width)
+        _load_state(state, initial_state, given, place, k.width)
+        for t in range(0, place.tokens, plan.chunk):
+            if len(saved) and not t % plan.segment:
+                copy_tile(saved[place.saved + t // plan.segment], state)
+            n = min(plan.chunk, place.tokens - t)
+            _load_chunk(chunk, (q, k, v, beta, g), place, t, n, scale, l2norm)
+            solve(chunk, spare, n, True)
+            read_out(chunk, spare, n)
+            write_tile(output, place.value_row + t, spare.reads[:n, : place.width], place.left)
+            advance(state, chunk, spare, n)
+        write_tile(final_state, place.state_row, state[: k.width, : place.width], place.left)
+
+
+@routine
+def _store_gradients(
+    outputs: Any,
+    grads: Gradients,
+    chunk: Chunk,
+    place: _Place,
+    t: int,
+    n: int,
+    scale: float,
+    l2norm: bool,
+) -> None:
+    dq, dk, dv, d_beta, dg = outputs
+    d_queries, d_keys, row = grads.qk[:n], grads.qk[n : 2 * n], place.partial_row + t
+    normalise_backward(d_queries, chunk.qk[:n], chunk.gates[QUERY_FACTOR], scale, l2norm)
+    normalise_backward(d_keys, chunk.qk[n : 2 * n], chunk.gates[KEY_FACTOR], 1.0, l2norm)
+    write_tile(dq, row, d_queries[:, : dq.width], 0)
+    write_tile(dk, row, d_keys[:, : dk.width], 0)
+    write_tile(dv, place.value_row + t, grads.value[:n, : place.width], place.left)
+    write(d_beta, row // dg.width, grads.gates[BETA, :n], place.time + t)
+    write(dg, row // dg.width, grads.gates[LOG_DECAY, :n], place.time + t)
+
+
+@parallel
+def _backward(
+    start: int, stop: int, plan: _Plan, first_token: HostArray, first_saved: HostArray,
+    q: Rows, k: Rows, v: Rows, beta: Rows, g: Rows, scale: float, l2norm: bool,
+    d_final_state: Rows, given: bool, saved: Array, d_output: Rows,
+    dq: Rows, dk: Rows, dv: Rows, d_beta: Rows, dg: Rows, d_initial_state: Rows,
+) -> None:  # fmt: skip
+    size, width, key_width, part_width = (
+        plan.chunk,
+        plan.chunk_width,
+        plan.key_width,
+        plan.part_width,
+    )
+    stack, spare = _chunk_stack(plan.segment // size, plan, q.dtype), _spare(plan, q.dtype)
+    d_state = scratch((key_width, part_width), q.dtype)
+    grads = Gradients(
+        scratch((2 * size, key_width), q.dtype),
+        scratch((2 * size, part_width), q.dtype),
+        scratch((size, part_width), q.dtype),
+        scratch((GATE_ROWS, width), q.dtype),
+        scratch((2 * size, width), q.dtype),
+        scratch((size, width), q.dtype),
+        scratch((size, key_width), q.dtype),
+        scratch((part_width, key_width), q.dtype),
+    )
+    for item in range(start, stop):
+        place = _locate(item, plan, first_token, first_saved, k.width, v.width)
+        _load_state(d_state, d_final_state, given, place, k.width)
+        for segment in range(-(-place.tokens // plan.segment) - 1, -1, -1):
+            first = segment * plan.segment
+            chunks = -(-min(plan.segment, place.tokens - first) // size)
+            copy_tile(stack.state[0], saved[place.saved + segment])
+            for i in range(chunks):
+                chunk, t = _pick(stack, i), first + i * size
+                n = min(size, place.tokens - t)
+                _load_chunk(chunk, (q, k, v, beta, g), place, t, n, scale, l2norm)
+                solve(chunk, spare, n, False)
+                if i + 1 < chunks:
+                    copy_tile(stack.state[i + 1], chunk.state)
+                    advance(stack.state[i + 1], chunk, spare, n)
+            for i in range(chunks - 1, -1, -1):
+                chunk, t = _pick(stack, i), first + i * size
+                n = min(size, place.tokens - t)
+                load_padded(
+                    grads.stacked[:n], d_output, place.value_row + t, place.left, place.width
+                )
+                chunk_backward(d_state, grads, chunk, spare, n)
+                _store_gradients((dq, dk, dv, d_beta, dg), grads, chunk, place, t, n, scale, l2norm)
+        write_tile(d_initial_state, place.state_row, d_state[: k.width, : place.width], place.left)
