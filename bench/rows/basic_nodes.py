@@ -8,7 +8,7 @@ import numpy as np
 import ruda_np as rn
 from bench.memory import extra_memory
 from bench.row import Comparison, Measurement, Run
-from bench.rows.layers import _row as node_row
+from bench.rows._nodes import node_row
 from ruda_np import ops
 
 _TOKENS, _WIDTH = (8, 512, 768), (768,)

@@ -1,66 +1,12 @@
 """Convolutions, pools, recurrent scans and grouped products, each with its backward."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-import ruda_np as rn
-from bench.row import Comparison, Run
+from bench.row import Comparison
+from bench.rows._nodes import Shapes, node_row
 from ruda_np import ops
-
-Shapes = Sequence[tuple[int, ...]]
-Function = Callable[..., Any]
-
-
-def _normal(shape: tuple[int, ...], seed: int) -> Any:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def _inputs(shapes: Shapes, small: bool) -> list[Any]:
-    """The first is the data. Weights are scaled down, which keeps a recurrence from chaos."""
-    data, *weights = shapes
-    scaled = (0.03 * _normal(shape, seed) for seed, shape in enumerate(weights, 1))
-    return [_normal((2, *data[1:]) if small else data, 0), *scaled]
-
-
-def _row(
-    name: str,
-    title: str,
-    shapes: Shapes,
-    ours: Function,
-    theirs: Function,
-    flops: float | None = None,
-) -> Comparison:
-    def our_side(small: bool) -> Run:
-        inputs = _inputs(shapes, small)
-        cotangent = _normal(ours(*inputs).shape, 9)
-
-        def run() -> dict[str, Any]:
-            output, pullback = rn.vjp(ours, *inputs)
-            return _named(output, pullback(cotangent))
-
-        return run
-
-    def peer(small: bool) -> Run:
-        import torch
-
-        inputs = [torch.from_numpy(array).requires_grad_() for array in _inputs(shapes, small)]
-        cotangent = torch.from_numpy(_normal(theirs(torch, *inputs).shape, 9))
-
-        def run() -> dict[str, Any]:
-            output = theirs(torch, *inputs)
-            return _named(output, torch.autograd.grad(output, inputs, cotangent))
-
-        return run
-
-    return Comparison(
-        name, title, our_side, peer, "PyTorch", must=0.5, aim=1.5, flops=flops, group="nodes"
-    )
-
-
-def _named(output: Any, gradients: Sequence[Any]) -> dict[str, Any]:
-    return {"output": output} | {f"gradient {i}": grad for i, grad in enumerate(gradients)}
 
 
 def _same_name(
@@ -68,7 +14,7 @@ def _same_name(
 ) -> Comparison:
     settings = "".join(f", {key} {value}" for key, value in options.items())
     sizes = " by ".join("×".join(map(str, shape)) for shape in shapes[:2])
-    return _row(
+    return node_row(
         name,
         f"{op}, {sizes}{settings}",
         shapes,
@@ -98,7 +44,7 @@ def _recurrent(kind: str, blocks: int, batch: int, steps: int, size: int) -> Com
 
     shapes = [(batch, steps, size), (width, size), (width, size), (width,), (width,)]
     title = f"{kind.upper()} layer, B={batch} S={steps} H={size}"
-    return _row(f"{kind}_scan", title, shapes, ours, theirs, 12 * batch * steps * width * size)
+    return node_row(f"{kind}_scan", title, shapes, ours, theirs, 12 * batch * steps * width * size)
 
 
 def _grouped_gemm(rows: int, experts: int, outputs: int, inputs: int) -> Comparison:
@@ -115,7 +61,7 @@ def _grouped_gemm(rows: int, experts: int, outputs: int, inputs: int) -> Compari
 
     title = f"grouped_gemm_m, {rows} rows on {experts} experts of {outputs}×{inputs}"
     shapes = [(rows, inputs), (experts, outputs, inputs)]
-    return _row("grouped_gemm", title, shapes, ours, theirs, 6 * rows * outputs * inputs)
+    return node_row("grouped_gemm", title, shapes, ours, theirs, 6 * rows * outputs * inputs)
 
 
 _MAPS = (16, 64, 56, 56)
@@ -145,7 +91,7 @@ ROWS = [
     _same_name("max_pool2d", "max_pool2d", [_MAPS], kernel_size=3, stride=2, padding=1),
     _same_name("avg_pool2d", "avg_pool2d", [_MAPS], {"count_include_pad": False}, kernel_size=2),
     _same_name("global_pool", "adaptive_avg_pool2d", [(32, 2048, 7, 7)], output_size=1),
-    _row(
+    node_row(
         "upsample2d",
         "upsample2d, 16×64×28×28, bilinear by 2",
         [(16, 64, 28, 28)],

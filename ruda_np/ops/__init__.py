@@ -42,6 +42,15 @@ from ruda_np.ops.layout import (
     transpose,
     unsqueeze,
 )
+from ruda_np.ops.mamba3 import (
+    Mamba3Result,
+    Mamba3State,
+    mamba3_mimo,
+    mamba3_mimo_step,
+    mamba3_siso,
+    mamba3_siso_step,
+)
+from ruda_np.ops.mamba3_inputs import Mamba3Config, Mamba3Inputs, mamba3_preprocess
 from ruda_np.ops.mean_losses import (
     bce,
     cross_entropy,
@@ -70,6 +79,10 @@ from ruda_np.ops.storage import cast, copy
 __all__ = [
     "DeltaGates",
     "GatedDeltaResult",
+    "Mamba3Config",
+    "Mamba3Inputs",
+    "Mamba3Result",
+    "Mamba3State",
     "ShortConvResult",
     "abs",
     "adaptive_avg_pool2d",
@@ -122,6 +135,11 @@ __all__ = [
     "linear",
     "log",
     "log_softmax",
+    "mamba3_mimo",
+    "mamba3_mimo_step",
+    "mamba3_preprocess",
+    "mamba3_siso",
+    "mamba3_siso_step",
     "masked_cross_entropy",
     "matmul",
     "matmul_nt",

@@ -8,13 +8,18 @@ and a tap is a shift along one phase. Kernels copy one cache-sized block of the 
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from ruda_np.backend import Array, HostArray
 from ruda_np.backend.portable.windows import Axis, Pair, Windows
-from ruda_np_cpu.runtime import lanes, routine, scratch, vload, vstore
+from ruda_np_cpu.runtime import inline, lanes, routine, scratch, vload, vstore
+from ruda_np_cpu.runtime.compiler import intrinsic
+from ruda_np_cpu.runtime.expressions import I32, call_llvm
 
 
 class Grid(NamedTuple):
@@ -96,6 +101,27 @@ def find_runs(side: Side, first: int, last: int) -> Array:
     return runs[:count]
 
 
+@intrinsic
+def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
+    """Start loading an element into the cache. It may lie outside the array."""
+
+    def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
+        data = context.make_array(array)(context, builder, raws[0]).data
+        address = builder.bitcast(builder.gep(data, [raws[1]]), cgutils.voidptr_t)
+        for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
+        operands = [address, for_reading, into_every_level, as_data]
+        call_llvm(builder, "prefetch", ir.VoidType(), operands, [address.type])
+
+    return types.none(array, types.intp), emit
+
+
+@inline
+def _prefetch_run(array: Array, first: int, count: int) -> None:
+    """A block is too short a piece of each channel for the hardware to see the next one coming."""
+    for pixel in range(first, first + count, 64 // array.itemsize):
+        _prefetch(array, pixel)
+
+
 @routine
 def copy_in(buffer: Array, array: Array, side: Side, runs: Array, first: int, count: int) -> None:
     """Copy `count` channels of the flat array, from `first` on, into the buffer's rows."""
@@ -103,9 +129,13 @@ def copy_in(buffer: Array, array: Array, side: Side, runs: Array, first: int, co
     for row in range(count):
         for run in range(len(runs)):
             cell, pixel, length = runs[run, 0], runs[run, 1] + (first + row) * plane, runs[run, 2]
+            _prefetch_run(array, pixel + plane, length * step)
             if step == 1:
-                for j in range(0, length, width):
-                    vstore(buffer, (row, cell + j), vload(array, pixel + j, length - j), length - j)
+                rest = length % width
+                whole = length - rest
+                for j in range(0, whole, width):
+                    vstore(buffer, (row, cell + j), vload(array, pixel + j))
+                vstore(buffer, (row, cell + whole), vload(array, pixel + whole, rest), rest)
             else:
                 for j in range(length):
                     buffer[row, np.uintp(cell + j)] = array[np.uintp(pixel + j * step)]
@@ -121,9 +151,13 @@ def copy_out(
         shift = bias[first + row]
         for run in range(len(runs)):
             cell, pixel, length = runs[run, 0], runs[run, 1] + (first + row) * plane, runs[run, 2]
+            _prefetch_run(array, pixel + plane, length * step)
             if step == 1:
-                for j in range(0, length, width):
-                    vstore(array, pixel + j, vload(buffer, (row, cell + j)) + shift, length - j)
+                rest = length % width
+                whole = length - rest
+                for j in range(0, whole, width):
+                    vstore(array, pixel + j, vload(buffer, (row, cell + j)) + shift)
+                vstore(array, pixel + whole, vload(buffer, (row, cell + whole), rest) + shift, rest)
             else:
                 for j in range(length):
                     array[np.uintp(pixel + j * step)] = buffer[row, np.uintp(cell + j)] + shift

@@ -7,11 +7,13 @@ from ruda_np_cpu.kernels.convolution.plans import CACHE_BYTES, Plan
 from ruda_np_cpu.kernels.convolution.tiles import (
     DOT_ROWS,
     DOT_TERMS,
+    FEW_FILTER_ROWS,
     FILTER_ROWS,
     FILTER_VECTORS,
     SINGLE_DOT_TERMS,
     SINGLE_FILTER_VECTORS,
     dot_tile,
+    few_filter_tile,
     filter_tile,
     single_dot_tile,
     single_filter_tile,
@@ -36,6 +38,36 @@ def _units_of(part: int, start: int, stop: int, units: int) -> range:
     return range(max(start - part * units, 0), min(stop - part * units, units))
 
 
+@inline
+def _tile_height(rows: int) -> int:
+    if rows >= FILTER_ROWS:
+        return FILTER_ROWS
+    return FEW_FILTER_ROWS if rows >= FEW_FILTER_ROWS else 1
+
+
+@inline
+def _filter_rows(
+    out: Array,
+    pixels: Array,
+    weight: Array,
+    terms: Array,
+    column: int,
+    cells: int,
+    filters: Pair,
+    rows: int,
+) -> None:
+    """`filters` is the place of the first row's weights, and the distance to the next row's."""
+    first, step = filters
+    vectors = SINGLE_FILTER_VECTORS if rows == 1 else FILTER_VECTORS
+    for cell in range(0, cells, vectors * lanes(pixels)):
+        if rows == FILTER_ROWS:
+            filter_tile(out, pixels, weight, terms, column + cell, cell, first, step)
+        elif rows == FEW_FILTER_ROWS:
+            few_filter_tile(out, pixels, weight, terms, column + cell, cell, first, step)
+        else:
+            single_filter_tile(out, pixels, weight, terms, column + cell, cell, first, step)
+
+
 @parallel
 def apply_filters(
     start: int,
@@ -48,7 +80,7 @@ def apply_filters(
     bias: Array,
     y: Array,
 ) -> None:
-    source, target, units, width = plan.source, plan.target, plan.groups * plan.slabs, lanes(x)
+    source, target, units = plan.source, plan.target, plan.groups * plan.slabs
     inputs, outputs = source.shape[1] // plan.groups, target.shape[1] // plan.groups
     pixels, sums = _buffer(source, inputs, x), _buffer(target, FILTER_ROWS, x)
     for part in range(start // units, (stop - 1) // units + 1):
@@ -61,21 +93,14 @@ def apply_filters(
             top, bottom = block_range(unit % plan.slabs, plan.slabs, -(-outputs // FILTER_ROWS))
             row, end = top * FILTER_ROWS, min(bottom * FILTER_ROWS, outputs)
             while row < end:
-                rows = FILTER_ROWS if end - row >= FILTER_ROWS else 1
-                filters = group * steps[0] + row * steps[1]
+                rows, filters = (
+                    _tile_height(end - row),
+                    (group * steps[0] + row * steps[1], steps[1]),
+                )
                 for phase in range(len(target.phases)):
                     terms = plan.terms[phase_terms[phase] : phase_terms[phase + 1]]
                     column = phase * target.pitch
-                    if rows == 1:
-                        for cell in range(0, last - first, SINGLE_FILTER_VECTORS * width):
-                            single_filter_tile(
-                                sums, pixels, weight, terms, column + cell, cell, filters, 0
-                            )
-                    else:
-                        for cell in range(0, last - first, FILTER_VECTORS * width):
-                            filter_tile(
-                                sums, pixels, weight, terms, column + cell, cell, filters, steps[1]
-                            )
+                    _filter_rows(sums, pixels, weight, terms, column, last - first, filters, rows)
                 copy_out(sums, y, target, writes, group * outputs + row, rows, bias)
                 row += rows
 

@@ -16,6 +16,7 @@ from ruda_np_cpu.runtime.vectors import REGISTERS, load_vector, store_vector, ve
 
 # A tile's sums, one operand of each of its columns and one of its rows must fit the registers.
 FILTER_ROWS, FILTER_VECTORS = (8 if REGISTERS >= 32 else 4), 3
+FEW_FILTER_ROWS = 3
 SINGLE_FILTER_VECTORS = 2 * FILTER_VECTORS
 DOT_ROWS, DOT_TERMS = 4, (6 if REGISTERS >= 32 else 3)
 SINGLE_DOT_TERMS = 9
@@ -159,6 +160,7 @@ def _lane_sums(builder: Any, vectors: list[Any]) -> list[Any]:
 
 
 filter_tile = _filter_tile(FILTER_ROWS, FILTER_VECTORS)
+few_filter_tile = _filter_tile(FEW_FILTER_ROWS, FILTER_VECTORS)
 single_filter_tile = _filter_tile(1, SINGLE_FILTER_VECTORS)
 dot_tile = _dot_tile(DOT_ROWS, DOT_TERMS)
 single_dot_tile = _dot_tile(1, SINGLE_DOT_TERMS)
