@@ -103,7 +103,7 @@ class MpiTransport(Transport):
     def _exchange(self, outgoing: dict[int, Array], incoming: dict[int, Array]) -> None:
         self.backend.synchronize()
         requests = [
-            start(piece, peer)
+            start(piece, peer, tag=0)
             for start, arrays in ((self.mpi_comm.Irecv, incoming), (self.mpi_comm.Isend, outgoing))
             for peer, array in arrays.items()
             for piece in self._byte_pieces(array)

@@ -129,7 +129,7 @@ class Exchange:
     def _serve_until(self, wanted: int) -> None:
         self._serving = True
         try:
-            while (winner := self.comm._lowest("vote", wanted)) != _IDLE:
+            while (winner := self.comm._vote(wanted)) != _IDLE:
                 number, reduce = _decode(winner)
                 if reduce:
                     self._buckets[number].reduce()

@@ -16,6 +16,7 @@ from ruda_np.backend import Array, Backend, DType, Shape, backend_of, get_backen
 from ruda_np.backend.transport import MpiTransport, Reduction, Transport, Wait, transport_for
 from ruda_np.ops import _checks as check
 from ruda_np.parallel import faults
+from ruda_np.parallel.watchdog import Ledger, Watchdog
 
 if TYPE_CHECKING:
     from ruda_np.parallel.mesh import Mesh
@@ -78,8 +79,9 @@ class Communicator:
         self._transports: dict[str, Transport] = {}
         if self.size > 1:
             faults.abort_on_uncaught_errors()
-            with faults.Watchdog("the construction of a Communicator", self.time_limit):
+            with Watchdog("the construction of a Communicator", self.time_limit):
                 self._host = MpiTransport(mpi_comm.Dup(), get_backend("reference"))
+            self._ledger = Ledger(self._host.mpi_comm)
 
     def all_reduce(self, array: Operand, op: Reduction = "sum") -> Array:
         """The element-wise "sum", "max" or "min" over ranks. Halves are summed in float32."""
@@ -228,10 +230,10 @@ class Communicator:
     def __repr__(self) -> str:
         return f"Communicator(rank={self.rank}, size={self.size})"
 
-    def _lowest(self, name: str, number: int) -> int:
-        """The minimum of a host integer over ranks, without the cost of the array checks."""
-        buffer = np.array([number], np.int64)
-        with self._issue(_Call(name), buffer.nbytes):
+    def _vote(self, request: int) -> int:
+        """The lowest of the ranks' requests. It is counted apart from the all-reduces of data."""
+        buffer = np.array([request], np.int64)
+        with self._issue(_Call("vote", option="on fully_shard's next block"), buffer.nbytes):
             self._host.all_reduce(buffer, "min")
         return int(buffer[0])
 
@@ -253,28 +255,31 @@ class Communicator:
     def _start_gather(self, call: _Call, rows: Array) -> Wait:
         if self.size == 1:
             return lambda: None
-        with self._issue(call, rows.nbytes):
+        watchdog = self._issue(call, rows.nbytes)
+        with watchdog:
             finish = self._transport(backend_of(rows)).start_all_gather(rows.reshape(-1))
 
         def wait() -> None:
-            with faults.Watchdog(call, self.time_limit):
+            with watchdog:
                 finish()
 
         return wait
 
-    def _issue(self, call: _Call, size_in_bytes: int) -> faults.Watchdog:
+    def _issue(self, call: _Call, size_in_bytes: int) -> Watchdog:
         """Count and check a collective, which then runs under the returned watchdog."""
         if self._before_collective:
             self._before_collective()
         self.traffic.calls[call.name] += 1
         self.traffic.bytes[call.name] += size_in_bytes
+        self._ledger.issued += 1
+        watchdog = Watchdog(call, self.time_limit, self._ledger)
         if self.debug:
-            with faults.Watchdog(call, self.time_limit):
+            with watchdog:
                 calls = self._gather_texts(str(call))
             if len(set(calls)) > 1:
                 found = "; ".join(f"rank {calls.index(c)} issued {c}" for c in dict.fromkeys(calls))
                 raise faults.CommunicationError(f"the ranks issued different collectives: {found}")
-        return faults.Watchdog(call, self.time_limit)
+        return watchdog
 
     def _transport(self, backend: Backend) -> Transport:
         if backend.name not in self._transports:

@@ -1,11 +1,9 @@
-"""Ending the whole job when one rank fails or waits too long, and passing errors between ranks."""
+"""Ending the whole job when one rank fails, and passing errors between ranks."""
 
 import contextlib
 import io
-import math
 import os
 import sys
-import threading
 import time
 from types import TracebackType
 from typing import Any, NoReturn
@@ -54,43 +52,6 @@ def abort_on_uncaught_errors() -> None:
 
     if not isinstance(sys.excepthook, _AbortingHook):
         sys.excepthook = _AbortingHook(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
-
-
-class Watchdog:
-    """`with Watchdog(what, seconds):` aborts the job if the block lasts longer than that."""
-
-    __slots__ = ("deadline", "seconds", "what")
-
-    def __init__(self, what: object, seconds: float | None) -> None:
-        self.what, self.seconds = what, seconds
-        self.deadline = math.inf if seconds is None else time.monotonic() + seconds
-
-    def __enter__(self) -> None:
-        _watched.add(self)
-        if _patrol.ident is None:
-            _patrol.start()
-
-    def __exit__(self, *_: object) -> None:
-        _watched.discard(self)
-
-
-def _abort_when_overdue() -> None:
-    from mpi4py import MPI
-
-    while True:
-        time.sleep(0.25)
-        for wait in tuple(_watched):
-            if time.monotonic() > wait.deadline:
-                abort_job(
-                    f"ruda_np: rank {MPI.COMM_WORLD.Get_rank()} waited more than {wait.seconds:g} "
-                    f"s in {wait.what}, which ends the job. Another rank is slow, has stopped or "
-                    "is in another collective. RUDA_NP_DEBUG_COLLECTIVES=1 finds mismatches; "
-                    "RUDA_NP_COLLECTIVE_TIMEOUT sets the limit in seconds\n"
-                )
-
-
-_watched: set[Watchdog] = set()
-_patrol = threading.Thread(target=_abort_when_overdue, name="ruda_np watchdog", daemon=True)
 
 
 def describe_error(error: Exception) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 
 import ruda_np as rn
 from ruda_np import distributed as dist
-from ruda_np import nn
+from ruda_np import losses, nn, ops
 
 EXACT = 1e-10
 F64 = {"dtype": "float64"}
@@ -45,6 +45,11 @@ def with_adapters(model, targets):
         if name.endswith("lora_b"):
             parameter.data = normal(*parameter.shape) / 4
     return model
+
+
+def total(x):
+    """The sum of all elements, of which there may be none."""
+    return losses.LossTerms(ops.flatten(x)).loss_sum()
 
 
 def backward(compute_loss):

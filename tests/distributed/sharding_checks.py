@@ -20,6 +20,7 @@ from tests.distributed.harness import (
     backward,
     normal,
     share,
+    total,
     twins,
 )
 from tests.support.compare import assert_close
@@ -68,7 +69,7 @@ COTANGENT = normal(5, 4, 5)
 
 def stack_step(model, rows, call=None):
     with rn.random_step(0, rows=rows):
-        return backward(lambda: ((call or model)(IDS[rows]) * COTANGENT[rows]).sum())
+        return backward(lambda: total((call or model)(IDS[rows]) * COTANGENT[rows]))
 
 
 def assert_same_stack(comm, sharded, dense, call=None, steps=2):
@@ -232,13 +233,13 @@ def means_are_not_averaged(comm):
     layer = nn.Linear(1, 1, bias=False, **F64)
     layer.weight.data = np.ones((1, 1))
     dist.fully_shard(layer, comm)
-    tokens, total = np.array([[4.0], [1.0], [1.0], [1.0]]), 0.0
+    tokens, mean = np.array([[4.0], [1.0], [1.0], [1.0]]), 0.0
     for part in (tokens[:1], tokens[1:]):
         x = part[share(len(part), comm)]
-        total += backward(
+        mean += backward(
             lambda x=x: losses.LossTerms(layer(x)[:, 0]).global_mean(comm, total_weight=4)
         )
-    assert total == 1.75
+    assert mean == 1.75
     assert layer.weight.placement.gather(layer.weight.grad).item() == 1.75
 
 
@@ -320,7 +321,7 @@ def compute_and_gradient_dtypes(comm):
     comm.traffic.clear()
     assert sharded(x).dtype == "float32"
     np.testing.assert_array_equal(sharded(x), dense(x.astype(rn.bfloat16)).to("float32"))
-    backward(lambda: sharded(x[share(5, comm)]).sum())
+    backward(lambda: total(sharded(x[share(5, comm)])))
     backward(lambda: dense(x.astype(rn.bfloat16)).sum())
     assert all(p.dtype == p.grad.dtype == "float32" for p in sharded.parameters())
     assert_same_gradients(sharded, dense, 1e-6)
@@ -380,7 +381,7 @@ def a_tape_for_chosen_leaves(comm):
     dist.fully_shard(sharded, comm)
     for model, rows in ((sharded, share(5, comm)), (dense, range(5))):
         with rn.Tape(leaves=[model.blocks[1].gain]) as tape:
-            loss = model(IDS[rows]).sum()
+            loss = total(model(IDS[rows]))
         tape.backward(loss)
     assert_same_gradients(sharded, dense)
 

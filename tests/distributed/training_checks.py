@@ -18,6 +18,7 @@ from tests.distributed.harness import (
     meshes,
     normal,
     share,
+    total,
     twins,
     with_adapters,
 )
@@ -202,5 +203,5 @@ def an_encoder(comm):
         for model, rows in ((divided, share(5, mesh.data)), (dense, range(5))):
             ids, cotangent = tokens(0, rows), normal(5, 2)[rows]
             with rn.random_step(0, rows=rows):
-                backward(lambda m=model, ids=ids, c=cotangent: (m(ids, ids > 1) * c).sum())
+                backward(lambda m=model, ids=ids, c=cotangent: total(m(ids, ids > 1) * c))
         assert_same_gradients(divided, dense)

@@ -1,7 +1,9 @@
 import itertools
+from collections import namedtuple
 
 import torch
 
+Pooled = namedtuple("Pooled", "values valid_rows token_counts")
 POOLERS = {
     "mean": lambda tokens: tokens.mean(0),
     "max": lambda tokens: tokens.max(0).values,
@@ -15,7 +17,7 @@ def pool_packed(hidden, boundaries, visible=None, mode="mean"):
     documents = [hidden[a:b][visible[a:b]] for a, b in itertools.pairwise(boundaries.tolist())]
     rows = [POOLERS[mode](tokens) if len(tokens) else tokens.sum(0) for tokens in documents]
     counts = torch.tensor([len(tokens) for tokens in documents], dtype=torch.int64)
-    return torch.stack(rows) if rows else hidden[:0], counts > 0, counts
+    return Pooled(torch.stack(rows) if rows else hidden[:0], counts > 0, counts)
 
 
 def pool_sequence(hidden, visible=None, mode="mean"):
