@@ -1,0 +1,282 @@
+"""Row kernels of the losses on logits, for float32 arithmetic. float64 is portable.
+
+A row is read from memory once each way. Sums run in float32 over a span and in float64 over spans.
+"""
+
+import math
+
+import numpy as np
+
+from ruda_np.backend import FLOAT32, FLOAT64, Array, Backend, DType
+from ruda_np.backend.portable import logit_rows as portable
+from ruda_np_cpu.runtime import (
+    SPAN,
+    Rows,
+    exp,
+    inline,
+    like,
+    log,
+    maximum,
+    parallel,
+    read,
+    row_max,
+    scratch,
+    select,
+    target,
+    write,
+)
+
+# What stands beside the logits.
+_NOTHING, _COEFFICIENTS, _MASSES, _LOG_MASSES = range(4)
+
+_FORWARD_KL, _REVERSE_KL, _JSD = range(3)
+_DIVERGENCES = {"forward_kl": _FORWARD_KL, "reverse_kl": _REVERSE_KL, "jsd": _JSD}
+_SMALLEST_NORMAL = 2.0**-126
+
+
+@inline
+def _times(factor: float, value: float) -> float:
+    return select(factor == 0, factor, factor * value)
+
+
+@inline
+def _span_statistics(z: Array, t: Array, kind: int, level: float) -> tuple[float, float, float]:
+    total = mass = gap = like(0, z)
+    if kind == _NOTHING:
+        for j in range(len(z)):
+            total += exp(z[j] - level)
+    elif kind == _COEFFICIENTS:
+        for j in range(len(z)):
+            shifted = z[j] - level
+            total += exp(shifted)
+            mass += t[j]
+            gap -= _times(t[j], shifted)
+    elif kind == _MASSES:
+        for j in range(len(z)):
+            shifted = z[j] - level
+            total += exp(shifted)
+            mass += t[j]
+            gap += _times(t[j], log(t[j]) - shifted)
+    else:
+        for j in range(len(z)):
+            shifted, m = z[j] - level, exp(t[j])
+            total += exp(shifted)
+            mass += m
+            gap += _times(m, t[j] - shifted)
+    return total, mass, gap
+
+
+@parallel
+def _statistics(
+    start: int, stop: int, logits: Rows, targets: Rows, kind: int, classes: int, out: Array
+) -> None:
+    row_buffer, buffer = scratch(classes, logits.dtype), scratch(SPAN, logits.dtype)
+    for i in range(start, stop):
+        row = read(logits, i, row_buffer)
+        peak = row_max(row)
+        level = like(0, row) if peak == -math.inf else peak
+        total = mass = gap = 0.0
+        for first in range(0, classes, SPAN):
+            z = t = row[first : first + SPAN]
+            if kind != _NOTHING:
+                t = read(targets, i % targets.count, buffer[: len(z)], first)
+            sums = _span_statistics(z, t, kind, level)
+            total, mass, gap = total + sums[0], mass + sums[1], gap + sums[2]
+        out[0, i], out[1, i], out[2, i], out[3, i] = peak, total, mass, gap
+
+
+def _measure(logits: Array, targets: Array | None, kind: int, classes: int) -> Array:
+    out, rows = np.empty((4, len(logits))), Rows(logits)
+    beside = (rows, _NOTHING) if targets is None else (Rows(targets), kind)
+    _statistics.run(len(logits), 4 * classes, rows, *beside, classes, out)
+    return out
+
+
+def softmax_statistics(
+    backend: Backend, logits: Array, classes: int, coefficients: Array | None, dtype: DType
+) -> Array:
+    if dtype == FLOAT64:
+        return portable.softmax_statistics.portable(backend, logits, classes, coefficients, dtype)
+    return _measure(logits, coefficients, _COEFFICIENTS, classes)
+
+
+def kl_statistics(
+    backend: Backend, logits: Array, targets: Array, classes: int, log_target: bool, dtype: DType
+) -> Array:
+    if dtype == FLOAT64:
+        return portable.kl_statistics.portable(backend, logits, targets, classes, log_target, dtype)
+    return _measure(logits, targets, _LOG_MASSES if log_target else _MASSES, classes)
+
+
+@parallel
+def _gradient(
+    start: int,
+    stop: int,
+    logits: Rows,
+    targets: Rows,
+    kind: int,
+    classes: int,
+    factors: Array,
+    labels: Array,
+    out: Rows,
+) -> None:
+    """Each span is formed in a buffer, since loops do not vectorise when `out` is `logits`."""
+    buffers = scratch((3, SPAN), logits.dtype)
+    for i in range(start, stop):
+        peak, scale, target_scale = factors[0, i], factors[1, i], factors[2, i]
+        for first in range(0, classes, SPAN):
+            size = min(SPAN, classes - first)
+            z, grad = read(logits, i, buffers[0, :size], first), buffers[1, :size]
+            if kind == _NOTHING or target_scale == 0:
+                for j in range(size):
+                    grad[j] = _times(scale, exp(z[j] - peak))
+            else:
+                t = read(targets, i % targets.count, buffers[2, :size], first)
+                if kind == _LOG_MASSES:
+                    for j in range(size):
+                        grad[j] = _times(scale, exp(z[j] - peak)) - target_scale * exp(t[j])
+                else:
+                    for j in range(size):
+                        grad[j] = _times(scale, exp(z[j] - peak)) - target_scale * t[j]
+            if first <= labels[i] < first + size:
+                grad[labels[i] - first] -= factors[3, i]
+            write(out, i, grad, first)
+
+
+def _differentiate(
+    logits: Array,
+    targets: Array | None,
+    kind: int,
+    classes: int,
+    factors: list[Array],
+    labels: Array | None,
+    out: Array,
+) -> None:
+    rows = Rows(logits)
+    beside = (rows, _NOTHING) if targets is None else (Rows(targets), kind)
+    labels = np.full(len(logits), -1, np.int64) if labels is None else np.array(labels, np.int64)
+    numbers = np.array(factors, FLOAT32)
+    _gradient.run(len(logits), 4 * classes, rows, *beside, classes, numbers, labels, Rows(out))
+    out[:, classes:] = 0
+
+
+def softmax_gradient(
+    backend: Backend,
+    logits: Array,
+    classes: int,
+    peak: Array,
+    scale: Array,
+    coefficients: Array | None,
+    coefficient_scale: Array,
+    labels: Array | None,
+    label_scale: Array | None,
+    out: Array,
+) -> None:
+    if peak.dtype == FLOAT64:
+        terms = coefficients, coefficient_scale, labels, label_scale
+        portable.softmax_gradient.portable(backend, logits, classes, peak, scale, *terms, out)
+        return
+    factors = [peak, scale, coefficient_scale, *([] if label_scale is None else [label_scale])]
+    _differentiate(logits, coefficients, _COEFFICIENTS, classes, factors, labels, out)
+
+
+def kl_gradient(
+    backend: Backend,
+    logits: Array,
+    targets: Array,
+    classes: int,
+    log_target: bool,
+    peak: Array,
+    scale: Array,
+    mass_scale: Array,
+    out: Array,
+) -> None:
+    factors = [peak, scale, mass_scale]
+    if peak.dtype == FLOAT64:
+        portable.kl_gradient.portable(backend, logits, targets, classes, log_target, *factors, out)
+        return
+    kind = _LOG_MASSES if log_target else _MASSES
+    _differentiate(logits, targets, kind, classes, factors, None, out)
+
+
+@inline
+def _span_divergence(log_p: Array, log_q: Array, a: Array, kind: int, share: float) -> float:
+    """Fills in the coefficients, and gives this span's part of the divergence."""
+    value = like(0, a)
+    if kind == _FORWARD_KL:
+        for j in range(len(a)):
+            a[j] = exp(log_q[j])
+            value += _times(a[j], log_q[j] - log_p[j])
+    elif kind == _REVERSE_KL:
+        for j in range(len(a)):
+            a[j] = _times(exp(log_p[j]), log_q[j] - log_p[j])
+            value -= a[j]
+    else:
+        theirs, ours, least = like(share, a), like(1 - share, a), like(_SMALLEST_NORMAL, a)
+        for j in range(len(a)):
+            p, q = ours * exp(log_p[j]), theirs * exp(log_q[j])
+            log_mix = log(maximum(p + q, least))
+            a[j] = _times(p, log_mix - log_p[j])
+            value += _times(q, log_q[j] - log_mix) - a[j]
+    return value
+
+
+@parallel
+def _divergence(
+    start: int,
+    stop: int,
+    student: Rows,
+    teacher: Rows,
+    classes: int,
+    normalizers: Array,
+    kind: int,
+    share: float,
+    out: Array,
+) -> None:
+    buffers = scratch((2, SPAN), student.dtype)
+    for i in range(start, stop):
+        value = mass = 0.0
+        for first in range(0, classes, SPAN):
+            size = min(SPAN, classes - first)
+            log_p, log_q = buffers[0, :size], buffers[1, :size]
+            _normalize(log_p, read(student, i, log_p, first), normalizers[0, i], normalizers[1, i])
+            _normalize(log_q, read(teacher, i, log_q, first), normalizers[2, i], normalizers[3, i])
+            a = target(teacher, i, log_q, first)
+            value += _span_divergence(log_p, log_q, a, kind, share)
+            span_mass = like(0, a)
+            for j in range(size):
+                span_mass += a[j]
+            mass += span_mass
+        out[0, i], out[1, i] = value, mass
+
+
+@inline
+def _normalize(out: Array, z: Array, peak: float, log_total: float) -> None:
+    """Two loops, or the compiler would add the constants first and lose the second's digits."""
+    for j in range(len(z)):
+        out[j] = z[j] - peak
+    for j in range(len(z)):
+        out[j] -= log_total
+
+
+def divergence_in_place(
+    backend: Backend,
+    student: Array,
+    teacher: Array,
+    classes: int,
+    normalizers: Array,
+    divergence: str,
+    teacher_share: float,
+) -> Array:
+    if student.dtype == FLOAT64:
+        options = normalizers, divergence, teacher_share
+        return portable.divergence_in_place.portable(backend, student, teacher, classes, *options)
+    out, rows, kind = (
+        np.empty((2, len(student))),
+        map(Rows, (student, teacher)),
+        _DIVERGENCES[divergence],
+    )
+    _divergence.run(
+        len(student), 4 * classes, *rows, classes, normalizers, kind, teacher_share, out
+    )
+    return out

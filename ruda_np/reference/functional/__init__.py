@@ -1,0 +1,1 @@
+"""Losses and optimizers as plain functions on arrays, in a form that another stack can imitate."""
