@@ -86,11 +86,12 @@ def _torch_chain(_small: bool) -> Run:
 
 
 def _flash_memory(small: bool) -> Mapping[str, float]:
-    shape = (4, 1, 4, 128 if small else 8192, 64)
-    *inputs, cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
-    with extra_memory() as memory:
-        _, pullback = rn.vjp(lambda *qkv: ops.flash_attention(*qkv, causal=True), *inputs)
-        pullback(cotangent)
+    for length in (128, 256 if small else 8192):  # the first pass loads the kernels
+        shape = (4, 1, 4, length, 64)
+        *inputs, cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
+        with extra_memory() as memory:
+            _, pullback = rn.vjp(lambda *qkv: ops.flash_attention(*qkv, causal=True), *inputs)
+            pullback(cotangent)
     return {"extra memory, MB": memory.bytes / 1e6}
 
 

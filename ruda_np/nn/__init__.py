@@ -11,6 +11,7 @@ from ruda_np.nn.heads import AdaptedTransformerHead, TransformerHead
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.lookup import Embedding
 from ruda_np.nn.lora import LoRALinear, attach_lora, merge_lora
+from ruda_np.nn.mamba3 import Mamba3
 from ruda_np.nn.mlp import MLP, GatedMLP
 from ruda_np.nn.module import Module
 from ruda_np.nn.moe import MoE
@@ -53,6 +54,7 @@ __all__ = [
     "LeakyReLU",
     "Linear",
     "LoRALinear",
+    "Mamba3",
     "MaxPool2d",
     "Mish",
     "MoE",

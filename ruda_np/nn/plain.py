@@ -1,5 +1,7 @@
 """Layers without parameters, other than activations."""
 
+import numpy as np
+
 from ruda_np import ops
 from ruda_np.autograd import Operand
 from ruda_np.nn.module import Module
@@ -15,7 +17,9 @@ class Dropout(Module):
     def forward(self, x: Operand, *, columns: tuple[int, int] | None = None) -> Operand:
         if not self.training or self.p == 0:
             return x
-        return ops.scale(x, 0.0) if self.p == 1 else ops.dropout(x, self.p, columns=columns)
+        if self.p == 1:
+            return ops.where(operands.constant(False, np.dtype(bool), beside=x), x, 0.0)
+        return ops.dropout(x, self.p, columns=columns)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

@@ -69,7 +69,7 @@ def number_for(op: str, value: Any, beside: Operand) -> Any:
 
 def constant(value: Any, dtype: DType, *, beside: Operand) -> Array:
     """A number as an array of shape () on the device of `beside`."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"):  # a mask value such as −1e9 is −∞ in float16
         return backend_of(data_of(beside)).asarray(np.asarray(value, dtype))
 
 

@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
-from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array
+from ruda_np.autograd import Node, Operand, Tensor
+from ruda_np.backend import Array, is_float
 from ruda_np.backend.portable.activations import RULES, activation_backward, activation_forward
 from ruda_np.ops import _checks as check
+
+
+def is_tiny(x: Array) -> bool:
+    """Whether choosing a kernel would cost more than the work. Half precision always needs one."""
+    return x.size < 512 and x.itemsize > 2
 
 
 @dataclass
@@ -18,15 +23,22 @@ class _Pointwise(Node):
     fresh_gradients = True
 
     def forward(self, x: Array) -> Array:
-        y = activation_forward(self.backend, self.rule, x, self.constant)
-        self.saved = y if RULES[self.rule].saves_output else x
+        rule = RULES[self.rule]
+        if is_tiny(x):
+            y = rule.value(self.backend.xp, x, self.constant)
+        else:
+            y = activation_forward(self.backend, self.rule, x, self.constant)
+        self.saved = y if rule.saves_output else x
         return y
 
     def backward(self, grad: Array) -> Array:
+        if is_tiny(grad):
+            return RULES[self.rule].gradient(self.backend.xp, grad, self.saved, self.constant)
         return activation_backward(self.backend, self.rule, grad, self.saved, self.constant)
 
 
 def pointwise(op: str, x: Operand, constant: float = 0.0, *, rule: str | None = None) -> Operand:
     """Apply the op's rule, which has the op's name unless another is given."""
-    check.float_dtype(op, x=x)
+    if not (isinstance(x, Tensor) and is_float(x.dtype)):  # spares tiny ops the full check
+        check.float_dtype(op, x=x)
     return _Pointwise(rule or op, constant).apply(x)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ruda_np.autograd import Node, Operand
+from ruda_np.autograd import Node, Operand, Tensor
 from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
 from ruda_np.backend.portable import elementwise
 from ruda_np.ops import _checks as check
@@ -35,6 +35,8 @@ class _Add(Node):
         return a + b if a.size < _SMALL and a.itemsize > 2 else elementwise.add(self.backend, a, b)
 
     def backward(self, grad: Array) -> tuple[Array | None, Array | None]:
+        if self.shapes[0] == self.shapes[1]:
+            return grad, grad
         return (
             unbroadcast(self.backend, grad, self.shapes[0]) if self.needs_grad[0] else None,
             unbroadcast(self.backend, grad, self.shapes[1]) if self.needs_grad[1] else None,
@@ -52,7 +54,7 @@ class _Sub(_Add):
 
     def backward(self, grad: Array) -> tuple[Array | None, Array | None]:
         da, db = super().backward(grad)
-        return da, None if db is None else _affine(self.backend, db, -1.0, 0.0)
+        return da, _affine(self.backend, db, -1.0, 0.0) if self.needs_grad[1] else None
 
 
 class _Mul(Node):
@@ -147,6 +149,14 @@ class _Scale(Node):
         return grad if self.factor == 1 else _affine(self.backend, grad, self.factor, 0.0)
 
 
+def _are_alike(a: object, b: object) -> bool:
+    """Whether both are Tensors of one dtype and shape: the usual case, which needs no checks."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        first, second = a.data, b.data
+        return first.dtype is second.dtype and first.shape == second.shape
+    return False
+
+
 def _arrays(op: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
     a, b = operands.in_one_dtype(op, a, b)
     if a.shape != b.shape:
@@ -168,6 +178,8 @@ def _floats(op: str, a: Operand | float, b: Operand | float) -> tuple[DType, Ope
 
 def add(a: Operand | float, b: Operand | float) -> Operand:
     """a + b."""
+    if _are_alike(a, b):
+        return _Add().apply(a, b)
     if is_number(b):
         return _Scale(1, operands.number_for("add", b, a)).apply(a)
     if is_number(a):
@@ -177,6 +189,8 @@ def add(a: Operand | float, b: Operand | float) -> Operand:
 
 def sub(a: Operand | float, b: Operand | float) -> Operand:
     """a − b."""
+    if _are_alike(a, b):
+        return _Sub().apply(a, b)
     if is_number(b):
         return _Scale(1, -operands.number_for("sub", b, a)).apply(a)
     if is_number(a):
@@ -186,6 +200,8 @@ def sub(a: Operand | float, b: Operand | float) -> Operand:
 
 def mul(a: Operand | float, b: Operand | float) -> Operand:
     """a·b."""
+    if _are_alike(a, b):
+        return _Mul().apply(a, b)
     if is_number(b):
         return _Scale(operands.number_for("mul", b, a)).apply(a)
     if is_number(a):

@@ -4,10 +4,15 @@ import math
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array, is_float
+from ruda_np.backend import FLOAT64, Array, DType, is_float
 from ruda_np.ops import _checks as check
 from ruda_np.ops import _operands as operands
 from ruda_np.ops._operands import Axes
+
+
+def _total_dtype(x: Array) -> DType | None:
+    """NumPy adds term by term along most axes, which in float32 drifts on long ones."""
+    return FLOAT64 if is_float(x.dtype) else None
 
 
 @dataclass
@@ -29,7 +34,7 @@ class _Sum(_Reduction):
 
     def forward(self, x: Array) -> Array:
         self.shape = x.shape
-        total = self.backend.widen(x).sum(axis=self.axes, keepdims=self.keepdim)
+        total = self.backend.widen(x).sum(self.axes, _total_dtype(x), keepdims=self.keepdim)
         if not is_float(x.dtype):
             return total
         return self.backend.cast(total if self.divisor == 1 else total / self.divisor, x.dtype)
@@ -98,7 +103,7 @@ class _Cumsum(Node):
     takes_wide_gradients = True
 
     def forward(self, x: Array) -> Array:
-        y = self.backend.widen(x).cumsum(axis=self.axis)
+        y = self.backend.widen(x).cumsum(self.axis, _total_dtype(x))
         return self.backend.cast(y, x.dtype) if is_float(x.dtype) else y
 
     def backward(self, grad: Array) -> Array:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array, DType, DTypeLike, as_dtype, backend_for, to_backend
+from ruda_np.backend import Array, DType, DTypeLike, as_dtype, backend_for, to_backend, work_dtype
 from ruda_np.ops import _operands as operands
 
 
@@ -42,7 +42,7 @@ class _Convert(Node):
     def backward(self, grad: Array) -> Array:
         if self.device is not None:
             grad = to_backend(grad, self.backend)
-        return self.backend.cast(grad, self.source_dtype)
+        return self.backend.cast(grad, work_dtype(self.source_dtype))
 
 
 def _converted(op: str, x: Operand, dtype: DTypeLike, device: str | None = None) -> Operand:

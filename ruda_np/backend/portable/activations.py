@@ -24,6 +24,10 @@ class Rule(NamedTuple):
     saves_output: bool = False
     """Whether `slope` reads the output y, not the input x."""
 
+    def gradient(self, xp: Any, grad: Array, saved: Array, constant: float) -> Array:
+        slope = self.slope(xp, saved, constant)
+        return xp.where(slope, grad, 0.0) if slope.dtype.kind == "b" else grad * slope
+
 
 def _gelu_tanh_gate(xp: Any, x: Array) -> Array:
     """½(1 + tanh u) as σ(2u), which does not cancel for negative x."""
@@ -86,8 +90,7 @@ def activation_backward(
     backend: Backend, name: str, grad: Array, saved: Array, constant: float
 ) -> Array:
     """`saved` is the input or the output, as the rule says."""
-    slope, grad = RULES[name].slope(backend.xp, backend.widen(saved), constant), backend.widen(grad)
-    return backend.xp.where(slope, grad, 0.0) if slope.dtype.kind == "b" else grad * slope
+    return RULES[name].gradient(backend.xp, backend.widen(grad), backend.widen(saved), constant)
 
 
 @kernel
