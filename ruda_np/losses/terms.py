@@ -11,7 +11,7 @@ from ruda_np.backend import FLOAT64, Array, backend_of, to_backend, to_host, wor
 from ruda_np.backend.portable.logit_rows import times
 from ruda_np.losses import _arguments as arguments
 from ruda_np.ops import _checks as check
-from ruda_np.parallel import Communicator
+from ruda_np.parallel.communicator import Communicator, require_communicator
 
 
 class GlobalTotals(NamedTuple):
@@ -78,6 +78,7 @@ class LossTerms:
         To accumulate gradients, pass the Z of all micro-batches and ranks as `total_weight`. The
         result is then this micro-batch's share of the mean, and the shares add up to it.
         """
+        require_communicator("global_mean", comm)
         if total_weight is not None:
             total_weight = check.finite("global_mean", "total_weight", total_weight)
             if total_weight < 0:
@@ -86,6 +87,7 @@ class LossTerms:
 
     def global_totals(self, comm: Communicator) -> GlobalTotals:
         """Sums and counts for reporting, by one all-reduce on the host."""
+        require_communicator("global_totals", comm)
         loss_sum, count = self.loss_sum(), int(to_host(data_of(self.valid)).sum())
         totals = comm.all_reduce(np.array([to_host(data_of(loss_sum)), count], FLOAT64))
         return GlobalTotals(loss_sum, count, int(totals[1]), float(totals[0]))

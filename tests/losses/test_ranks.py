@@ -1,0 +1,229 @@
+"""The vocab-parallel losses under mpirun, against the catalogue's results from one process."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+import pytest
+
+import ruda_np as rn
+from ruda_np import losses
+from ruda_np.parallel import Mesh, world
+from ruda_np.reference import catalogue
+from ruda_np.reference.evaluation import evaluate, widened
+from tests.support.compare import assert_close
+from tests.support.mpi import run_on_ranks
+
+WIDTHS = {1: [8], 2: [2, 5], 3: [3, 5, 2], 4: [1, 4, 3, 2]}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_losses_on_ranks(ranks):
+    run_on_ranks(ranks, check_everything)
+
+
+def check_everything():
+    comm = world()
+    for backend, dtype, tolerance in ("reference", "float64", 1e-10), ("cpu", "float32", 1e-5):
+        with rn.use_backend(backend):
+            check_catalogue(comm, dtype, tolerance)
+            check_fused(comm, dtype, tolerance)
+    check_other_forms(comm)
+    check_known_values(comm)
+    check_dtype_agreement(comm)
+    check_global_mean(comm)
+    if comm.size > 1:
+        check_refusals(comm)
+    if comm.size == 4:
+        mesh = Mesh(comm, data=2, tensor=2)
+        check_fused(mesh.tensor, "float64", 1e-10, data=mesh.data)
+
+
+def own_columns(array, layout, comm, axis=-1):
+    """This rank's part of the real classes, with NaN for padding."""
+    array = np.moveaxis(array, axis, -1)
+    padding = np.full(
+        (*array.shape[:-1], layout.storage_size - array.shape[-1]), np.nan, array.dtype
+    )
+    part = np.concatenate([array, padding], -1)[..., slice(*layout.interval(comm.rank))]
+    return np.moveaxis(part, -1, axis)
+
+
+def on_ranks(name, comm, layout, first, second=None, *, visible=None, reduction="none", **options):
+    """The real call that a sharded record stands for."""
+    if name == "sharded_log_softmax":
+        return losses.sharded_log_softmax(first, layout, comm, visible)
+    if "kl" in name:
+        form = "forward_sharded_logits_terms" if "logits" in name else "forward_sharded_terms"
+        terms = getattr(losses.KLDivLoss(**options), form)(first, second, layout, comm, visible)
+    else:
+        loss = losses.VocabParallelCrossEntropy(layout, **options)
+        form = loss.forward_soft_terms if "soft" in name else loss.forward_terms
+        terms = form(first, second, comm, visible)
+    return terms.mean() if reduction == "mean" else terms.values
+
+
+def check_catalogue(comm, dtype, tolerance):
+    records = [r for r in catalogue.family_records("loss_terms") if r.name.startswith("sharded")]
+    checked = [check_case(r, case, comm, dtype, tolerance) for r in records for case in r.cases]
+    assert sum(checked) >= len(records)
+
+
+def check_case(record, case, comm, dtype, tolerance):
+    arguments = record.arguments(case, dtype)
+    widths = [part.shape[-1] for part in next(iter(arguments.values()))]
+    if len(widths) != comm.size:
+        return False
+    with rn.use_backend("reference"):
+        expected = evaluate(record, widened(arguments))
+    layout = losses.VocabParallelLossLayout(widths, arguments.pop("vocabulary_size"))
+    own = {k: v[comm.rank] if isinstance(v, list) else v for k, v in arguments.items()}
+    names = [name for name in ("logits", "predictions", "labels", "targets") if name in own]
+    operands = [own.pop(name) for name in names]
+
+    comm.traffic.clear()
+    found, pullback = rn.vjp(lambda *x: on_ranks(record.name, comm, layout, *x, **own), *operands)
+    key = "output" if "output" in expected.outputs else f"output.{comm.rank}"
+    gradients = dict(zip(names, pullback(expected.cotangents[key]), strict=True))
+    assert comm.traffic.calls.total() <= (2 if key == "output" else 3), comm.traffic
+    assert set(comm.traffic.calls) <= {"all_reduce"}
+
+    what = f"{record.name}, {case.name}"
+    assert_close(found, expected.outputs[key], tolerance, what)
+    for name, gradient in gradients.items():
+        if gradient is not None:
+            scale = max(
+                np.abs(expected.gradients[f"{name}.{r}"]).max(initial=0) for r in range(comm.size)
+            )
+            exact = expected.gradients[f"{name}.{comm.rank}"]
+            np.testing.assert_allclose(gradient, exact, 0, tolerance * scale, False, what)
+    return True
+
+
+def check_fused(comm, dtype, tolerance, data=None):
+    """With `data`, its ranks also divide the batch, and the first gets no row."""
+    rng, layout = np.random.default_rng(0), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
+    hidden, weight, teacher, bias = (
+        rng.normal(size=shape).astype(dtype) for shape in [(3, 4, 5), (7, 5), (7, 5), (7,)]
+    )
+    labels, rows = rng.integers(7, size=(3, 4)), slice(0 if data and not data.rank else None)
+
+    def cross_entropy(h, w, b, _, **split):
+        options = {"bias": b, "label_smoothing": 0.1, "token_chunk_size": 4}
+        return losses.linear_cross_entropy(h, w, labels[: len(h)], **options, **split)
+
+    def distillation(divergence):
+        options = {"divergence": divergence, "temperature": 2, "token_chunk_size": 5}
+        return lambda h, w, b, t, **split: losses.linear_distillation(
+            h, w, h.data[..., ::-1], t, student_bias=b, **options, **split
+        )
+
+    for loss in cross_entropy, *map(distillation, ["forward_kl", "reverse_kl", "jsd"]):
+        expected, pullback = rn.vjp(lambda *x, f=loss: f(*x, teacher).mean(), hidden, weight, bias)
+        dhidden, *dhead = pullback(1.0)
+        *head, own_teacher = (own_columns(x, layout, comm, 0) for x in (weight, bias, teacher))
+
+        def sharded(*arrays, loss=loss, own_teacher=own_teacher):
+            terms = loss(*arrays, own_teacher, layout=layout, comm=comm)
+            return terms.global_mean(data) if data else terms.mean()
+
+        found, pullback = rn.vjp(sharded, hidden[rows], *head)
+        gradients = pullback(1.0)
+        assert_close(found, expected, tolerance)
+        assert_close(gradients[0], dhidden[rows], tolerance)
+        for gradient, exact in zip(gradients[1:], dhead, strict=True):
+            own = np.nan_to_num(own_columns(exact, layout, comm, 0))
+            gradient = data.all_reduce(gradient) if data else gradient
+            np.testing.assert_allclose(gradient, own, 0, tolerance * np.abs(exact).max())
+
+
+def check_other_forms(comm):
+    rng, layout = np.random.default_rng(1), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
+    logits, targets = rng.normal(size=(2, 3, 7)), rng.random((2, 3, 7))
+    labels, visible = rng.integers(7, size=(2, 3)), rng.random((2, 3)) < 0.7
+    z, t = (own_columns(array, layout, comm) for array in (logits, targets))
+    kl, dense = losses.KLDivLoss(), losses.CrossEntropyLoss(0.1)
+    parallel, rest = losses.VocabParallelCrossEntropy(layout, 0.1), (layout, comm, visible)
+    pixels = [np.moveaxis(array, -1, 0)[None] for array in (z, t)]
+    for found, expected in [
+        (
+            kl.forward_sharded_token_terms(z, t, *rest),
+            kl.forward_token_terms(logits, targets, visible),
+        ),
+        (
+            kl.forward_sharded_pixel_terms(*pixels, layout, comm, visible[None]).reshape(2, 3),
+            kl.forward_token_terms(logits, targets, visible),
+        ),
+        (
+            kl.forward_sharded_token_logits_terms(z, t, *rest),
+            kl.forward_token_logits_terms(logits, targets, visible),
+        ),
+        (
+            parallel.forward_token_terms(z, labels, comm, visible),
+            dense.forward_token_terms(logits, labels, visible),
+        ),
+        (
+            parallel.forward_soft_token_terms(z, t, comm, visible),
+            dense.forward_soft_token_terms(logits, targets, visible),
+        ),
+    ]:
+        assert_close(found.values, expected.values, 1e-10)
+        assert_close(found.normalizers, expected.normalizers, 0)
+        assert found.valid_count() == visible.sum()
+
+
+def check_known_values(comm):
+    for logits, smoothing, expected in ([0.0, 1, 2, 3], 0.1, 0.590190), ([0.0] * 5, 0, math.log(5)):
+        layout = losses.VocabParallelLossLayout.even(len(logits), comm.size)
+        own = own_columns(np.array([logits]), layout, comm)
+        found = losses.VocabParallelCrossEntropy(layout, smoothing).forward_terms(own, [3], comm)
+        assert found.mean() == pytest.approx(expected, abs=1e-6)
+
+    # Logits are never gathered: the traffic does not depend on the vocabulary.
+    traffic = []
+    for width in 2, 2000:
+        layout = losses.VocabParallelLossLayout.even(width * comm.size, comm.size)
+        logits = np.zeros((3, width))
+        comm.traffic.clear()
+        losses.KLDivLoss().forward_sharded_logits_terms(logits, logits, layout, comm)
+        traffic.append(comm.traffic.bytes.total())
+    assert traffic[0] == traffic[1]
+
+
+def check_dtype_agreement(comm):
+    """float64 targets on the last rank alone make every rank compute in float64."""
+    rng, layout = np.random.default_rng(2), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
+    logits, targets = rng.random((2, 3, 7), np.float32)
+    z, t = (own_columns(array, layout, comm) for array in (logits, targets))
+    t = t.astype(np.float64 if comm.rank == comm.size - 1 else np.float32)
+    kl = losses.KLDivLoss()
+    for sharded, dense in [
+        (kl.forward_sharded_terms, kl.forward_terms),
+        (kl.forward_sharded_logits_terms, kl.forward_logits_terms),
+    ]:
+        comm.traffic.clear()
+        found = sharded(z, t, layout, comm).values
+        assert comm.traffic.calls.total() <= 2
+        assert_close(found, dense(*widened([logits, targets])).values, 1e-13)
+        assert sharded(z[:0], t[:0], layout, comm).values.dtype == np.float64
+
+
+def check_global_mean(comm):
+    counts = [1, 3, 0, 0][: comm.size] if comm.size > 1 else [4]
+    stop = list(accumulate(counts))[comm.rank]
+    values = np.array([4.0, 1, 1, 1])[stop - counts[comm.rank] : stop]
+    mean, pullback = rn.vjp(lambda x: losses.LossTerms(x).global_mean(comm), values)
+    assert (mean, pullback(1.0)[0].tolist()) == (1.75, [0.25] * len(values))
+    assert losses.LossTerms(values).global_totals(comm) == (values.sum(), len(values), 4, 7)
+
+
+def check_refusals(comm):
+    loss = losses.VocabParallelCrossEntropy(losses.VocabParallelLossLayout([2] * comm.size, 3))
+    logits = np.zeros((1, 2))
+    with pytest.raises(ValueError, match="labels"):
+        loss.forward_terms(logits, [3 if comm.rank == 1 else 0], comm)
+    comm.debug = True
+    with pytest.raises(ValueError, match="the ranks differ in labels"):
+        loss.forward_terms(logits, [comm.rank % 2], comm)
+    assert loss.forward_terms(logits, [2], comm).mean() == pytest.approx(math.log(3))
+    comm.debug = False

@@ -1,0 +1,232 @@
+"""Optimizers on divided parameters under mpirun, against the same steps in one process."""
+
+import numpy as np
+import pytest
+
+import ruda_np as rn
+from ruda_np import distributed as dist
+from ruda_np import losses, nn, optim
+from ruda_np.optim import _exchange
+from ruda_np.parallel import Partition, Placement, TensorSplit, placement_of
+from tests.support.compare import assert_all_close, assert_close
+from tests.support.mpi import run_on_ranks
+
+MATRICES = [(6, 5), (2, 1), (6, 5), (3, 8), (7, 7), (6, 5)]
+SHAPES = [*MATRICES, (5, 3), (7,), ()]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_optimizers_on_ranks(ranks):
+    run_on_ranks(ranks, check_everything)
+
+
+def check_everything():
+    comm = dist.world()
+    divisions = [flat_shards(comm), tensor_splits(comm)]
+    if comm.size == 4:
+        divisions.append(both(dist.Mesh(comm, data=2, tensor=2)))
+    for divide in divisions:
+        for exchange in "owner", "gather":
+            check_steps(divide, "float64", 1e-10, exchange=exchange, clipping=optim.ClipByNorm(2))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_exchange, "ROUND_ELEMENTS", 40)
+            check_steps(divide, "float64", 1e-10, clipping=optim.ClipByGlobalNorm(2), amsgrad=True)
+        check_steps(divide, "bfloat16", 1e-4, stable_normalization=True)
+        check_agreement(divide, comm)
+    check_one_owner(comm)
+    check_tied_model(comm)
+
+
+def flat_shards(comm):
+    return lambda shape: Placement(Partition(shape, shards=comm.size), comm)
+
+
+def split_of(shape, ranks):
+    """Rows in two interleaved runs a rank, or columns with padding. Small tensors stay whole."""
+    if shape == (6, 5) and ranks == 2:
+        return TensorSplit.of_runs(0, [[(0, 2), (4, 5)], [(2, 4), (5, 6)]])
+    if len(shape) == 2 and shape[1] > 1:
+        return TensorSplit.of_widths(1, [-(-shape[1] // ranks)] * ranks, shape[1])
+    return None
+
+
+def tensor_splits(comm):
+    return lambda shape: (
+        (split := split_of(shape, comm.size)) and Placement(Partition(shape, split), comm)
+    )
+
+
+def both(mesh):
+    def divide(shape):
+        split = split_of(shape, mesh.tensor.size)
+        return Placement(
+            Partition(shape, split, mesh.data.size), mesh.world if split else mesh.data
+        )
+
+    return divide
+
+
+def parameters(divide=None, dtype="float64"):
+    rng, made = np.random.default_rng(0), []
+    for shape in SHAPES:
+        whole, placement = np.asarray(rng.normal(size=shape), dtype), divide and divide(shape)
+        made.append(rn.Parameter(placement.cut(whole) if placement else whole))
+        made[-1].placement = placement
+    return made
+
+
+def give_gradients(weights, step):
+    """NaN in the padding. In step 1 the first matrix has no gradient."""
+    rng = np.random.default_rng([1, step])
+    for weight in weights:
+        placement = placement_of(weight)
+        weight.grad = placement.cut(np.asarray(rng.normal(size=placement.shape), weight.dtype))
+        for start, stop in placement.partition.padding(placement.group.rank):
+            weight.grad.reshape(-1)[start:stop] = np.nan
+    if step == 1:
+        weights[0].grad = None
+
+
+def optimizer_for(weights, **options):
+    count = len(MATRICES)
+    inner = optim.MuonAdamW(
+        weights[:count], weights[count:], 0.1, adamw_lr_ratio=1, weight_decay=0.1, **options
+    )
+    if weights[0].dtype == np.float64:
+        return inner
+    return optim.Fp32MasterOptimizer(inner, 4, optim.ClipByGlobalNorm(1))
+
+
+def assert_same(divided, dense, tolerance):
+    found, expected = divided.full_state_dict(), dense.state_dict()
+    states, expected_states = found.pop("state"), expected.pop("state")
+    assert (found, states.keys()) == (expected, expected_states.keys())
+    for number, state in states.items():
+        assert_all_close(state, expected_states[number], tolerance, f"parameter {number}:")
+    for weight, whole in zip(divided.parameters, dense.parameters, strict=True):
+        placement, arrays = placement_of(weight), divided.state[weight].arrays
+        if "master" in arrays:
+            np.testing.assert_array_equal(weight.data, arrays["master"].astype(weight.dtype))
+        else:
+            assert_close(placement.gather(weight.data), whole.data, tolerance)
+        for start, stop in placement.partition.padding(placement.group.rank):
+            assert not any(x.reshape(-1)[start:stop].any() for x in (weight.data, *arrays.values()))
+
+
+def check_steps(divide, dtype, tolerance, **options):
+    divided, dense = (optimizer_for(parameters(how, dtype), **options) for how in (divide, None))
+    for step in range(3):
+        for optimizer in divided, dense:
+            give_gradients(optimizer.parameters, step)
+            optimizer.step()
+    assert_same(divided, dense, tolerance)
+
+    resumed = optimizer_for(parameters(divide, dtype), **options)
+    resumed.import_global_state(dense.state_dict())
+    np.testing.assert_equal(resumed.full_state_dict(), dense.state_dict())
+    resumed.load_state_dict(divided.state_dict())
+    np.testing.assert_equal(resumed.state_dict(), divided.state_dict())
+    with pytest.raises(optim.IncompatibleRecord, match="placements"):
+        resumed.load_state_dict(dense.state_dict())
+    with pytest.raises(optim.UnsupportedDistributed):
+        resumed.import_global_state(divided.state_dict())
+
+    norms = [optim.clip_grad_norm(optimizer.parameters, 1) for optimizer in (divided, dense)]
+    assert_close(*norms, 1e-6 if dtype == "bfloat16" else tolerance)
+
+
+def check_agreement(divide, comm):
+    weights, is_last = parameters(divide), comm.rank == comm.size - 1
+    optimizer = optimizer_for(weights, skip_nonfinite=True)
+
+    for spoiled in weights[0], weights[-2]:
+        give_gradients(weights, 0)
+        if comm.rank == 0:
+            spoiled.grad.reshape(-1)[0] = np.inf
+        assert not optimizer.step()
+
+    give_gradients(weights, 0)
+    if is_last:
+        weights[1].grad = np.ones(99)
+    with pytest.raises(optim.ShapeMismatch, match=r"has shape \[99\]"):
+        optimizer.step()
+    assert not optimizer.state
+
+    # A rank without a gradient stands in with zeros.
+    dense = optimizer_for(parameters())
+    give_gradients(dense.parameters, 0)
+    give_gradients(weights, 0)
+    if comm.size > 1:
+        whole = placement_of(weights[0]).gather(weights[0].grad * (not is_last))
+        dense.parameters[0].grad, weights[0].grad = whole, None if is_last else weights[0].grad
+    assert optimizer.step()
+    dense.step()
+    dense.skipped_steps = 2
+    assert_same(optimizer, dense, 1e-10)
+
+    if comm.size > 1:
+        with pytest.raises(optim.ModelChanged, match="the ranks list different parameters"):
+            optim.AdamW([weights[0], weights[3]][:: -1 if is_last else 1]).step()
+
+
+def check_one_owner(comm):
+    """Each matrix is orthogonalised once in all, and the exchange is two collectives."""
+    weights = parameters(flat_shards(comm))[: len(MATRICES)]
+    give_gradients(weights, 0)
+    counts, orthogonalize = [], _exchange.orthogonalize_in_place
+
+    def counting(backend, matrices, *options):
+        counts.append(len(matrices))
+        orthogonalize(backend, matrices, *options)
+
+    comm.traffic.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_exchange, "orthogonalize_in_place", counting)
+        optim.Muon(weights, 0.1).step()
+    assert comm.traffic.calls == ({"all_reduce": 1, "all_to_all": 2} if comm.size > 1 else {})
+    owned = comm.all_gather_values(sum(counts))
+    assert sum(owned) == len(MATRICES)
+    assert min(owned) >= 1
+
+    weight = rn.Parameter(flat_shards(comm)((2, 2)).cut(np.zeros((2, 2))))
+    weight.placement = flat_shards(comm)((2, 2))
+    weight.grad = weight.placement.cut(np.diag([3.0, 4]))
+    optim.Muon([weight], 1).step()
+    found = optim.MuonFlatShardLayout((2, 2)).gather(weight.data, comm)
+    assert_close(-found, np.diag([0.72288, 1.11920]), 1e-5)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        self.table, self.mix = nn.Embedding(5, 3, dtype="float64"), nn.Linear(3, 3, dtype="float64")
+
+    def forward(self, ids):
+        return losses.linear_cross_entropy(self.mix(self.table(ids)), self.table.weight, ids)
+
+
+def check_tied_model(comm):
+    """Three rows, so that on four ranks one has an empty batch. Two micro-batches a step."""
+    windows = np.random.default_rng(2).integers(5, size=(3, 2, 3, 4))
+
+    def train(group):
+        rn.manual_seed(0)
+        model = dist.fully_shard(Tied(), group) if group is comm else Tied()
+        clipping, means = optim.ClipByGlobalNorm(0.5), []
+        optimizer = optim.MuonAdamW.from_model(
+            model, ["mix.weight"], 0.1, adamw_lr_ratio=1, clipping=clipping
+        )
+        for window in windows:
+            batches = window[:, group.rank :: group.size] if group is comm else [np.vstack(window)]
+            means.append(0)
+            for batch in batches:
+                with rn.Tape() as tape:
+                    loss = model(batch).global_mean(
+                        group, total_weight=losses.count_targets(window)
+                    )
+                tape.backward(loss)
+                means[-1] += loss.item()
+            optimizer.step()
+            optimizer.zero_grad()
+        return {"losses": np.array(means), **dist.full_state_dict(model)}
+
+    assert_all_close(train(comm), train(dist.Communicator()), 1e-10)

@@ -1,0 +1,47 @@
+"""PyTorch's own Muon, clipping and schedules. The catalogue's records cover the rest."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import get_cosine_schedule_with_warmup
+
+import ruda_np as rn
+from ruda_np import optim
+from tests.support.compare import assert_close
+
+
+@pytest.mark.parametrize("adjust_lr_fn", ["original", "match_rms_adamw"])
+def test_muon_follows_pytorchs_to_within_its_bfloat16_iteration(adjust_lr_fn):
+    gradients = np.random.default_rng(0).standard_normal((3, 48, 16), np.float32)
+    ours, theirs = rn.Parameter(np.zeros((48, 16), np.float32)), torch.zeros(48, 16)
+    options = {"lr": 0.1, "weight_decay": 0.1, "adjust_lr_fn": adjust_lr_fn}
+    optimizer = optim.Muon([ours], momentum_mode="ema", **options)
+    peer = torch.optim.Muon([theirs], **options)
+    for gradient in gradients:
+        ours.grad, theirs.grad = gradient.copy(), torch.tensor(gradient)
+        optimizer.step()
+        peer.step()
+    momentum = optimizer.state[ours].arrays["momentum"]
+    assert_close(momentum, peer.state[theirs]["momentum_buffer"], 1e-6)
+    assert_close(ours.data, theirs, 0.03)
+
+
+def test_model_wide_clipping():
+    rng = np.random.default_rng(0)
+    ours = [rn.Parameter(np.zeros(shape)) for shape in [(3, 4), (5,), ()]]
+    theirs = [torch.tensor(weight.data) for weight in ours]
+    for weight, other in zip(ours, theirs, strict=True):
+        weight.grad = np.asarray(rng.normal(size=weight.shape))
+        other.grad = torch.tensor(weight.grad)
+    assert_close(
+        optim.clip_grad_norm(ours, 0.5), torch.nn.utils.clip_grad_norm_(theirs, 0.5), 1e-14
+    )
+    for weight, other in zip(ours, theirs, strict=True):
+        assert_close(weight.grad, other.grad, 1e-14)
+
+
+def test_cosine_decay_is_transformers_and_the_warm_up_is_one_step_ahead():
+    peer = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), 4, 20).lr_lambdas[0]
+    schedule = optim.WarmupDecay(1.0, 20, warmup_steps=4)
+    expected = [peer(step + (step < 4)) for step in range(21)]
+    assert [schedule(step) for step in range(21)] == pytest.approx(expected)
