@@ -1,13 +1,13 @@
 """`ruda-np export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from ruda_np.cli._console import say
 from ruda_np.cli._errors import bad_input
-from ruda_np.cli._options import DType, ModelName
+from ruda_np.cli._options import ModelName
 
 
 def command(
@@ -17,7 +17,10 @@ def command(
         bool,
         typer.Option("--adapter", help="Write a LoRA run as a PEFT adapter, and do not merge it."),
     ] = False,
-    dtype: DType = "float32",
+    dtype: Annotated[
+        Literal["float32", "float64", "bfloat16", "float16"] | None,
+        typer.Option(help="The dtype of the written weights.", show_default="the run's own"),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a model that is in the folder.")
     ] = False,
@@ -29,7 +32,7 @@ def command(
     comm = distributed.world()
     with bad_input():
         # Half precision is rounded to once, as the files are written.
-        opened = open_model(model, dtype="float64" if dtype == "float64" else "float32")
+        opened = open_model(model, dtype="float64" if dtype == "float64" else None, comm=comm)
         if adapter:
             models.save_adapter(
                 opened.model,

@@ -33,11 +33,13 @@ def command(
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     from ruda_np import models
-    from ruda_np.training.runs import open_model
+    from ruda_np.training.runs import open_model, require_language_model
 
     with bad_input():
+        decoder = open_model(model, dtype=dtype, device=device).model
+        require_language_model(decoder, model)
         pieces = models.generate_text(
-            open_model(model, dtype=dtype, device=device).model,
+            decoder,
             prompt,
             max_new_tokens,
             special_tokens=special_tokens,

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -163,7 +164,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         if dtype is not None and math.prod(shape) * dtype.itemsize != span[1] - span[0]:
             raise entry.refusal("data_offsets", f"room for exactly {shape} of {dtype_name}")
         tensors[name] = StoredTensor(name, tuple(shape), dtype_name, file, first_byte + span[0])
-        spans.append((*span, name))
+        spans.append((span[0], span[1], name))
     end = 0
     for start, stop, name in sorted(spans):
         if start < end:
@@ -172,7 +173,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _are_sizes(values: object) -> bool:
+def _are_sizes(values: Any) -> TypeGuard[list[int]]:
     is_short_list = isinstance(values, list) and len(values) <= 64
     return is_short_list and all(type(size) is int and 0 <= size < 2**63 for size in values)
 

@@ -1,6 +1,6 @@
 """BERT: a bidirectional encoder, with pooling and classifiers."""
 
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from ruda_np.models._base import Transformer
 from ruda_np.models.configs import ACTIVATIONS, EncoderConfig
 from ruda_np.ops import _checks as check
 
-_POOLINGS = ("mean", "max", "first", "last")
+_Pooling = Literal["mean", "max", "first", "last"]
+_POOLINGS = get_args(_Pooling)
 
 
 class _EncoderBlock(nn.Module):
@@ -101,7 +102,7 @@ class Encoder(Transformer):
             x = recompute(block, x, visible) if self.recompute else block(x, visible)
 
         if output in _POOLINGS:
-            return ops.pool_sequence(x, visible, output).values
+            return ops.pool_sequence(x, visible, cast("_Pooling", output)).values
         if output == "pooler" or (output, config.classifier) == ("logits", "sequence"):
             x = ops.tanh(self.pooler(x[:, 0]))
         return self.classifier(self.dropout(x)) if output == "logits" else x

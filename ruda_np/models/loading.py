@@ -174,7 +174,8 @@ def _attach_weights(
     model: Model, architecture: Architecture[Any], tensors: Mapping[str, StoredTensor], folder: Path
 ) -> None:
     sources = {name: tensor.read for name, tensor in tensors.items()}
-    unused, missing = dict(tensors), {}
+    unused = dict(tensors)
+    missing: dict[str, None] = {}
     for name, parameter in model.named_parameters():
         stored_as: Iterable[Part] = [Part(name, parameter.shape)]
         if name not in tensors:

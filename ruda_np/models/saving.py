@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np.autograd.seeds import get_random_state, set_random_state
-from ruda_np.backend import DType, DTypeLike, HostArray, Shape, as_float_dtype, work_dtype
+from ruda_np.backend import DType, DTypeLike, HostArray, as_float_dtype, work_dtype
 from ruda_np.models._origin import CONFIG_FILE, GENERATION_FILE, OTHER_FILES, TOKENIZER_FILES
 from ruda_np.models._parts import Part
 from ruda_np.models._settings import as_json, listing
@@ -150,14 +150,10 @@ def _stored(plan: Mapping[str, list[Part]], values: Iterator[HostArray]) -> Iter
             if part.span is None:
                 yield share
                 continue
-            tensor, filled = unfinished.pop(part.tensor, None) or (_blank(part.shape), 0)
+            # float64 holds the parts exactly, also if merging LoRA has widened only some of them.
+            tensor, filled = unfinished.pop(part.tensor, (np.empty(part.shape, np.float64), 0))
             part.put(tensor, share)
             if filled + part.size == tensor.size:
                 yield tensor
             else:
                 unfinished[part.tensor] = tensor, filled + part.size
-
-
-def _blank(shape: Shape) -> HostArray:
-    """In float64, which holds the parts exactly, also if only some of them are merged with LoRA."""
-    return np.empty(shape, np.float64)

@@ -131,7 +131,7 @@ class Attention(Module):
             q = self.q_norm(q if self.gated else ops.reshape(q, by_head(q, width)))
             k = self.k_norm(ops.reshape(k, by_head(k, width)))
         if self.rotary:
-            where = {
+            where: dict[str, Any] = {
                 "position_offset": cache.length if cache else 0,
                 "positions": None if edges is None else positions_within(edges),
             }

@@ -60,7 +60,9 @@ class GatedDeltaNet(Module):
             )
 
         place: dict[str, Any] = {"dtype": dtype, "device": device}
-        linear = functools.partial(Linear, bias=False, init_std=init_std, **place)
+        linear = functools.partial(
+            Linear, bias=False, init_std=init_std, dtype=dtype, device=device
+        )
         channels = 2 * num_key_heads * key_head_dim + heads * width
         self.A_log = init.drawn([heads], _log_rates, **place)
         self.dt_bias = init.drawn([heads], _step_biases, **place)

@@ -54,8 +54,9 @@ def _read_scaling(settings: Settings, rope: Settings, kind: str) -> RopeScaling:
     if kind != "linear":
         stated = values.get(_ORIGINAL_LENGTH, settings["max_position_embeddings"])
         values[_ORIGINAL_LENGTH] = settings.get(_ORIGINAL_LENGTH, stated)
+    options: dict[str, Any] = {"rope_type": kind, "factor": None, **values}
     try:
-        return RopeScaling(rope_type=kind, **{"factor": None, **values})
+        return RopeScaling(**options)
     except FieldError as error:
         raise rope.over(values).refusal(error.field, error.expected) from None
 

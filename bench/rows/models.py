@@ -1,0 +1,214 @@
+"""Whole models: training steps and decoding."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import ruda_np as rn
+from bench.memory import resident_bytes
+from bench.row import Comparison, Measurement, Run
+from ruda_np import models, optim
+from ruda_np.autograd.record import Record
+
+_SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+_SMOLLM_PARAMETERS = 134_515_008
+_SMALL_LLAMA = models.DecoderConfig(
+    layer_types=("full_attention",) * 2,
+    norm="rms",
+    qk_norm=False,
+    attention_gate=False,
+    partial_rotary_factor=1.0,
+)
+_DEFAULT_BATCH, _SMOLLM_BATCH = (12, 128), (2, 256)
+_PROMPT_TOKENS, _NEW_TOKENS = 8, 64
+_LR = 1e-4
+
+
+def _new(config: models.DecoderConfig | None = None, dtype: str = "float32") -> models.Decoder:
+    rn.manual_seed(0)
+    return models.Decoder(config, dtype=dtype)
+
+
+def _our_model(pretrained: bool, small: bool) -> models.Decoder:
+    if pretrained and not small:
+        return models.load(_SMOLLM)
+    return _new(_SMALL_LLAMA if pretrained else None)
+
+
+def _peer_model(pretrained: bool, small: bool) -> Any:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
+    if pretrained and not small:
+        return load(_SMOLLM)
+    with tempfile.TemporaryDirectory() as folder:
+        models.save(_our_model(pretrained, small), folder)
+        return load(folder)
+
+
+def _ids(shape: tuple[int, int], vocabulary: int) -> Any:
+    return np.random.default_rng(0).integers(vocabulary, size=shape)
+
+
+def _batch(pretrained: bool, small: bool, vocabulary: int) -> Any:
+    return _ids((2, 40) if small else _SMOLLM_BATCH if pretrained else _DEFAULT_BATCH, vocabulary)
+
+
+def _stepper(model: models.Decoder) -> Callable[[Any], float]:
+    """One AdamW step on a batch, with float32 masters for a half-precision model."""
+    optimizer: Any = optim.AdamW(model.parameters(), _LR)
+    if model.lm_head.weight.dtype == rn.bfloat16:
+        optimizer = optim.Fp32MasterOptimizer(optimizer)
+    model.train()
+
+    def step(ids: Any) -> float:
+        with rn.Tape() as tape:
+            loss = model(ids, labels=ids).mean()
+        tape.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def _our_step(pretrained: bool, dtype: str, small: bool) -> Run:
+    model = _our_model(pretrained, small).to(dtype)
+    ids, step = _batch(pretrained, small, model.config.vocab_size), _stepper(model)
+    return lambda: {"loss": step(ids)}
+
+
+def _peer_step(pretrained: bool, small: bool) -> Run:
+    import torch
+
+    model = _peer_model(pretrained, small).train()
+    ids = torch.tensor(_batch(pretrained, small, model.config.vocab_size))
+    optimizer = torch.optim.AdamW(model.parameters(), _LR, fused=True)
+
+    def run() -> dict[str, Any]:
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return {"loss": loss.item()}
+
+    return run
+
+
+def _our_decoding(small: bool) -> Run:
+    model, prompt = _our_model(True, small), _ids((1, _PROMPT_TOKENS), 256)
+    model.eval()
+    for parameter in model.parameters():
+        parameter.numpy()  # Loading is lazy, and no part of the work.
+    count = 4 if small else _NEW_TOKENS
+    return lambda: {
+        "tokens": np.array([*models.generate(model, prompt, count, stop_ids=())], float)
+    }
+
+
+def _peer_decoding(small: bool) -> Run:
+    import torch
+
+    model, prompt = _peer_model(True, small), torch.tensor(_ids((1, _PROMPT_TOKENS), 256))
+    options = {"max_new_tokens": 4 if small else _NEW_TOKENS, "eos_token_id": None}
+
+    @torch.inference_mode()
+    def run() -> dict[str, Any]:
+        tokens = model.generate(prompt, do_sample=False, **options)
+        return {"tokens": tokens[0, _PROMPT_TOKENS:].double()}
+
+    return run
+
+
+def _activation_memory(small: bool) -> dict[str, float]:
+    """The arrays that a tape holds between the forward and the backward pass."""
+    figures = {}
+    for dtype in ("float32", "bfloat16"):
+        model = _new(dtype=dtype)
+        ids = _batch(False, small, model.config.vocab_size)
+        with rn.Tape() as tape:
+            model(ids, labels=ids).mean()
+        weights = {id(_owner(parameter.data)) for parameter in model.parameters()}
+        held = {
+            id(owner): owner.nbytes
+            for record in tape.entries
+            if isinstance(record, Record)
+            for value in vars(record.node).values()
+            for array in (value if isinstance(value, tuple | list) else [value])
+            if isinstance(array, np.ndarray) and id(owner := _owner(array)) not in weights
+        }
+        figures[f"{dtype}, MB"] = sum(held.values()) / 1e6
+    return figures
+
+
+def _owner(array: Any) -> Any:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _memory_over_steps(small: bool) -> dict[str, float]:
+    step, rng, figures = _stepper(_new()), np.random.default_rng(0), {}
+    steps, largest = (8, (2, 40)) if small else (1000, _DEFAULT_BATCH)
+    resident = []
+    for _ in range(steps):
+        shape = rng.integers((1, 2), largest, endpoint=True)
+        step(rng.integers(256, size=shape))
+        resident.append(resident_bytes())
+    for quarter, values in enumerate(np.array_split(resident, 4), 1):
+        figures[f"most resident in quarter {quarter}, MB"] = values.max() / 1e6
+    return figures
+
+
+_DEFAULT_STEP = functools.partial(_our_step, False, "float32")
+
+ROWS = [
+    Comparison(
+        "default_model_step",
+        "Training step, default Gated DeltaNet model, 12×128, AdamW",
+        _DEFAULT_STEP,
+        functools.partial(_peer_step, False),
+        "transformers",
+        must=2,
+        aim=3,
+    ),
+    Comparison(
+        "smollm2_step",
+        "Training step, SmolLM2-135M, 2×256, AdamW",
+        functools.partial(_our_step, True, "float32"),
+        functools.partial(_peer_step, True),
+        "transformers",
+        must=1.15,
+        aim=1.4,
+        max_peak_memory=0.85,
+        flops=6 * _SMOLLM_PARAMETERS * _SMOLLM_BATCH[0] * _SMOLLM_BATCH[1],
+    ),
+    Comparison(
+        "smollm2_decoding",
+        f"Decoding SmolLM2-135M, batch 1, {_NEW_TOKENS} tokens",
+        _our_decoding,
+        _peer_decoding,
+        "transformers generate",
+        must=1.5,
+        tolerance=0,
+        bytes_moved=4 * _SMOLLM_PARAMETERS * _NEW_TOKENS,
+    ),
+    Comparison(
+        "bfloat16_step",
+        "Training step, default model, bfloat16 with float32 masters",
+        functools.partial(_our_step, False, "bfloat16"),
+        _DEFAULT_STEP,
+        "our float32 step",
+        must=0.9,
+        max_extra_memory=1,
+        tolerance=None,
+        peer_is_torch=False,
+    ),
+    Measurement(
+        "activation_memory", "Arrays saved for backward, default model", _activation_memory
+    ),
+    Measurement("flat_memory", "Memory over 1,000 steps of varying shapes", _memory_over_steps),
+]

@@ -1,0 +1,65 @@
+"""`ruda-np generate` and `ruda-np export`."""
+
+import json
+
+import numpy as np
+import pytest
+
+from ruda_np import models
+from ruda_np.cli._console import printable
+from ruda_np.training.runs import open_model
+from tests.cli.support import TINY, refusal, snapshot, succeed
+from tests.models.support import IDS, read_weights, tiny
+from tests.support.compare import assert_close
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    (root / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 100)
+    models.save(tiny("qwen3_next", "float32"), root / "base")
+    models.save(tiny("bert"), root / "bert")
+    shared = ("train", "--data", root / "text.txt", "--steps", 2)
+    succeed(*shared, *TINY, "--dtype", "bfloat16", "--out", root / "run")
+    lora = ("--model", root / "base", "--lora-rank", 2, "--lr", 0.1)
+    succeed(*shared, *TINY[2:], *lora, "--out", root / "lora")
+    return root
+
+
+def test_generate_prints_the_prompt_as_it_is_and_then_the_text(folders):
+    prompt, model = "[bold]é <|endoftext|>", open_model(str(folders / "run")).model
+    text = "".join(models.generate_text(model, prompt, 9, temperature=2.0, top_k=40, seed=3))
+    flags = ("--max-new-tokens", 9, "--temperature", 2, "--top-k", 40, "--seed", 3)
+    out = succeed("generate", "--model", folders / "run", "--prompt", prompt, *flags)
+    assert out == printable(f"{prompt}{text}\n")
+
+
+def test_generate_refuses_bad_input(folders):
+    assert "is an encoder" in refusal("generate", "--model", folders / "bert")
+    assert "there is no folder" in refusal("generate", "--model", folders / "absent")
+    assert "top_p is 0.0" in refusal("generate", "--model", folders / "base", "--top-p", 0)
+
+
+def test_export_keeps_the_run_s_dtype_and_overwrites_only_when_asked(folders, tmp_path):
+    command = ("export", "--model", folders / "run", "--out", tmp_path)
+    succeed(*command)
+    assert {array.dtype.name for array in read_weights(tmp_path).values()} == {"bfloat16"}
+    assert np.array_equal(models.load(tmp_path)(IDS), open_model(str(folders / "run")).model(IDS))
+    before = snapshot(tmp_path)
+    assert "--overwrite" in refusal(*command, "--dtype", "float32")
+    assert "no LoRA layers" in refusal(*command, "--adapter", "--overwrite")
+    assert snapshot(tmp_path) == before
+    succeed(*command, "--dtype", "float32", "--overwrite")
+    assert {array.dtype.name for array in read_weights(tmp_path).values()} == {"float32"}
+
+
+def test_export_of_a_lora_run(folders, tmp_path):
+    expected = open_model(str(folders / "lora")).model(IDS).numpy()
+    assert np.abs(expected - models.load(folders / "base")(IDS).numpy()).max() > 0.01
+    succeed("export", "--model", folders / "lora", "--out", tmp_path / "merged")
+    assert_close(models.load(tmp_path / "merged")(IDS), expected, 1e-5)
+
+    succeed("export", "--model", folders / "lora", "--out", tmp_path / "adapter", "--adapter")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(folders / "base")
+    assert (settings["r"], settings["lora_alpha"]) == (2, 4)
