@@ -4,7 +4,7 @@ from typing import Any
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor
-from ruda_np.backend import DTypeLike, HostArray, backend_of, work_dtype
+from ruda_np.backend import Array, DTypeLike, HostArray, backend_of, work_dtype
 from ruda_np.nn import init
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.module import Module
@@ -94,7 +94,7 @@ class MoE(Module):
         return f"top_k={self.top_k}, renormalize={self.renormalize}"
 
 
-def _balance_loss(probs: Tensor, counts: HostArray) -> Tensor:
+def _balance_loss(probs: Tensor, counts: Array) -> Tensor:
     tokens, experts = probs.shape
     loads = backend_of(probs.data).asarray(counts * experts / max(tokens, 1) ** 2, probs.dtype)
     return (probs * loads).sum() if tokens else Tensor(loads.sum())

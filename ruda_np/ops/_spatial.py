@@ -1,7 +1,7 @@
 """Checks of the options that convolutions and pools have for each spatial axis."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ruda_np.autograd import Operand
 from ruda_np.backend.portable.windows import Axis, Windows
@@ -12,7 +12,7 @@ Size: TypeAlias = int | Sequence[int]
 
 
 def per_axis(op: str, name: str, value: Size, rank: int, *, minimum: int = 1) -> tuple[int, ...]:
-    values = value if isinstance(value, tuple | list) else [value] * rank
+    values: Sequence[Any] = value if isinstance(value, tuple | list) else [value] * rank
     if len(values) != rank:
         forms = "an integer" if rank == 1 else "an integer or a (height, width) pair"
         raise ValueError(f"{op}: {name} is {value!r}, expected {forms}")
@@ -25,7 +25,9 @@ def check_images(op: str, x: Operand, rank: int = 2) -> None:
     check.not_empty(op, "x", x, first_axis=1)
 
 
-def sliding(op: str, pixels: int, kernel: int, stride: int, padding: int, dilation: int) -> Axis:
+def sliding(
+    op: str, pixels: int, kernel: int, stride: int, padding: int, dilation: int = 1
+) -> Axis:
     """An axis with as many windows as fit."""
     span, room = dilation * (kernel - 1) + 1, pixels + 2 * padding
     if span > room:
@@ -55,4 +57,4 @@ def pool_windows(
 ) -> Windows:
     check_images(op, x)
     options = zip(x.shape[2:], *pool_options(op, kernel_size, stride, padding), strict=True)
-    return Windows(*(sliding(op, *axis, dilation=1) for axis in options))
+    return Windows(*(sliding(op, *axis) for axis in options))

@@ -201,8 +201,8 @@ def _cross_entropy(
 ) -> Operand:
     classes = check.host_integers(op, "targets", targets)
     check.shape(op, "targets", classes, kept.shape)
-    classes = check.indices(op, "targets", classes * kept, logits.shape[1], beside=logits)
-    return _CrossEntropy(kept, divisor).apply(logits, classes)
+    checked = check.indices(op, "targets", classes * kept, logits.shape[1], beside=logits)
+    return _CrossEntropy(kept, divisor).apply(logits, checked)
 
 
 def _check_logits(op: str, logits: Operand) -> int:

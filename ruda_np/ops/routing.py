@@ -191,7 +191,7 @@ def _host_indices(
 ) -> HostArray:
     array = check.host_integers(op, name, values)
     check.shape(op, name, array, shape)
-    return check.indices(op, name, array, size, beside=array)
+    return data_of(check.indices(op, name, array, size, beside=array))
 
 
 def _not_one_plan(op: str, name: str) -> ValueError:

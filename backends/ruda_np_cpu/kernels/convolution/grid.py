@@ -118,7 +118,7 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
 @inline
 def _prefetch_run(array: Array, first: int, count: int) -> None:
     """A block is too short a piece of each channel for the hardware to see the next one coming."""
-    for pixel in range(first, first + count, 64 // array.itemsize):
+    for pixel in range(first, first + count, lanes(array)):
         _prefetch(array, pixel)
 
 
