@@ -1,6 +1,8 @@
 """Real models from the Hugging Face Hub against transformers."""
 
 import pydoc_data.topics
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -82,3 +84,14 @@ def test_ten_adamw_steps_follow_pytorch():
             each.step()
             each.zero_grad()
         assert loss.item() == pytest.approx(expected.item(), abs=1e-3)
+
+
+def test_a_hub_name_loads_in_a_process_without_torch():
+    script = f"""
+import sys
+sys.modules.update(torch=None, transformers=None)
+from ruda_np import models
+print(models.load({MINILM!r}).tokenizer.encode("hello", framed=True))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[ 101 7592  102]\n", done.stderr
