@@ -2,23 +2,40 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, Backend, DType, HostArray, Shape, to_host, work_dtype
+from ruda_np.backend import Array, DType, Shape, to_host, work_dtype
 from ruda_np.backend.portable.rotary import rotate
 from ruda_np.ops import _checks as check
 
 
+class _Angles(NamedTuple):
+    """What the tables depend on. Arrays are held as bytes, so that this can key a cache."""
+
+    length: int
+    offset: int
+    positions: bytes | None
+    width: int
+    theta_base: float
+    rates: bytes | None
+    scale: float
+
+
 @functools.lru_cache(maxsize=4)  # every layer of a model asks for the same tables
-def _tables(
-    backend: Backend, dtype: DType, positions: bytes, shape: Shape, rates: bytes, scale: float
-) -> tuple[Array, Array]:
-    angles = np.frombuffer(positions, np.int64).reshape(*shape, 1) * np.frombuffer(rates)
-    cos, sin = (backend.asarray((scale * wave(angles)).astype(dtype)) for wave in (np.cos, np.sin))
-    return cos, sin
+def _tables(backend: Any, dtype: DType, given: _Angles) -> tuple[Array, Array]:
+    """cos and sin, [1 or B, T, width/2]."""
+    positions = np.arange(given.length)
+    if given.positions is not None:
+        positions = np.frombuffer(given.positions, np.int64)
+    rates = given.theta_base ** (-np.arange(0, given.width, 2) / given.width)
+    if given.rates is not None:
+        rates = np.frombuffer(given.rates)
+    angles = (positions + given.offset).reshape(-1, given.length, 1) * rates
+    cos, sin = ((given.scale * wave(angles)).astype(dtype) for wave in (np.cos, np.sin))
+    return backend.asarray(cos), backend.asarray(sin)
 
 
 @dataclass
@@ -26,16 +43,13 @@ class _Rope(Node):
     """Saves only the positions and the frequencies."""
 
     heads_shape: Shape
-    positions: HostArray
-    rates: HostArray
-    scale: float
+    angles: _Angles
     interleaved: bool
 
     fresh_gradients = True
 
     def rotated(self, x: Array, *, inverse: bool) -> Array:
-        angles = self.positions.tobytes(), self.positions.shape, self.rates.tobytes()
-        cos, sin = _tables(self.backend, work_dtype(x.dtype), *angles, self.scale)
+        cos, sin = _tables(self.backend, work_dtype(x.dtype), self.angles)
         y = rotate(self.backend, x.reshape(self.heads_shape), cos, sin, self.interleaved, inverse)
         return y.reshape(x.shape)
 
@@ -60,27 +74,22 @@ def _heads_shape(x: Operand, num_heads: int, head_dim: int) -> Shape:
     return (1, x.shape[0], *heads) if x.ndim == 2 else (*x.shape[:2], *heads)
 
 
-def _positions(given: Any, batch: int, length: int) -> HostArray:
-    """[1 or B, T]."""
-    if given is None:
-        return np.arange(length, dtype=np.int64)[None]
+def _positions(given: Any, batch: int, length: int) -> bytes:
     positions = check.host_integers("rope", "positions", given)
     if positions.shape not in ((length,), (1, length), (batch, length)):
         raise ValueError(
             f"rope: positions has shape {list(positions.shape)}, expected [{length}] or "
             f"[{batch}, {length}]"
         )
-    return positions.reshape(-1, length)
+    return positions.tobytes()
 
 
-def _rates(given: Any, theta_base: float, width: int) -> HostArray:
-    if given is None:
-        return theta_base ** (-np.arange(0, width, 2) / width)
+def _rates(given: Any, width: int) -> bytes:
     rates = to_host(data_of(given)).astype(np.float64)
     check.shape("rope", "inverse_frequencies", rates, (width // 2,))
     if not np.isfinite(rates).all():
         raise ValueError(f"rope: inverse_frequencies is {rates}, expected finite numbers")
-    return rates
+    return rates.tobytes()
 
 
 def rope(
@@ -111,12 +120,13 @@ def rope(
     if check.integer("rope", name, width) % 2 or width > head_dim:
         limit = "" if rotary_dim is None else f" up to head_dim, {head_dim}"
         raise ValueError(f"rope: {name} is {width}, expected an even number{limit}")
-    offset = check.integer("rope", "position_offset", position_offset, minimum=0)
-    node = _Rope(
-        shape,
-        _positions(positions, *shape[:2]) + offset,
-        _rates(inverse_frequencies, check.positive("rope", "theta_base", theta_base), width),
+    angles = _Angles(
+        shape[1],
+        check.integer("rope", "position_offset", position_offset, minimum=0),
+        None if positions is None else _positions(positions, *shape[:2]),
+        width,
+        check.positive("rope", "theta_base", theta_base),
+        None if inverse_frequencies is None else _rates(inverse_frequencies, width),
         check.finite("rope", "scale", scale),
-        bool(interleaved),
     )
-    return node.apply(x)
+    return _Rope(shape, angles, bool(interleaved)).apply(x)

@@ -81,9 +81,10 @@ def _describe(
         head = group * per_group + member
         columns[_ROW, c] = (batch * plan.heads + head) * plan.queries + query
         columns[_FIRST, c], columns[_STOP, c] = seen[0, query], seen[1, query]
-        token = np.uint64(plan.first_token + batch * plan.queries + query)
-        stream = random_bits(np.uint64(plan.key), token)
-        columns[_STREAM, c] = random_bits(stream, np.uint64(plan.first_head + head))
+        if plan.threshold:
+            token = np.uint64(plan.first_token + batch * plan.queries + query)
+            stream = random_bits(np.uint64(plan.key), token)
+            columns[_STREAM, c] = random_bits(stream, np.uint64(plan.first_head + head))
         ends[0, c] = seen[0, query] - columns[_FIRST, 0]
         ends[1, c] = seen[1, query] - columns[_FIRST, 0]
     return count, -(-count // lanes(ends)) * lanes(ends)

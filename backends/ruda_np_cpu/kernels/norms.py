@@ -7,22 +7,24 @@ from ruda_np.backend.portable import norms as portable
 from ruda_np_cpu.kernels._moments import moments
 from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
 from ruda_np_cpu.runtime import (
+    SPAN,
     Rows,
     block_count,
     block_range,
     fetch_tile,
+    inline,
     lanes,
     like,
     parallel,
-    read,
+    read_tile,
     row_of,
     scratch,
     sigmoid,
     splat,
     sqrt,
-    target,
+    target_tile,
     vsum,
-    write,
+    write_tile,
 )
 
 
@@ -63,6 +65,20 @@ class _Norm(NamedTuple):
         return dx, dweight, dbias, dgate
 
 
+@inline
+def _fetch_affine(weight: Rows, bias: Rows) -> Array:
+    affine = scratch((2 * weight.count, weight.width), weight.dtype)
+    fetch_tile(weight, 0, affine[: weight.count])
+    fetch_tile(bias, 0, affine[weight.count :])
+    return affine
+
+
+@inline
+def _tile_height(x: Rows) -> int:
+    """Short rows are widened many at a time, or the calls would cost more than the work."""
+    return max(SPAN // 2 // x.width, 1)
+
+
 @parallel
 def _forward(
     start: int,
@@ -78,26 +94,25 @@ def _forward(
     has_bias: bool,
     has_gate: bool,
 ) -> None:
-    groups, buffers = weight.count, scratch((3, x.width), x.dtype)
-    affine = scratch((2 * groups, x.width), x.dtype)
-    fetch_tile(weight, 0, affine[:groups])
-    fetch_tile(bias, 0, affine[groups:])
-    for i in range(start, stop):
-        gains, shifts = row_of(affine, i % groups), row_of(affine, groups + i % groups)
-        row = read(x, i, row_of(buffers, 0))
-        gates = read(gate, i, row_of(buffers, 1)) if has_gate else row
-        y = target(out, i, row_of(buffers, 2))
-        high, low, variance = moments(row, centred)
-        r = like(1, x) / sqrt(variance + like(eps, x))
-        for j in range(0, x.width, lanes(row)):
-            value = (take(row, j) - high - low) * r * (take(gains, j) + offset)
-            if has_bias:
-                value += take(shifts, j)
-            if has_gate:
-                z = take(gates, j)
-                value *= z * sigmoid(z)
-            put(y, j, value)
-        write(out, i, y)
+    groups, affine, height = weight.count, _fetch_affine(weight, bias), _tile_height(x)
+    buffers = scratch((3, height, x.width), x.dtype)
+    for top in range(start, stop, height):
+        count = min(height, stop - top)
+        rows, ys = read_tile(x, top, buffers[0, :count]), target_tile(out, top, buffers[1, :count])
+        gates = read_tile(gate, top, buffers[2, :count]) if has_gate else rows
+        for i in range(count):
+            row, group = row_of(rows, i), (top + i) % groups if groups > 1 else 0
+            high, low, variance = moments(row, centred)
+            r = like(1, x) / sqrt(variance + like(eps, x))
+            for j in range(0, x.width, lanes(row)):
+                value = (take(row, j) - high - low) * r * (take(row_of(affine, group), j) + offset)
+                if has_bias:
+                    value += take(row_of(affine, groups + group), j)
+                if has_gate:
+                    z = take(row_of(gates, i), j)
+                    value *= z * sigmoid(z)
+                put(row_of(ys, i), j, value)
+        write_tile(out, top, ys)
 
 
 @parallel
@@ -119,48 +134,51 @@ def _backward(
     has_gate: bool,
 ) -> None:
     """An item is a block of rows, with its own sums for dweight and dbias in `partial`."""
-    groups, buffers = weight.count, scratch((5, x.width), x.dtype)
-    affine = scratch((2 * groups, x.width), x.dtype)
-    fetch_tile(weight, 0, affine[:groups])
-    fetch_tile(bias, 0, affine[groups:])
-    share = like(1 / x.width, x)
+    groups, affine, height = weight.count, _fetch_affine(weight, bias), _tile_height(x)
+    buffers, share = scratch((5, height, x.width), x.dtype), like(1 / x.width, x)
     for block in range(start, stop):
         first, last = block_range(block, len(partial), x.count)
         sums = partial[block]
-        for i in range(first, last):
-            group = i % groups
-            gains, shifts = row_of(affine, group), row_of(affine, groups + group)
-            dgains, dshifts = row_of(sums, group), row_of(sums, groups + group)
-            row, grads = read(x, i, row_of(buffers, 0)), read(grad, i, row_of(buffers, 1))
-            gates = read(gate, i, row_of(buffers, 2)) if has_gate else row
-            drow, dgates = target(dx, i, row_of(buffers, 3)), target(dgate, i, row_of(buffers, 4))
-            high, low, variance = moments(row, centred)
-            r = like(1, x) / sqrt(variance + like(eps, x))
+        for top in range(first, last, height):
+            count = min(height, last - top)
+            rows = read_tile(x, top, buffers[0, :count])
+            grads = read_tile(grad, top, buffers[1, :count])
+            gates = read_tile(gate, top, buffers[2, :count]) if has_gate else rows
+            drows = target_tile(dx, top, buffers[3, :count])
+            dgates = target_tile(dgate, top, buffers[4, :count])
+            for i in range(count):
+                row, drow = row_of(rows, i), row_of(drows, i)
+                group = (top + i) % groups if groups > 1 else 0
+                dgains, dshifts = row_of(sums, group), row_of(sums, groups + group)
+                high, low, variance = moments(row, centred)
+                r = like(1, x) / sqrt(variance + like(eps, x))
 
-            total = along = splat(like(0, x))
-            for j in range(0, x.width, lanes(row)):
-                g, gain = take(grads, j), take(gains, j) + offset
-                unit = (take(row, j) - high - low) * r
-                if has_gate:
-                    z = take(gates, j)
-                    s = sigmoid(z)
-                    value = unit * gain + take(shifts, j) if has_bias else unit * gain
-                    put(dgates, j, g * value * (s * (1 + z * (1 - s))))
-                    g *= z * s
-                put(dgains, j, take(dgains, j) + g * unit)
-                if centred or has_gate:
-                    put(dshifts, j, take(dshifts, j) + g)
-                h = g * gain
-                total += h
-                along += h * unit
-                put(drow, j, h)
+                total = along = splat(like(0, x))
+                for j in range(0, x.width, lanes(row)):
+                    g, gain = take(row_of(grads, i), j), take(row_of(affine, group), j) + offset
+                    unit = (take(row, j) - high - low) * r
+                    if has_gate:
+                        z, value = take(row_of(gates, i), j), unit * gain
+                        if has_bias:
+                            value += take(row_of(affine, groups + group), j)
+                        s = sigmoid(z)
+                        put(row_of(dgates, i), j, g * value * (s * (1 + z * (1 - s))))
+                        g *= z * s
+                    put(dgains, j, take(dgains, j) + g * unit)
+                    if centred or has_bias:
+                        put(dshifts, j, take(dshifts, j) + g)
+                    h = g * gain
+                    total += h
+                    along += h * unit
+                    put(drow, j, h)
 
-            level, slope = vsum(total) * share if centred else like(0, x), vsum(along) * share * r
-            for j in range(0, x.width, lanes(row)):
-                put(drow, j, (take(drow, j) - level - (take(row, j) - high - low) * slope) * r)
-            write(dx, i, drow)
+                level = vsum(total) * share if centred else like(0, x)
+                slope = vsum(along) * share * r
+                for j in range(0, x.width, lanes(row)):
+                    put(drow, j, (take(drow, j) - level - (take(row, j) - high - low) * slope) * r)
+            write_tile(dx, top, drows)
             if has_gate:
-                write(dgate, i, dgates)
+                write_tile(dgate, top, dgates)
 
 
 def rms_norm_forward(

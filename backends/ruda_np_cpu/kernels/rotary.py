@@ -3,7 +3,18 @@
 from ruda_np.backend import Array, Backend
 from ruda_np.backend.portable import rotary as portable
 from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
-from ruda_np_cpu.runtime import Rows, lanes, like, parallel, read, row_of, scratch, target, write
+from ruda_np_cpu.runtime import (
+    Rows,
+    lanes,
+    like,
+    parallel,
+    read,
+    read_tile,
+    row_of,
+    scratch,
+    target_tile,
+    write_tile,
+)
 
 
 @parallel
@@ -19,12 +30,17 @@ def _rotate(
     interleaved: bool,
 ) -> None:
     """An item is a token."""
-    buffers, pairs = scratch((4, x.width), x.dtype), cos.width
+    buffers, pairs = scratch((2, heads, x.width), x.dtype), cos.width
+    unused = scratch((1, pairs), x.dtype)  # the tables need no widening
     for token in range(start, stop):
-        cosines = read(cos, token % cos.count, row_of(buffers, 0)[:pairs])
-        sines = read(sin, token % cos.count, row_of(buffers, 1)[:pairs])
-        for i in range(token * heads, (token + 1) * heads):
-            row, y = read(x, i, row_of(buffers, 2)), target(out, i, row_of(buffers, 3))
+        cosines = read(cos, token % cos.count, row_of(unused, 0))
+        sines = read(sin, token % cos.count, row_of(unused, 0))
+        rows, ys = (
+            read_tile(x, token * heads, buffers[0]),
+            target_tile(out, token * heads, buffers[1]),
+        )
+        for head in range(heads):
+            row, y = row_of(rows, head), row_of(ys, head)
             if interleaved:
                 for j in range(pairs):
                     cosine, sine = cosines[j], sines[j] * like(sign, x)
@@ -38,7 +54,7 @@ def _rotate(
                     put(y[pairs : 2 * pairs], j, a * s + b * c)
             for j in range(2 * pairs, x.width, lanes(row)):
                 put(y, j, take(row, j))
-            write(out, i, y)
+        write_tile(out, token * heads, ys)
 
 
 def rotate(

@@ -25,10 +25,14 @@ from ruda_np_cpu.runtime import (
 
 _SEGMENT = 64
 _STRIP = 128
+_USUAL_TAPS = 4
 
 
 def _segments(boundaries: HostArray) -> HostArray:
     """Rows (sequence, its start, its end, the segment's start). An empty sequence has one too."""
+    if boundaries[-1] <= _SEGMENT:  # as when decoding
+        begin = boundaries[:-1]
+        return np.array([np.arange(len(begin)), begin, boundaries[1:], begin])
     counts = np.maximum(-(-np.diff(boundaries) // _SEGMENT), 1)
     sequence = np.arange(len(counts)).repeat(counts)
     within = np.arange(len(sequence)) - (counts.cumsum() - counts)[sequence]
@@ -74,12 +78,20 @@ def _fetch_inputs(
 
 
 @inline
-def _convolved(line: Array, filters: Array, t: int, j: int) -> Any:
-    taps = len(filters) - 1
-    total = vload(filters, (taps, j))
-    for tap in range(taps):
-        total += vload(line, (t + tap, j)) * vload(filters, (tap, j))
+def _filtered(total: Any, line: Array, t: int, direction: int, filters: Array, j: int) -> Any:
+    """total + Σ line[t + direction·tap]·filters[tap], for the vector of channels at j."""
+    if len(filters) == _USUAL_TAPS + 1:  # a constant count unrolls
+        for tap in range(_USUAL_TAPS):
+            total += vload(line, (t + direction * tap, j)) * vload(filters, (tap, j))
+        return total
+    for tap in range(len(filters) - 1):
+        total += vload(line, (t + direction * tap, j)) * vload(filters, (tap, j))
     return total
+
+
+@inline
+def _convolved(line: Array, filters: Array, t: int, j: int) -> Any:
+    return _filtered(vload(filters, (len(filters) - 1, j)), line, t, 1, filters, j)
 
 
 @parallel
@@ -151,12 +163,16 @@ def _backward(
                     vstore(dz, (t, j), vload(dz, (t, j)) * (s * (1 + z * (1 - s))))
 
         for j in range(0, size, lanes(line)):
-            for tap in range(taps):
-                dtap = dbias = zero
+            for tap in range(0, taps, 2):  # two at a time, so that the sums overlap
+                other = min(tap + 1, history)
+                dtap = dother = dbias = zero
                 for t in range(count):
-                    dtap += vload(dz, (t, j)) * vload(line, (t + tap, j))
-                    dbias += vload(dz, (t, j))
+                    g = vload(dz, (t, j))
+                    dtap += g * vload(line, (t + tap, j))
+                    dother += g * vload(line, (t + other, j))
+                    dbias += g
                 vstore(dfilters, (item, tap, j), dtap)
+                vstore(dfilters, (item, other, j), dother)
                 vstore(dfilters, (item, taps, j), dbias)
 
         # `line` now takes the gradient of the inputs that it held.
@@ -166,9 +182,7 @@ def _backward(
         for t in range(count + history):
             for j in range(0, size, lanes(line)):
                 total = vload(line, (t, j)) if t >= kept else zero
-                for tap in range(taps):
-                    total += vload(padded, (t + history - tap, j)) * vload(filters, (tap, j))
-                vstore(line, (t, j), total)
+                vstore(line, (t, j), _filtered(total, padded, t + history, -1, filters, j))
         write_tile(dx, first, line[history : history + count, :size], left)
         if dstate.count and first == begin:
             write_tile(dstate, sequence * history, line[:history, :size], left)
