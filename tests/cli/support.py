@@ -51,3 +51,8 @@ def column(run, name):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def weights(run):
+    """The bytes of a run's shards: its weights and its optimizer's state."""
+    return [path.read_bytes() for path in sorted(Path(run).glob("checkpoint/*.safetensors"))]

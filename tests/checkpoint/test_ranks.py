@@ -1,0 +1,120 @@
+"""One launch of four ranks, which split into groups of the sizes needed."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ruda_np as rn
+from ruda_np import checkpoint, models, optim
+from ruda_np import distributed as dist
+from ruda_np.checkpoint._shards import ShardReader
+from ruda_np.models.parallelize import parallelize
+from tests.checkpoint.support import bits, build, shards, train
+from tests.checkpoint.test_atomic import room_for
+from tests.checkpoint.test_damage import flip
+from tests.support.mpi import run_on_ranks
+
+
+def test_on_four_ranks(tmp_path):
+    run_on_ranks(4, on_four_ranks, tmp_path)
+
+
+def on_four_ranks(folder):
+    world, folder = dist.world(), Path(folder)
+    for check in (rank_counts, meshes, partial_reads, failures_on_one_rank):
+        check(world, folder / check.__name__)
+
+
+def rank_counts(world, folder):
+    """Rank 0 is in every group, and so sees the state pass from 2 to 3 to 1 to 4 ranks."""
+    expected = None
+    for size in (2, 3, 1, 4):
+        comm = world.split(int(world.rank >= size))
+        if world.rank < size:
+            run = build(seed=size, dtype="bfloat16", comm=comm)
+            if size == 2:
+                train(*run)
+            else:
+                assert checkpoint.load(folder, *run, comm=comm) == "kept"
+            found = bits(*run)
+            expected = expected or found
+            assert found == expected
+            checkpoint.save(folder, *run, comm=comm, extra="kept")
+            assert len(shards(folder)) == size
+        world.barrier()
+
+
+def meshes(world, folder):
+    config = models.DecoderConfig(
+        vocab_size=11,
+        hidden_size=6,
+        intermediate_size=10,
+        layer_types=("linear_attention", "full_attention"),
+        num_key_value_heads=4,
+        head_dim=8,
+        linear_key_head_dim=2,
+        linear_value_head_dim=3,
+    )
+    ids, expected = np.arange(10).reshape(2, 5), None
+    for tensor in (2, 4, 1, 2, None):
+        rn.manual_seed(tensor or 0)
+        model = models.Decoder(config, dtype="float64")
+        if tensor:
+            parallelize(model, dist.Mesh(world, tensor=tensor))
+        optimizer = optim.MuonAdamW(*models.muon_split(model), 0.02)
+        if expected is None:
+            with rn.Tape() as tape:
+                loss = model(ids, labels=ids).mean()
+            tape.backward(loss)
+            optimizer.step()
+            expected = bits(model, optimizer)
+        else:
+            checkpoint.load(folder, model, optimizer)
+            assert bits(model, optimizer) == expected
+        checkpoint.save(folder, model, optimizer)
+    # The last model was whole on every rank, and is stored once.
+    assert [shard.stat().st_size for shard in shards(folder)][1:] == [16] * 3
+
+
+def partial_reads(world, folder):
+    def wide(comm):
+        return dist.fully_shard(rn.nn.Linear(256, 256, bias=False), comm)
+
+    with mock.patch.object(checkpoint._shards, "BLOCK_BYTES", 1024):
+        if world.rank == 0:
+            checkpoint.save(folder, wide(dist.Communicator()), comm=dist.Communicator())
+    world.barrier()
+    original = ShardReader._checked_block
+    with mock.patch.object(
+        ShardReader, "_checked_block", autospec=True, side_effect=original
+    ) as spy:
+        checkpoint.load(folder, wide(world))
+    blocks = {call.args[1] for call in spy.call_args_list}
+    assert 256 // 4 <= len(blocks) <= 256 // 4 + 2
+
+
+def failures_on_one_rank(world, folder):
+    run = train(*build(comm=world))
+    checkpoint.save(folder, *run, extra="good")
+    names, before = shards(folder), bits(*train(*run))
+
+    with (
+        pytest.raises(OSError, match="shard-2-00002"),
+        room_for(100) if world.rank == 2 else nullcontext(),
+    ):
+        checkpoint.save(folder, *run, extra="lost")
+    world.barrier()
+    assert (shards(folder), checkpoint.read_extra(folder)) == (names, "good")
+
+    with pytest.raises(checkpoint.CheckpointError, match="comm has only"):
+        checkpoint.save(folder / str(world.rank), *run, comm=dist.Communicator())
+
+    if world.rank == 0:
+        flip(names[3], -1)
+    world.barrier()
+    with pytest.raises(checkpoint.CheckpointError, match=names[3].name):
+        checkpoint.load(folder, *run)
+    assert bits(*run) == before

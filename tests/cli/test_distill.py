@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from ruda_np import models
+from ruda_np.training.runs import open_model
+from tests.cli.support import TINY, column, refusal, succeed
+
+FLAGS = TINY[2:]
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """A trained model of attention layers only."""
+    folder = tmp_path_factory.mktemp("teacher")
+    config = models.DecoderConfig(
+        hidden_size=32, intermediate_size=32, layer_types=("full_attention",) * 2, head_dim=8
+    )
+    models.save_config(models.Decoder(config), folder / "config")
+    flags = ("--model", folder / "config", "--from-scratch", "--batch-size", 8, "--lr", 0.02)
+    succeed("train", "--out", folder / "run", *FLAGS, *flags, "--steps", 40)
+    return str(folder / "run")
+
+
+def test_the_student_nears_the_teacher_through_its_new_layers_alone(tmp_path, teacher):
+    flags = ("--teacher", teacher, "--replace-layers", 0, "--batch-size", 8, "--lr", 0.02)
+    out = succeed("distill", "--out", tmp_path, *FLAGS, *flags, "--steps", 30)
+    assert "step  0/30  held-out divergence" in out
+    assert column(tmp_path, "eval_loss")[-1] < column(tmp_path, "initial_eval_loss")[0] / 2
+
+    student, original = open_model(str(tmp_path)).model, open_model(teacher).model.state_dict()
+    assert student.config.layer_types == ("linear_attention", "full_attention")
+    for name, values in student.state_dict().items():
+        assert ".linear_attn." in name or np.array_equal(values, original[name])
+
+
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl"])
+def test_the_loss_is_the_divergence_of_the_two_models_logits(
+    tmp_path, teacher, trained, divergence
+):
+    (tmp_path / "held.txt").write_text("A short text\n")
+    flags = ("--teacher", teacher, "--student", trained, "--eval-data", tmp_path / "held.txt")
+    flags += ("--divergence", divergence, "--temperature", 2, "--steps", 1)
+    succeed("distill", "--out", tmp_path / "run", *FLAGS, *flags)
+
+    ids = np.array([list(b"A short text\n")])
+    logits = [open_model(str(name)).model(ids).numpy().astype(float) for name in (teacher, trained)]
+    p, q = (log_softmax(x / 2, axis=-1) for x in logits[:: 1 if divergence == "forward_kl" else -1])
+    expected = (np.exp(p) * (p - q)).sum(-1).mean()
+    assert column(tmp_path / "run", "initial_eval_loss") == [pytest.approx(expected, 1e-4)]
+
+
+def test_bad_models_are_refused(tmp_path, teacher, trained):
+    models.save(models.Decoder(models.DecoderConfig(vocab_size=300, hidden_size=8)), tmp_path / "m")
+    for *flags, message in [
+        ("--teacher is missing",),
+        ("--teacher", trained, "--replace-layers", "0,3", "attention layers, [3]"),
+        ("--teacher", teacher, "--replace-layers", "first", "such as 3,7,11"),
+        ("--teacher", teacher, "--student", tmp_path / "m", "tokenizer"),
+    ]:
+        assert message in refusal("distill", "--out", tmp_path / "run", *flags)
+    assert not (tmp_path / "run").exists()

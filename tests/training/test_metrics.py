@@ -1,0 +1,22 @@
+import math
+
+import pytest
+
+from ruda_np.training.metrics import MetricsLog, read_metrics
+
+
+@pytest.mark.parametrize("after", ['{"step": 3}\n{"step": 4}\n', '{"step": 3, "lo', ""])
+def test_a_resume_cuts_off_the_steps_that_were_not_saved(tmp_path, after):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('{"step": 1}\n{"step": 2}\n' + after)
+    log = MetricsLog(path, 2)
+    log.write({"step": 3, "loss": math.nan})
+    assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "loss": null}\n'
+    log.close()
+
+
+def test_a_bad_line_is_named(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('{"step": 1}\n\n[2]\n')
+    with pytest.raises(ValueError, match=r"metrics\.jsonl, line 3"):
+        read_metrics(path)
