@@ -62,7 +62,7 @@ class CpuBackend(ReferenceBackend):
         out: Array | None = None,
         accumulate: bool = False,
     ) -> Array:
-        work = max(a.size * b.shape[-1], b.size * a.shape[-2]) if min(a.ndim, b.ndim) > 1 else 0
+        work = max(a.size * b.shape[-1], b.size * a.shape[-2]) if a.size and b.size else 0
         least = _LEAST_HALF_MULTIPLY_ADDS if is_half(a.dtype) else _LEAST_MULTIPLY_ADDS
         if work >= least and is_float(a.dtype) and is_float(b.dtype):
             return _compiled("matmul").matmul(self, a, b, dtype, out, accumulate)

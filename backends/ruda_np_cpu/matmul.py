@@ -98,12 +98,12 @@ def _multiply(backend: Backend, a: Array, b: Array, out: Array, accumulate: bool
             blocks = count * -(-n // _DOT_BLOCK)
             _dot_rows.run(blocks, _DOT_BLOCK * k, left, right, Rows(out), m, accumulate)
         else:
-            width = min(_task_shape(count, 1, n)[1], _MOST_ROW_WIDTH)
+            width = min(_task_shape(count, 1, n, thread_count())[1], _MOST_ROW_WIDTH)
             tasks = count * -(-n // width)
             _add_rows.run(tasks, k * width, left, right, Rows(out), m, width, accumulate)
         return
     left, a_turned = _operand(backend, a, batch)
-    height, width = _task_shape(count, m, n)
+    height, width = _task_shape(count, m, n, thread_count())
     if is_half(out.dtype) and k > _DEPTH:
         height = min(height, _MOST_HALF_ROWS)
     tasks = count * -(-m // height) * -(-n // width)
@@ -115,9 +115,8 @@ def _multiply(backend: Backend, a: Array, b: Array, out: Array, accumulate: bool
 
 
 @functools.lru_cache(maxsize=1024)
-def _task_shape(count: int, m: int, n: int) -> tuple[int, int]:
+def _task_shape(count: int, m: int, n: int, threads: int) -> tuple[int, int]:
     """Cut each result into as few blocks as keep all threads busy, since each packs its inputs."""
-    threads = thread_count()
     wanted = 1 if count >= 4 * threads else threads // math.gcd(count, threads)
 
     def shape(row_parts: int) -> tuple[int, int]:

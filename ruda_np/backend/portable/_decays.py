@@ -1,6 +1,21 @@
-"""What chunked scans share: the decays within a chunk, and their gradient."""
+"""What chunked scans share: their grid, and the decays within a chunk."""
 
-from ruda_np.backend.protocol import Array, Backend
+import itertools
+
+from ruda_np.backend.protocol import Array, Backend, HostArray
+
+
+def runs(tokens: int, boundaries: HostArray | None, length: int) -> list[tuple[slice, slice]]:
+    """Which states each run of tokens continues, and those tokens. Packed sequences start anew."""
+    edges = [0, tokens] if boundaries is None else boundaries.tolist()
+    return [
+        (
+            slice(None) if boundaries is None else slice(index, index + 1),
+            slice(start, min(start + length, last)),
+        )
+        for index, (first, last) in enumerate(itertools.pairwise(edges))
+        for start in range(first, last, length)
+    ]
 
 
 def turned(matrices: Array) -> Array:

@@ -7,12 +7,12 @@ For each head, with a K × V state S:
 Both forms cut time into runs, save the state that enters each, and recompute the rest in backward.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ruda_np.backend.dtypes import work_dtype
 from ruda_np.backend.kernel import kernel
+from ruda_np.backend.portable._decays import runs
 from ruda_np.backend.portable._delta_runs import Chunk, Run, Tokens
 from ruda_np.backend.protocol import Array, Backend, HostArray
 
@@ -135,18 +135,8 @@ def _own_states(backend: Backend, inputs: Inputs, options: Options, given: Array
     )
 
 
-def _runs(inputs: Inputs, options: Options) -> Iterator[tuple[slice, slice]]:
-    """Which states each run continues, and its tokens. A packed sequence has its own grid."""
-    length, packed = options.chunk_size or _RUN_LENGTH, options.boundaries is not None
-    edges = (
-        [0, inputs.query.shape[2]] if options.boundaries is None else options.boundaries.tolist()
-    )
-    for index, (first, last) in enumerate(itertools.pairwise(edges)):
-        for start in range(first, last, length):
-            yield (
-                slice(index, index + 1) if packed else slice(None),
-                slice(start, min(start + length, last)),
-            )
+def _runs(inputs: Inputs, options: Options) -> list[tuple[slice, slice]]:
+    return runs(inputs.query.shape[2], options.boundaries, options.chunk_size or _RUN_LENGTH)
 
 
 def _operands(

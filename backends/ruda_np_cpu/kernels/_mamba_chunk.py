@@ -1,0 +1,300 @@
+"""One chunk of a Mamba-3 scan, for one head, in tiles that stay in the cache.
+
+The formulas are those of the portable `_Chunk`. A chunk of n tokens has m = n·R rows, and the state
+is kept transposed, [N, P].
+"""
+
+from typing import NamedTuple
+
+from ruda_np.backend import Array
+from ruda_np_cpu.kernels._scan_tiles import (
+    decay_gradient,
+    fill_decays,
+    row_dot,
+    scale_rows,
+    tile_dot,
+)
+from ruda_np_cpu.runtime import (
+    inline,
+    lane_numbers,
+    lanes,
+    like,
+    product,
+    routine,
+    select,
+    sigmoid,
+    splat,
+    sqrt,
+    transpose,
+    vload,
+    vstore,
+    vsum,
+)
+
+ADT, DT, OWN, LASTING = range(4)
+"""The gates, for each token."""
+
+MIMO_X, MIMO_Z, MIMO_O, NORM_WEIGHT, SKIP = range(5)
+"""A head's scales, [5, R, P]. Those that it lacks are ones."""
+
+# Numbers for each row of a chunk.
+_LOG_DECAY, _SO_FAR, _LASTING, _KEPT, _TO_END, _INVERSE_RMS = range(6)
+ROW_FACTORS = 6
+
+
+class Chunk(NamedTuple):
+    """What backward needs of a chunk."""
+
+    state: Array  # [N, P], incoming
+    q: Array  # [m, N]
+    k: Array
+    x: Array  # [n, P]
+    z: Array
+    v: Array  # [m, P]
+    o: Array  # [m, P], normalised if the head has a norm
+    rate: Array  # [n, A]
+    cos: Array
+    sin: Array
+    scores: Array  # [m, m]
+    weights: Array  # [n, m]
+    between: Array  # [m, m]
+    gates: Array  # [4, n]
+    factors: Array  # [ROW_FACTORS, m]
+
+
+class Spare(NamedTuple):
+    """Room for what is not kept from one chunk to the next."""
+
+    turned: Array  # [max(N, P), m]
+    mixing: Array  # [m, m]
+    values: Array  # [m, P]
+
+
+class Gradients(NamedTuple):
+    q: Array
+    k: Array
+    x: Array  # the gradient of y, and then of x
+    z: Array
+    v: Array
+    o: Array
+    rate: Array
+    scores: Array
+    gates: Array
+    factors: Array
+    turned_state: Array  # [P, N]
+
+
+class Gate(NamedTuple):
+    """How a head's reads become its output."""
+
+    width: int
+    gated: bool
+    normed: bool
+    eps: float
+
+
+@routine
+def attend(chunk: Chunk, spare: Spare, scales: Array, n: int) -> None:
+    """o = a·QS + (QKᵀ ⊙ weights)·V + d·V. Leaves Kᵀ in `spare.turned`."""
+    rank, step = scales.shape[1], lanes(scales)
+    m, factors, v, o = n * rank, chunk.factors, chunk.v, chunk.o
+    for t in range(n):
+        for r in range(rank):
+            i = t * rank + r
+            factors[_LOG_DECAY, i] = 0 if r else chunk.gates[ADT, t]
+            factors[_LASTING, i] = chunk.gates[LASTING, t]
+            for j in range(0, v.shape[1], step):
+                vstore(v, (i, j), vload(chunk.x, (t, j)) * vload(scales, (MIMO_X, r, j)))
+    fill_decays(chunk.between[:m], factors[_SO_FAR], factors[_LOG_DECAY])
+    keys_turned = spare.turned[: chunk.k.shape[1], :m]
+    transpose(keys_turned, chunk.k[:m])
+    product(chunk.scores[:m, :m], chunk.q, keys_turned, 1.0, 0.0)
+    product(o[:m], chunk.q, chunk.state, 1.0, 0.0)
+    for j in range(0, m, step):
+        columns, lasting = lane_numbers(v) + j, vload(factors, (_LASTING, j), m - j)
+        vstore(factors, (_KEPT, j), vload(chunk.between, (m - 1, j), m - j) * lasting)
+        for t in range(n):
+            first, last = t * rank, (t + 1) * rank
+            earlier = vload(chunk.between, (first, j), first - j) * lasting
+            weights = select(
+                columns < first, earlier, select(columns < last, chunk.gates[OWN, t], like(0, v))
+            )
+            vstore(chunk.weights, (t, j), weights)
+            for i in range(first, last):
+                vstore(spare.mixing, (i, j), vload(chunk.scores, (i, j), last - j) * weights)
+    for i in range(m):
+        for j in range(0, v.shape[1], step):
+            vstore(
+                o,
+                (i, j),
+                vload(o, (i, j)) * factors[_SO_FAR, i] + vload(v, (i, j)) * scales[SKIP, 0, 0],
+            )
+    product(o[:m], spare.mixing[:m, :m], v, 1.0, 1.0)
+
+
+@routine
+def normalise(chunk: Chunk, m: int, gate: Gate) -> None:
+    if gate.normed:
+        o, factors = chunk.o[:m], chunk.factors[_INVERSE_RMS]
+        for i in range(m):
+            factors[i] = 1 / sqrt(row_dot(o, o, i) / gate.width + gate.eps)
+        scale_rows(o, o, factors, 1.0)
+
+
+@routine
+def advance(state: Array, chunk: Chunk, spare: Spare, m: int) -> None:
+    """Carry a copy of the incoming state, or that state itself, past the chunk."""
+    scale_rows(spare.values, chunk.v[:m], chunk.factors[_KEPT], 1.0)
+    product(state, spare.turned[: len(state), :m], spare.values, 1.0, chunk.factors[_SO_FAR, m - 1])
+
+
+@routine
+def read_out(y: Array, chunk: Chunk, scales: Array, gate: Gate) -> None:
+    rank = scales.shape[1]
+    for t in range(len(y)):
+        for j in range(0, y.shape[1], lanes(y)):
+            total = splat(like(0, y))
+            for r in range(rank):
+                term = (
+                    vload(chunk.o, (t * rank + r, j))
+                    * vload(scales, (MIMO_O, r, j))
+                    * vload(scales, (NORM_WEIGHT, r, j))
+                )
+                if gate.gated:
+                    u = vload(chunk.z, (t, j)) * vload(scales, (MIMO_Z, r, j))
+                    term *= u * sigmoid(u)
+                total += term
+            vstore(y, (t, j), total)
+
+
+@inline
+def _add(array: Array, index: tuple[int, ...], term: Array) -> None:
+    vstore(array, index, vload(array, index) + term)
+
+
+@routine
+def read_out_backward(
+    grads: Gradients, d_scales: Array, chunk: Chunk, scales: Array, n: int, gate: Gate
+) -> None:
+    """From the gradient of y to those of z and o."""
+    rank, step, width = scales.shape[1], lanes(scales), scales.shape[2]
+    for t in range(n):
+        for j in range(0, width, step):
+            dy, dz = vload(grads.x, (t, j)), splat(like(0, scales))
+            for r in range(rank):
+                o = vload(chunk.o, (t * rank + r, j))
+                out_scale, weight = (
+                    vload(scales, (MIMO_O, r, j)),
+                    vload(scales, (NORM_WEIGHT, r, j)),
+                )
+                passed = dy
+                if gate.gated:
+                    z, z_scale = vload(chunk.z, (t, j)), vload(scales, (MIMO_Z, r, j))
+                    u = z * z_scale
+                    opening = sigmoid(u)
+                    du = dy * o * out_scale * weight * opening * (1 + u * (1 - opening))
+                    dz += du * z_scale
+                    _add(d_scales, (MIMO_Z, r, j), du * z)
+                    passed = dy * u * opening
+                _add(d_scales, (MIMO_O, r, j), passed * o * weight)
+                _add(d_scales, (NORM_WEIGHT, r, j), passed * o * out_scale)
+                vstore(grads.o, (t * rank + r, j), passed * out_scale * weight)
+            vstore(grads.z, (t, j), dz)
+    if gate.normed:
+        for i in range(n * rank):
+            along = row_dot(grads.o, chunk.o, i) / gate.width
+            for j in range(0, width, step):
+                across = vload(grads.o, (i, j)) - vload(chunk.o, (i, j)) * along
+                vstore(grads.o, (i, j), across * chunk.factors[_INVERSE_RMS, i])
+
+
+@routine
+def _weights_backward(grads: Gradients, chunk: Chunk, spare: Spare, n: int, rank: int) -> None:
+    """`grads.scores` holds the gradient of the mixing, and `grads.factors[_KEPT]` that of `kept`.
+
+    Leaves the gradient of the scores there, the mixing in `spare.mixing`, and the gradient of the
+    logarithm of the weights in `chunk.scores`.
+    """
+    m, step, zero = n * rank, lanes(chunk.v), like(0, chunk.v)
+    d_factors = grads.factors
+    for t in range(n):
+        grads.gates[OWN, t] = 0
+    for j in range(0, m, step):
+        columns, d_kept = lane_numbers(chunk.v) + j, vload(d_factors, (_KEPT, j), m - j)
+        d_lasting = d_kept * vload(chunk.between, (m - 1, j), m - j)
+        vstore(d_factors, (_TO_END, j), d_kept * vload(chunk.factors, (_KEPT, j)))
+        for t in range(n):
+            first, last = t * rank, (t + 1) * rank
+            weights, d_weights = vload(chunk.weights, (t, j)), splat(zero)
+            for i in range(first, last):
+                scores, d_mixing = (
+                    vload(chunk.scores, (i, j), last - j),
+                    vload(grads.scores, (i, j), last - j),
+                )
+                d_weights += d_mixing * scores
+                vstore(spare.mixing, (i, j), scores * weights)
+                vstore(grads.scores, (i, j), d_mixing * weights)
+                vstore(chunk.scores, (i, j), d_mixing * scores * weights)
+            d_lasting += select(
+                columns < first, d_weights * vload(chunk.between, (first, j), first - j), zero
+            )
+            grads.gates[OWN, t] += vsum(select(columns < first, zero, d_weights))
+        vstore(d_factors, (_LASTING, j), d_lasting)
+
+
+@routine
+def attend_backward(
+    d_state: Array,
+    grads: Gradients,
+    d_scales: Array,
+    chunk: Chunk,
+    spare: Spare,
+    scales: Array,
+    n: int,
+) -> None:
+    """From the gradient of o to those of q, k, x and the gates. Overwrites `chunk.scores`."""
+    rank, step = scales.shape[1], lanes(scales)
+    m, factors, d_factors = n * rank, chunk.factors, grads.factors
+    q, k, v, do = chunk.q[:m], chunk.k[:m], chunk.v[:m], grads.o[:m]
+    dq, dk, dv, values = grads.q[:m], grads.k[:m], grads.v[:m], spare.values[:m]
+    whole = factors[_SO_FAR, m - 1]
+
+    # Writing the outgoing state, and reading the incoming one.
+    product(dv, k, d_state, 1.0, 0.0)
+    scale_rows(values, v, factors[_KEPT], 1.0)
+    transpose(grads.turned_state, d_state)
+    product(dk, values, grads.turned_state, 1.0, 0.0)
+    scale_rows(values, do, factors[_SO_FAR], 1.0)
+    transpose(grads.turned_state, chunk.state)
+    product(dq, values, grads.turned_state, 1.0, 0.0)
+    for i in range(m):
+        d_factors[_KEPT, i], d_factors[_SO_FAR, i] = row_dot(dv, v, i), row_dot(dq, q, i)
+    d_whole = whole * tile_dot(d_state, chunk.state)
+    product(d_state, q.T, values, 1.0, whole)
+
+    # Attention within the chunk.
+    values_turned, d_scores = spare.turned[: v.shape[1], :m], grads.scores[:m, :m]
+    transpose(values_turned, v)
+    product(d_scores, do, values_turned, 1.0, 0.0)
+    _weights_backward(grads, chunk, spare, n, rank)
+    product(dq, d_scores, k, 1.0, 1.0)
+    product(dk, d_scores.T, q, 1.0, 1.0)
+    scale_rows(dv, dv, factors[_KEPT], 1.0)
+    product(dv, spare.mixing[:m, :m].T, do, 1.0, 1.0)
+    decay_gradient(
+        d_factors[_LOG_DECAY], chunk.scores[:m], d_factors[_SO_FAR], d_factors[_TO_END], d_whole
+    )
+
+    for t in range(n):
+        grads.gates[ADT, t], grads.gates[LASTING, t] = d_factors[_LOG_DECAY, t * rank], 0
+        for r in range(rank):
+            grads.gates[LASTING, t] += d_factors[_LASTING, t * rank + r]
+        for j in range(0, v.shape[1], step):
+            x, dx = vload(chunk.x, (t, j)), splat(like(0, v))
+            for r in range(rank):
+                i = t * rank + r
+                total = vload(dv, (i, j)) + vload(do, (i, j)) * scales[SKIP, 0, 0]
+                dx += total * vload(scales, (MIMO_X, r, j))
+                _add(d_scales, (MIMO_X, r, j), total * x)
+                _add(d_scales, (SKIP, r, j), vload(do, (i, j)) * vload(v, (i, j)))
+            vstore(grads.x, (t, j), dx)

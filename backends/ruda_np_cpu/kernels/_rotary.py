@@ -1,0 +1,135 @@
+"""Mamba-3's rotations, whose angles are running sums of the data, on padded tiles."""
+
+import math
+from typing import Any
+
+from numba import types
+
+from ruda_np.backend import Array
+from ruda_np_cpu.runtime import inline, lanes, like, routine, vload, vstore
+from ruda_np_cpu.runtime.compiler import intrinsic
+from ruda_np_cpu.runtime.expressions import F64, Value, shuffle
+from ruda_np_cpu.runtime.vectors import elementwise
+
+_TURN = 2 * math.pi
+_SINE_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1)]
+
+
+def _sine_within_quarter_turn(x: Value) -> Value:
+    return (x * x * x).fma((x * x).polynomial(_SINE_SERIES), x)
+
+
+@elementwise
+def _sine(x: Value) -> Value:
+    """For |x| ≤ π."""
+    if x.element == F64:
+        return x.call("sin")
+    mirrored = (x.like(math.pi) - abs(x)).call("copysign", x)
+    return _sine_within_quarter_turn(x.where(abs(x) < math.pi / 2, mirrored))
+
+
+@elementwise
+def _cosine(x: Value) -> Value:
+    """For |x| ≤ π."""
+    return (
+        x.call("cos")
+        if x.element == F64
+        else _sine_within_quarter_turn(x.like(math.pi / 2) - abs(x))
+    )
+
+
+@elementwise
+def _within_half_turn(x: Value) -> Value:
+    return (x * (1 / _TURN)).call("rint").fma(-_TURN, x)
+
+
+def _lane_shuffle(order: Any) -> Any:
+    """Two vectors → two vectors: of the 2n lanes, the ones that `order(n)` lists."""
+
+    def rearrange(_typing: Any, a: Any, b: Any) -> Any:
+        pair, picks = types.UniTuple(a, 2), order(a.lanes)
+
+        def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> Any:
+            halves = picks[: a.lanes], picks[a.lanes :]
+            return context.make_tuple(
+                builder, pair, [shuffle(builder, *raws, half) for half in halves]
+            )
+
+        return pair(a, b), emit
+
+    return intrinsic(rearrange)
+
+
+_unzip = _lane_shuffle(lambda n: [*range(0, 2 * n, 2), *range(1, 2 * n, 2)])
+_zip = _lane_shuffle(lambda n: [lane // 2 + lane % 2 * n for lane in range(2 * n)])
+
+
+@inline
+def _load_pairs(tile: Array, i: int, j: int, count: int, gap: int) -> Any:
+    """Up to `count` pairs of a row, from pair j on. Partners lie `gap` apart; 0 means interleaved."""
+    if gap:
+        return vload(tile, (i, j), count), vload(tile, (i, j + gap), count)
+    step = lanes(tile)
+    return _unzip(
+        vload(tile, (i, 2 * j), 2 * count), vload(tile, (i, 2 * j + step), 2 * count - step)
+    )
+
+
+@inline
+def _store_pairs(tile: Array, i: int, j: int, count: int, gap: int, u: Any, v: Any) -> None:
+    if gap:
+        vstore(tile, (i, j), u, count)
+        vstore(tile, (i, j + gap), v, count)
+    else:
+        low, high = _zip(u, v)
+        vstore(tile, (i, 2 * j), low, 2 * count)
+        vstore(tile, (i, 2 * j + lanes(tile)), high, 2 * count - lanes(tile))
+
+
+@routine
+def advance_angles(theta: Array, cos: Array, sin: Array, rate: Array, dt: Array) -> None:
+    """Move θ, which is float64, past the tokens of `rate`, and note its cosines and sines."""
+    for t in range(len(rate)):
+        rates, reduced = rate[t], sin[t]
+        for j in range(len(theta)):
+            theta[j] = _within_half_turn(theta[j] + rates[j] * dt[t])
+            reduced[j] = like(theta[j], sin)
+    for t in range(len(rate)):
+        for j in range(0, len(theta), lanes(sin)):
+            angle = vload(sin, (t, j))
+            vstore(cos, (t, j), _cosine(angle))
+            vstore(sin, (t, j), _sine(angle))
+
+
+@routine
+def rotate(tile: Array, cos: Array, sin: Array, rank: int, angles: int, gap: int) -> None:
+    """In place. Each token has `rank` rows."""
+    for t in range(len(tile) // rank):
+        for j in range(0, angles, lanes(tile)):
+            c, s = vload(cos, (t, j)), vload(sin, (t, j))
+            for i in range(t * rank, (t + 1) * rank):
+                u, v = _load_pairs(tile, i, j, angles - j, gap)
+                _store_pairs(tile, i, j, angles - j, gap, u * c - v * s, u * s + v * c)
+
+
+@routine
+def rotate_backward(
+    grad: Array,
+    d_theta: Array,
+    rotated: Array,
+    cos: Array,
+    sin: Array,
+    rank: int,
+    angles: int,
+    gap: int,
+) -> None:
+    """Turn `grad` back in place, and add to the gradient of each token's angles."""
+    for t in range(len(grad) // rank):
+        for j in range(0, angles, lanes(grad)):
+            c, s, total = vload(cos, (t, j)), vload(sin, (t, j)), vload(d_theta, (t, j))
+            for i in range(t * rank, (t + 1) * rank):
+                u, v = _load_pairs(rotated, i, j, angles - j, gap)
+                du, dv = _load_pairs(grad, i, j, angles - j, gap)
+                total += dv * u - du * v
+                _store_pairs(grad, i, j, angles - j, gap, du * c + dv * s, dv * c - du * s)
+            vstore(d_theta, (t, j), total)

@@ -1,0 +1,209 @@
+"""The node behind the Mamba-3 scans and steps."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ruda_np.autograd import Node
+from ruda_np.backend import Array, Backend, HostArray, work_dtype
+from ruda_np.backend.portable import mamba3 as kernels
+from ruda_np.backend.portable.mamba3 import Inputs, Options, Rotation
+from ruda_np.backend.portable.special import sigmoid
+
+
+class Arguments(NamedTuple):
+    """The node's inputs, or their gradients. The last four are the incoming state."""
+
+    c: Any
+    b: Any
+    x: Any
+    z: Any
+    adt: Any
+    dt: Any
+    trap: Any
+    angle: Any
+    c_bias: Any
+    b_bias: Any
+    d: Any
+    mimo_x: Any = None
+    mimo_z: Any = None
+    mimo_o: Any = None
+    norm_weight: Any = None
+    ssm: Any = None
+    theta: Any = None
+    k: Any = None
+    v: Any = None
+
+
+class _Ends:
+    """Indices of the sequences that have tokens, and of their first and last ones in [B, L]."""
+
+    def __init__(self, backend: Backend, batch: int, boundaries: HostArray | None) -> None:
+        self.count = batch
+        self.live: Any = slice(None)
+        self.first: Any = slice(None), 0
+        self.last: Any = slice(None), -1
+        if boundaries is not None:
+            live = np.flatnonzero(np.diff(boundaries))
+            self.count, self.live = len(boundaries) - 1, backend.asarray(live)
+            self.first = 0, backend.asarray(boundaries[live])
+            self.last = 0, backend.asarray(boundaries[live + 1] - 1)
+
+
+@dataclass
+class Scan(Node):
+    """Saves its inputs, and one state for every few dozen tokens.
+
+    The kernels scan; this adds the trapezoid weights, and the state's last key and value.
+    """
+
+    options: Options
+    returns_state: bool
+
+    fresh_gradients = True
+    takes_absent_gradients = True
+
+    def forward(self, *arrays: Array) -> Any:
+        vars(self).update(zip(Arguments._fields, arrays, strict=True))
+        given, ends, inputs = self._unpack()
+        y, ssm, theta, self.saved = kernels.scan_forward(
+            self.backend, inputs, self.options, any(self.needs_grad)
+        )
+        if not self.returns_state:
+            return y
+        self.final_theta = theta[ends.live]
+        k, v = self._previous_token(given, inputs)
+        k[ends.live] = self._last_key(inputs, ends)[1]
+        v[ends.live] = self.backend.widen(inputs.x[ends.last])[:, :, None] * inputs.mimo_x
+        angle = self.backend.cast(theta % (2 * math.pi), ssm.dtype)
+        angle = self.xp.where(angle >= 2 * math.pi, 0, angle)  # rounding can reach 2π
+        return y, ssm, angle, *(x if given.mimo_x is not None else x[:, :, 0] for x in (k, v))
+
+    def backward(self, dy: Array | None, *d_state: Array | None) -> tuple[Array | None, ...]:
+        backend, (given, ends, inputs) = self.backend, self._unpack()
+        d_ssm, d_theta, dk, dv = d_state or [None] * 4
+        dy = backend.zeros(given.x.shape, given.x.dtype) if dy is None else dy
+        d_ssm, d_theta = self._own(d_ssm, inputs.ssm.shape), self._own(d_theta, inputs.theta.shape)
+        dk, dv = (
+            self._own(dk, (ends.count, *inputs.b_bias.shape)),
+            self._own(dv, (ends.count, *inputs.mimo_x.shape)),
+        )
+        if self.returns_state:
+            rotation, key = self._last_key(inputs, ends)
+            d_key, d_angles = rotation.backward(key, dk[ends.live])
+            d_theta[ends.live] += d_angles.sum(axis=2)
+
+        grads = kernels.scan_backward(backend, inputs, self.options, self.saved, dy, d_ssm, d_theta)
+        if self.returns_state:
+            self._add_last_token(grads, inputs, ends, d_key, dv[ends.live])
+        d_late = backend.zeros(grads.lasting.shape, grads.lasting.dtype)
+        d_late[:, 1:] = grads.lasting[:, :-1]
+        d_late[ends.first] = 0
+        share = sigmoid(self.xp, backend.widen(given.trap))
+        if given.k is not None:
+            k, v = (x[ends.live] for x in self._previous_token(given, inputs))
+            d_start, late = (
+                grads.ssm[ends.live],
+                (inputs.dt - inputs.own)[ends.first][..., None, None],
+            )
+            through_key = backend.matmul(v, d_start)
+            dk[ends.live], dv[ends.live] = (
+                late * through_key,
+                late * backend.matmul(k, d_start.swapaxes(2, 3)),
+            )
+            d_late[ends.first] = (through_key * k).sum(axis=(2, 3))
+        d_own = grads.own + grads.lasting
+        found = grads._asdict() | {
+            "dt": grads.dt + share * d_own + (1 - share) * d_late,
+            "trap": inputs.own * (1 - share) * (d_own - d_late),
+            "k": dk,
+            "v": dv,
+        }
+        return tuple(
+            found[name].reshape(array.shape) if needed else None
+            for name, array, needed in zip(given._fields, given, self.needs_grad, strict=True)
+        )
+
+    def _given(self) -> Arguments:
+        return Arguments._make(map(vars(self).get, Arguments._fields))
+
+    def _unpack(self) -> tuple[Arguments, _Ends, Inputs]:
+        backend, xp, given = self.backend, self.xp, self._given()
+        (batch, tokens, heads, width), size = given.x.shape, given.c.shape[-1]
+        rank, angles = given.c_bias.size // (heads * size), given.angle.shape[-1]
+        ends = _Ends(backend, batch, self.options.boundaries)
+
+        dt, trap = backend.widen(given.dt), backend.widen(given.trap)
+        own, late = dt * sigmoid(xp, trap), dt * sigmoid(xp, -trap)
+        following = backend.zeros(dt.shape, dt.dtype)
+        following[:, :-1] = late[:, 1:]
+        following[ends.last] = 0
+
+        def parameter(array: Array | None, shape: tuple[int, ...], default: float = 0) -> Array:
+            return (
+                xp.full(shape, default, dt.dtype)
+                if array is None
+                else backend.widen(array).reshape(shape)
+            )
+
+        inputs = Inputs(
+            *(x.reshape(batch, tokens, rank, x.shape[2] // rank, size) for x in (given.c, given.b)),
+            given.x,
+            given.z,
+            given.angle if given.angle.ndim == 4 else given.angle[:, :, None],
+            backend.widen(given.adt),
+            dt,
+            own,
+            own + following,
+            *(parameter(x, (heads, rank, size)) for x in (given.c_bias, given.b_bias)),
+            parameter(given.d, (heads, 1, 1)),
+            *(
+                parameter(x, (heads, rank, width), 1)
+                for x in (given.mimo_x, given.mimo_z, given.mimo_o)
+            ),
+            None if given.norm_weight is None else parameter(given.norm_weight, (heads, 1, width)),
+            self._own(given.ssm, (ends.count, heads, width, size)),
+            self._own(given.theta, (ends.count, heads, angles)),
+        )
+        if given.k is not None:
+            k, v = (x[ends.live] for x in self._previous_token(given, inputs))
+            inputs.ssm[ends.live] += backend.matmul(
+                (late[ends.first][..., None, None] * v).swapaxes(2, 3), k
+            )
+        return given, ends, inputs
+
+    def _own(self, array: Array | None, shape: tuple[int, ...]) -> Array:
+        """A copy in the work dtype, or zeros."""
+        dtype = work_dtype(self._given().x.dtype)
+        return (
+            self.backend.zeros(shape, dtype)
+            if array is None
+            else self.backend.copy(array, dtype).reshape(shape)
+        )
+
+    def _previous_token(self, given: Arguments, inputs: Inputs) -> tuple[Array, Array]:
+        count = len(inputs.ssm)
+        return self._own(given.k, (count, *inputs.b_bias.shape)), self._own(
+            given.v, (count, *inputs.mimo_x.shape)
+        )
+
+    def _last_key(self, inputs: Inputs, ends: _Ends) -> tuple[Rotation, Array]:
+        b = self.backend.widen(inputs.b[ends.last]).swapaxes(1, 2)
+        key = self.xp.repeat(b, len(inputs.b_bias) // b.shape[1], axis=1) + inputs.b_bias
+        rotation = Rotation(
+            self.backend, self.final_theta[:, :, None], key, self.options.interleaved
+        )
+        return rotation, rotation.forward(key)
+
+    def _add_last_token(
+        self, grads: Inputs, inputs: Inputs, ends: _Ends, d_key: Array, dv: Array
+    ) -> None:
+        """Add what reaches the inputs through the final state's key and value."""
+        backend, groups, (count, heads, rank, size) = self.backend, inputs.b.shape[3], d_key.shape
+        db = d_key.reshape(count, groups, heads // groups, rank, size).sum(axis=2).swapaxes(1, 2)
+        for total, term in (grads.b, db), (grads.x, (dv * inputs.mimo_x).sum(axis=2)):
+            total[ends.last] = backend.cast(backend.widen(total[ends.last]) + term, total.dtype)
+        grads.b_bias[...] += d_key.sum(axis=0)
+        grads.mimo_x[...] += (dv * backend.widen(inputs.x[ends.last])[:, :, None]).sum(axis=0)
