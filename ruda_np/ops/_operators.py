@@ -2,10 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from ruda_np.autograd import Node, Operand, Tensor
-from ruda_np.backend import Array, DTypeLike
+import numpy as np
+
+from ruda_np.autograd import Node, Operand, Parameter, Tensor, trees
+from ruda_np.backend import Array, DTypeLike, is_float
 from ruda_np.ops import _operands as operands
 from ruda_np.ops import arithmetic, elementary, indexing, layout, products, reductions, storage
 from ruda_np.ops._conversion import dtype_and_device
@@ -25,27 +28,43 @@ def _with_loose_sizes(op: Callable[[Tensor, Any], Operand]) -> Callable[..., Ope
     return method
 
 
+@dataclass
 class _Compare(Node):
     """Gives booleans, so it has no backward."""
 
-    def __init__(self, relation: Callable[[Any, Any], Any], number: Any = None) -> None:
-        self.relation, self.number = relation, number
+    relation: Callable[[Any, Any], Any]
 
-    def forward(self, a: Array, b: Array | None = None) -> Array:
-        widen = self.backend.widen
-        return self.relation(widen(a), self.number if b is None else widen(b))
+    constant_inputs = (0, 1)
+
+    def forward(self, a: Array, b: Array) -> Array:
+        return self.relation(self.backend.widen(a), self.backend.widen(b))
 
 
-def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Operand]:
-    def compare(self: Tensor, other: Any) -> Operand:
+def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
+    def compare(self: Tensor, other: Any) -> Any:
         if operands.is_number(other):
-            number = other if isinstance(other, int) else float(other)
-            return _Compare(relation, number).apply(self.detach())
+            # Rounded as the tensor was, so that a tensor made from 0.1 equals 0.1.
+            dtype = self.dtype if is_float(self.dtype) else np.asarray(other).dtype
+            return _Compare(relation).apply(self, operands.constant(other, dtype, beside=self))
         a, b = operands.in_one_dtype(relation.__name__, self, other)
         operands.broadcast_shape(relation.__name__, a=a.shape, b=b.shape)
-        return _Compare(relation).apply(Tensor(a), Tensor(b))
+        return _Compare(relation).apply(a, b)
 
     return compare
+
+
+def _equality(relation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
+    """Element by element, but two Parameters by identity, so that `parameter in list` works."""
+    compare = _comparison(relation)
+
+    def equality(self: Tensor, other: Any) -> Any:
+        if isinstance(self, Parameter) and isinstance(other, Parameter):
+            return relation(id(self), id(other))
+        if operands.is_number(other) or trees.is_array(other):
+            return compare(self, other)
+        return NotImplemented
+
+    return equality
 
 
 def _to(
@@ -75,6 +94,8 @@ _METHODS: dict[str, Any] = {
     **{f"__{name}__": op for name, op in _BINARY.items()},
     **{f"__r{name}__": _reflected(op) for name, op in _BINARY.items()},
     **{f"__{name}__": _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge")},
+    "__eq__": _equality(operator.eq),
+    "__ne__": _equality(operator.ne),
     "__neg__": lambda self: arithmetic.scale(self, -1),
     "__abs__": elementary.abs,
     "__getitem__": indexing.index,

@@ -174,3 +174,18 @@ def test_a_broadcast_gradient_is_summed_in_float32():
 
 def test_a_long_float32_mean_does_not_drift():
     assert_close(ops.mean(np.full((200_000, 2), 0.1, np.float32), 0), [0.1, 0.1], 1e-7)
+
+
+def test_equality_goes_element_by_element():
+    labels = rn.tensor([2, 0, 2])
+    assert (labels == 2).tolist() == (np.array([2, 1, 2]) == labels).tolist() == [1, 0, 1]
+    assert (labels != rn.tensor([2.0])).tolist() == (labels < 0.5).tolist() == [0, 1, 0]
+    assert rn.tensor(0.1, dtype="bfloat16") == 0.1
+    assert operator.eq(labels, None) is False
+    assert {labels: "hashed by identity"}[labels]
+
+
+def test_parameters_are_found_in_lists_by_identity():
+    first, twin, other = (rn.Parameter(np.ones(size)) for size in (2, 2, 3))
+    assert [other, twin, first].index(first) == 2
+    assert first != twin

@@ -25,7 +25,7 @@ RECORDS = [
             _CHANNEL,
             _CHANNEL.but("relu", {"relu": True}),
             _CHANNEL.but("short_without_bias", {"x": normal(2, 5, 1), "bias": None}),
-            _CHANNEL.but("long", {"x": normal(2, 5, 131)}),
+            _CHANNEL.but("long", {"x": normal(2, 5, 131)}, hard=True),
             _CHANNEL.but("large_offset", {"x": normal(2, 5, 11, scale=4, shift=100)}, hard=True),
             _CHANNEL.but("empty_batch", {"x": normal(0, 5, 11)}, hard=True),
         ],

@@ -28,7 +28,7 @@ def _shared_cases(plain: Case) -> list[Case]:
     return [
         plain,
         with_rows("one_row", 21),
-        with_rows("many_rows", 130, 21),
+        with_rows("many_rows", 130, 21, hard=True),
         with_rows("empty_batch", 0, 21, hard=True),
         plain.but("large_eps", {"eps": 0.5}),
         plain.but("zero_row", {"x": normal(2, 3, 21).with_value(np.s_[0, 1], 0)}, hard=True),
