@@ -158,11 +158,10 @@ class ChunkedHead(Node):
         head = Projection(backend, self.chunks, self.hidden, self.weight, self.bias, self.layout)
         dtype, loss = head.buffer.dtype, self.chunk_loss()
         values = backend.empty((len(head.hidden),), dtype)
+        shapes = head.hidden.shape, self.weight.shape, by_class(self.weight, self.layout).shape[:1]
         drows, dweight, dbias = (
-            backend.zeros(like.shape, dtype) if needed and upstream is not None else None
-            for like, needed in zip(
-                (head.hidden, self.weight, self.bias), self.needs_grad[:3], strict=True
-            )
+            backend.zeros(shape, dtype) if needed and upstream is not None else None
+            for shape, needed in zip(shapes, self.needs_grad[:3], strict=True)
         )
         for chunk in self.chunks.slices():
             logits = head.logits(chunk)

@@ -103,10 +103,10 @@ def _targets(
 ) -> tuple[HostArray, HostArray]:
     """Which terms are valid, and the labels of those."""
     valid = np.ascontiguousarray(~np.isin(labels, arguments.ignored_labels(op, ignore_index)))
-    starts = (
-        [] if cu_seqlens is None else check.boundaries(op, "cu_seqlens", cu_seqlens, valid.size)
-    )
+    if cu_seqlens is not None:
+        starts = check.boundaries(op, "cu_seqlens", cu_seqlens, valid.size)
+        if shift:
+            valid.reshape(-1)[starts[starts < valid.size]] = False
     if shift:
-        valid.reshape(-1)[[start for start in starts if start < valid.size]] = False
         valid, labels = valid[..., 1:], labels[..., 1:]
     return valid, labels[valid]

@@ -27,7 +27,7 @@ class Agreement:
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters = parameters
-        placements = [placement_of(parameter) for parameter in parameters]
+        self.placements = placements = [placement_of(parameter) for parameter in parameters]
         members = grouped(range(len(parameters)), lambda index: placements[index].group)
         self.groups = {group: indices for group, indices in members.items() if group.size > 1}
         self.fingerprints = {

@@ -7,7 +7,6 @@ from ruda_np.backend import FLOAT64, Array, Backend, DType, backend_for, backend
 from ruda_np.backend.portable.updates import euclidean_norms, safe_norm
 from ruda_np.optim._agreement import grouped
 from ruda_np.optim.errors import DeviceMismatch, DTypeMismatch, ShapeMismatch, UnusedGradients
-from ruda_np.parallel import placement_of
 
 
 class Gradients:
@@ -19,10 +18,10 @@ class Gradients:
 
     def __init__(self, parameters: Sequence[Parameter], factor: float = 1.0) -> None:
         self.backend: Backend = backend_for(parameters[0].device)
-        self.placements = [placement_of(parameter) for parameter in parameters]
+        self.groups = [
+            parameter.placement and parameter.placement.group for parameter in parameters
+        ]
         self.arrays = [self._flat(parameter) for parameter in parameters]
-        for placement, array in zip(self.placements, self.arrays, strict=True):
-            placement.zero_padding(array)
         self.factors = self.backend.xp.full(len(parameters), factor, FLOAT64)
         self.total_norm: Array | None = None
         """The norm over many parameters that was last measured."""
@@ -39,9 +38,9 @@ class Gradients:
         """Each whole tensor's norm, in float64. One all-gather for each communicator."""
         if self._norms is None:
             self._norms = norms = euclidean_norms(self.backend, self.arrays)
-            members = grouped(range(len(self.arrays)), lambda index: self.placements[index].group)
+            members = grouped(range(len(self.arrays)), self.groups.__getitem__)
             for group, indices in members.items():
-                if group.size > 1:
+                if group is not None and group.size > 1:
                     chosen = self.backend.asarray(indices)
                     norms[chosen] = safe_norm(
                         self.backend.xp, group.all_gather(norms[chosen][None])
@@ -55,10 +54,15 @@ class Gradients:
     def _flat(self, parameter: Parameter) -> Array:
         if parameter.grad is None:
             return self.backend.zeros((parameter.size,), parameter.dtype)
-        return self.backend.contiguous(data_of(parameter.grad)).reshape(parameter.size)
+        flat = self.backend.contiguous(data_of(parameter.grad)).reshape(-1)
+        if parameter.placement:
+            parameter.placement.zero_padding(flat)
+        return flat
 
 
-def check_gradient(parameter: Parameter, dtypes: Collection[DType], hint: str = "") -> None:
+def check_gradient(
+    backend: Backend, parameter: Parameter, dtypes: Collection[DType], hint: str = ""
+) -> None:
     if parameter.grad is None:
         return
     if not parameter.requires_grad:
@@ -67,7 +71,7 @@ def check_gradient(parameter: Parameter, dtypes: Collection[DType], hint: str = 
             "None"
         )
     check_array(parameter, "the gradient", data_of(parameter.grad), dtypes, hint)
-    check_device(parameter, "the gradient", data_of(parameter.grad))
+    check_device(backend, parameter, "the gradient", data_of(parameter.grad))
 
 
 def check_array(
@@ -90,15 +94,19 @@ def check_array(
         )
 
 
-def check_device(parameter: Parameter, what: str, array: Array, hint: str = "") -> None:
-    if (device := backend_of(array).device) != parameter.device:
+def check_device(
+    backend: Backend, parameter: Parameter, what: str, array: Array, hint: str = ""
+) -> None:
+    if not backend.owns(array):
         raise DeviceMismatch(
-            f"{what} of {parameter.describe()} is on {device}, expected {parameter.device} like "
-            f"the parameter{hint}"
+            f"{what} of {parameter.describe()} is on {backend_of(array).device}, expected "
+            f"{backend.device} like the parameters{hint}"
         )
 
 
-def check_one_device(parameters: Sequence[Parameter]) -> None:
+def common_backend(parameters: Sequence[Parameter]) -> Backend:
+    """The backend of the trainable parameters."""
     devices = sorted({parameter.device for parameter in parameters if parameter.requires_grad})
     if len(devices) > 1:
         raise DeviceMismatch(f"the parameters are on {' and '.join(devices)}, expected one device")
+    return backend_for(devices[0] if devices else "cpu")

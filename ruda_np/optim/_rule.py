@@ -1,14 +1,14 @@
 """What an update rule is, and what it is given for each parameter."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-import numpy as np
-
 from ruda_np.autograd import Parameter
-from ruda_np.backend import Array, Backend, DType, work_dtype
+from ruda_np.backend import FLOAT64, Array, Backend, DType, Shape, work_dtype
+from ruda_np.optim._options import LARGEST_FLOAT32
 from ruda_np.optim.clipping import Clipping, clipping_record
 from ruda_np.optim.errors import InvalidConfig
 from ruda_np.parallel import Placement
@@ -43,7 +43,7 @@ class Update:
 
     def buffer(self, name: str) -> Array | None:
         array = self.state.arrays.get(name)
-        return None if array is None else array.reshape(array.size)
+        return None if array is None else array.reshape(-1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +74,8 @@ class Rule(ABC):
     def apply(cls, backend: Backend, updates: Sequence[Update]) -> None:
         """Carry out updates whose rules are all of this class. Their steps are already counted."""
 
-    def check_step(self, parameter: Parameter, lr: float, dtype: DType) -> None:
-        """Refuse a step on weights of that dtype, if it cannot be taken."""
+    def check_step(self, parameter: Parameter, shape: Shape, lr: float, dtype: DType) -> None:
+        """Refuse a step on a whole tensor of that shape and dtype, if it cannot be taken."""
         require_in_range("lr · weight_decay", lr * self.weight_decay, dtype)
 
     def _set(self, **checked: Any) -> None:
@@ -84,7 +84,7 @@ class Rule(ABC):
 
 
 def require_in_range(what: str, value: float, dtype: DType) -> None:
-    if value > float(np.finfo(work_dtype(dtype)).max):
+    if value > (sys.float_info.max if dtype == FLOAT64 else LARGEST_FLOAT32):
         raise InvalidConfig(
             f"{what} is {value:g}, expected a number that {work_dtype(dtype)} holds"
         )

@@ -14,7 +14,7 @@ from ruda_np.optim._gradients import (
     check_array,
     check_device,
     check_gradient,
-    check_one_device,
+    common_backend,
 )
 from ruda_np.optim._groups import Group, rule_of
 from ruda_np.optim._rule import ParameterState, Rule, Update
@@ -25,12 +25,14 @@ from ruda_np.optim.errors import (
     InvalidConfig,
     ModelChanged,
 )
+from ruda_np.parallel import Placement
 
 MASTERED_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 class Member(NamedTuple):
     parameter: Parameter
+    placement: Placement
     rule: Rule
     lr: float
 
@@ -108,7 +110,7 @@ class Stepper:
 
     def _members(self, lr: float | None = None, adamw_lr: float | None = None) -> list[Member]:
         """Each parameter with its group's present options."""
-        members = []
+        listed = []
         for group in self.param_groups:
             kind = self._kind_of(group)
             rule, rate = rule_of(group, kind), group["lr"]
@@ -117,9 +119,10 @@ class Stepper:
             elif lr is not None:
                 rate = check.rate("lr", lr) * self._rules[kind] * _ratio(group)
             rate = check.rate("lr", rate)
-            members += [Member(parameter, rule, rate) for parameter in group["params"]]
-        self._require_unchanged([member.parameter for member in members])
-        return members
+            listed += [(parameter, rule, rate) for parameter in group["params"]]
+        self._require_unchanged([parameter for parameter, _, _ in listed])
+        placed = zip(listed, self._agreement.placements, strict=True)
+        return [Member(parameter, where, rule, rate) for (parameter, rule, rate), where in placed]
 
     def _kind_of(self, group: Group) -> type[Rule]:
         for kind in self._rules:
@@ -144,16 +147,18 @@ class Stepper:
     def _checked(self, lr: float | None, adamw_lr: float | None) -> list[Member]:
         members = self._members(lr, adamw_lr)
         self._check_scale(members)
-        check_one_device(self.parameters)
+        backend = common_backend(self.parameters)
         hint = "" if self._has_masters else "; Fp32MasterOptimizer takes mixed dtypes"
-        for parameter, rule, rate in members:
+        for parameter, placement, rule, rate in members:
             dtypes = MASTERED_DTYPES if self._has_masters else (parameter.dtype,)
-            check_gradient(parameter, dtypes, hint)
+            check_gradient(backend, parameter, dtypes, hint)
             if state := self.state.get(parameter):
                 self._check_state(parameter, rule, state)
                 for name, array in state.arrays.items():
-                    check_device(parameter, name, array, "; move it with optimizer.to(device)")
-            rule.check_step(parameter, rate, self._state_dtype(parameter))
+                    check_device(
+                        backend, parameter, name, array, "; move it with optimizer.to(device)"
+                    )
+            rule.check_step(parameter, placement.shape, rate, self._state_dtype(parameter))
         return members
 
     def _check_scale(self, members: Sequence[Member]) -> None:
@@ -205,18 +210,19 @@ class Stepper:
 
     def _begin(self, member: Member, gradients: Gradients, index: int) -> Update:
         """Make the parameter's state if this is its first update, and count the update."""
-        (parameter, rule, lr), backend = member, gradients.backend
-        placement, dtype = gradients.placements[index], self._state_dtype(parameter)
-        placement.zero_padding(parameter.data)
+        (parameter, placement, rule, lr), backend = member, gradients.backend
+        dtype = self._state_dtype(parameter)
+        if parameter.placement:
+            placement.zero_padding(parameter.data)
         state = self.state.setdefault(parameter, ParameterState(0, {}))
         if self._has_masters and not state.arrays:
             state.arrays["master"] = backend.copy(parameter.data, FLOAT32)
         if not state.step:
             state.arrays |= {name: backend.zeros(parameter.shape, dtype) for name in rule.buffers()}
         state.step += 1
-        weight, working = parameter.data.reshape(parameter.size), None
+        weight, working = parameter.data.reshape(-1), None
         if self._has_masters:
-            weight, working = state.arrays["master"].reshape(parameter.size), weight
+            weight, working = state.arrays["master"].reshape(-1), weight
         grad, factor = gradients.arrays[index], gradients.factor(index)
         return Update(rule, lr, placement, state, weight, working, grad, factor)
 

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda_np.autograd import Parameter
-from ruda_np.backend import FLOAT_DTYPES, Array, DTypeLike, as_dtype, backend_for, work_dtype
+from ruda_np.backend import FLOAT_DTYPES, Array, Backend, DTypeLike, as_dtype, work_dtype
 from ruda_np.backend.portable.updates import scale_in_place
 from ruda_np.optim import _options as check
 from ruda_np.optim._agreement import Agreement
-from ruda_np.optim._gradients import Gradients, check_gradient, check_one_device
+from ruda_np.optim._gradients import Gradients, check_gradient, common_backend
 from ruda_np.optim.errors import InvalidConfig
 
 
@@ -80,7 +80,7 @@ def checked_clipping(clipping: Any) -> Clipping | None:
 
 
 def clipping_record(clipping: Clipping | None) -> dict[str, Any] | None:
-    return clipping and {"kind": type(clipping).__name__, **asdict(clipping)}
+    return None if clipping is None else {"kind": type(clipping).__name__, **asdict(clipping)}
 
 
 @np.errstate(all="ignore")
@@ -105,21 +105,22 @@ def clip_grad_norm(
         raise InvalidConfig(f"dtype is {dtype}, expected float32 or float64")
     parameters = list(dict.fromkeys(check.parameters(params)))
 
-    def check_all() -> None:
-        check_one_device(parameters)
+    def check_all() -> Backend:
+        backend = common_backend(parameters)
         for parameter in parameters:
-            check_gradient(parameter, FLOAT_DTYPES)
+            check_gradient(backend, parameter, FLOAT_DTYPES)
+        return backend
 
-    _, present = Agreement(parameters).with_gradients(check_all)
+    backend, present = Agreement(parameters).with_gradients(check_all)
     chosen = [parameter for parameter, used in zip(parameters, present, strict=True) if used]
     if not chosen:
-        return backend_for(parameters[0].device if parameters else "cpu").asarray(0.0)
+        return backend.asarray(0.0)
     gradients = Gradients(chosen)
     clipping._apply(gradients, range(len(chosen)))
     for index, parameter in enumerate(chosen):
         if parameter.grad is not None:
             flat = gradients.arrays[index]
-            flat = flat if dtype is None else gradients.backend.cast(flat, dtype)
-            scale_in_place(gradients.backend, flat, gradients.factor(index))
+            flat = flat if dtype is None else backend.cast(flat, dtype)
+            scale_in_place(backend, flat, gradients.factor(index))
             parameter.grad = flat.reshape(parameter.shape)
     return gradients.total_norm

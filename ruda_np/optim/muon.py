@@ -72,9 +72,9 @@ class MuonRule(Rule):
     def buffers(self) -> Sequence[str]:
         return ["momentum"]
 
-    def check_step(self, parameter: Parameter, lr: float, dtype: DType) -> None:
-        super().check_step(parameter, lr, dtype)
-        require_in_range("the adjusted lr", lr * self.gain(placement_of(parameter).shape), dtype)
+    def check_step(self, parameter: Parameter, shape: Shape, lr: float, dtype: DType) -> None:
+        super().check_step(parameter, shape, lr, dtype)
+        require_in_range("the adjusted lr", lr * self.gain(shape), dtype)
         if self.stable_normalization and is_half(dtype):
             raise InvalidConfig(
                 f"{parameter.describe()} has dtype {dtype}, expected float32 or float64 with "

@@ -4,6 +4,7 @@ A row is read from memory once each way. Sums run in float32 over a span and in 
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
     exp,
+    fma,
     inline,
+    lanes,
     like,
     log,
     maximum,
@@ -22,7 +25,10 @@ from ruda_np_cpu.runtime import (
     row_max,
     scratch,
     select,
+    splat,
     target,
+    vload,
+    vstore,
     write,
 )
 
@@ -108,6 +114,17 @@ def kl_statistics(
     return _measure(logits, targets, _LOG_MASSES if log_target else _MASSES, classes)
 
 
+@inline
+def _slope(z: Array, t: Array, kind: int, row: tuple[float, float, float]) -> Array:
+    peak, scale, target_scale = row
+    slope = _times(splat(scale), exp(z - peak))
+    if kind == _COEFFICIENTS:
+        return fma(-target_scale, t, slope)
+    if kind == _LOG_MASSES:
+        return fma(-target_scale, exp(t), slope)
+    return slope
+
+
 @parallel
 def _gradient(
     start: int,
@@ -120,24 +137,24 @@ def _gradient(
     labels: Array,
     out: Rows,
 ) -> None:
-    """Each span is formed in a buffer, since loops do not vectorise when `out` is `logits`."""
+    """Explicit vectors, because the auto-vectoriser gives up when `out` is `logits`."""
     buffers = scratch((3, SPAN), logits.dtype)
+    step = lanes(buffers)
     for i in range(start, stop):
-        peak, scale, target_scale = factors[0, i], factors[1, i], factors[2, i]
+        row = factors[0, i], factors[1, i], factors[2, i]
+        row_kind = _NOTHING if factors[2, i] == 0 else kind
         for first in range(0, classes, SPAN):
             size = min(SPAN, classes - first)
-            z, grad = read(logits, i, buffers[0, :size], first), buffers[1, :size]
-            if kind == _NOTHING or target_scale == 0:
-                for j in range(size):
-                    grad[j] = _times(scale, exp(z[j] - peak))
-            else:
-                t = read(targets, i % targets.count, buffers[2, :size], first)
-                if kind == _LOG_MASSES:
-                    for j in range(size):
-                        grad[j] = _times(scale, exp(z[j] - peak)) - target_scale * exp(t[j])
-                else:
-                    for j in range(size):
-                        grad[j] = _times(scale, exp(z[j] - peak)) - target_scale * t[j]
+            z = t = read(logits, i, buffers[0, :size], first)
+            if row_kind != _NOTHING:
+                t = read(targets, i % targets.count, buffers[1, :size], first)
+            grad, whole = target(out, i, buffers[2, :size], first), size - size % step
+            for j in range(0, whole, step):
+                vstore(grad, j, _slope(vload(z, j), vload(t, j), row_kind, row))
+            if whole < size:
+                rest = size - whole
+                tail = _slope(vload(z, whole, rest), vload(t, whole, rest), row_kind, row)
+                vstore(grad, whole, tail, rest)
             if first <= labels[i] < first + size:
                 grad[labels[i] - first] -= factors[3, i]
             write(out, i, grad, first)
@@ -148,7 +165,7 @@ def _differentiate(
     targets: Array | None,
     kind: int,
     classes: int,
-    factors: list[Array],
+    factors: Sequence[Array],
     labels: Array | None,
     out: Array,
 ) -> None:
@@ -191,11 +208,11 @@ def kl_gradient(
     mass_scale: Array,
     out: Array,
 ) -> None:
-    factors = [peak, scale, mass_scale]
+    factors = peak, scale, mass_scale
     if peak.dtype == FLOAT64:
         portable.kl_gradient.portable(backend, logits, targets, classes, log_target, *factors, out)
         return
-    kind = _LOG_MASSES if log_target else _MASSES
+    kind = _LOG_MASSES if log_target else _COEFFICIENTS
     _differentiate(logits, targets, kind, classes, factors, None, out)
 
 
