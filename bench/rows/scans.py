@@ -60,8 +60,8 @@ def _our_mamba(**arrays: Any) -> Any:
 
 
 def _their_mamba(
-    c: Any, b: Any, x: Any, z: Any, adt: Any, dt: Any, trap: Any, angle: Any, c_bias: Any, b_bias: Any, d: Any,
-    mimo_x: Any = None, mimo_z: Any = None, mimo_o: Any = None,
+    c: Any, b: Any, x: Any, z: Any, adt: Any, dt: Any, trap: Any, angle: Any, c_bias: Any,
+    b_bias: Any, d: Any, mimo_x: Any = None, mimo_z: Any = None, mimo_o: Any = None,
 ) -> Any:  # fmt: skip
     """The scan as batched products over all chunks at once, with a loop only for the states."""
     import torch

@@ -59,7 +59,8 @@ class Mamba3(Module):
         inner = hidden_size * check.integer("Mamba3", "expand", expand)
         if inner % head_dim:
             raise ValueError(
-                f"Mamba3: head_dim is {head_dim}, expected a divisor of expand·hidden_size = {inner}"
+                f"Mamba3: head_dim is {head_dim}, expected a divisor of "
+                f"expand·hidden_size = {inner}"
             )
         if not 0 <= check.finite("Mamba3", "rope_fraction", rope_fraction) <= 1:
             raise ValueError(f"Mamba3: rope_fraction is {rope_fraction}, expected 0 to 1")

@@ -150,8 +150,8 @@ def _load_keys(tile: Array, source: Rows, row: int, bias: Array) -> None:
 
 @routine
 def _scan_chunk(
-    chunk: Chunk, theta: Array, spare: Spare, inputs: Any, gates: Array, biases: Array, scales: Array,
-    plan: Plan, gate: Gate, place: _Place, t: int, n: int,
+    chunk: Chunk, theta: Array, spare: Spare, inputs: Any, gates: Array, biases: Array,
+    scales: Array, plan: Plan, gate: Gate, place: _Place, t: int, n: int,
 ) -> None:  # fmt: skip
     """Load n tokens from t on, move θ past them, and find their reads."""
     c, b, x, z, angle = inputs
@@ -271,8 +271,8 @@ def _angles_backward(
 
 @routine
 def _store_gradients(
-    outputs: Any, d_gates: Array, d_biases: Array, grads: Gradients, chunk: Chunk, rank: int, gated: bool,
-    adds: bool, place: _Place, t: int, n: int,
+    outputs: Any, d_gates: Array, d_biases: Array, grads: Gradients, chunk: Chunk, rank: int,
+    gated: bool, adds: bool, place: _Place, t: int, n: int,
 ) -> None:  # fmt: skip
     dc, db, dx, dz, d_angle = outputs
     m, row = n * rank, place.value_row + t
@@ -292,7 +292,8 @@ def backward(
     start: int, stop: int, plan: Plan, gate: Gate, first_token: HostArray, first_saved: HostArray,
     c: Rows, b: Rows, x: Rows, z: Rows, angle: Rows, gates: Array, biases: Array, scales: Array,
     saved_states: Array, saved_thetas: Array, d_ssm: Array, d_thetas: Array, dy: Rows,
-    dc: Rows, db: Rows, dx: Rows, dz: Rows, d_angle: Rows, d_gates: Array, d_biases: Array, d_scales: Array,
+    dc: Rows, db: Rows, dx: Rows, dz: Rows, d_angle: Rows, d_gates: Array, d_biases: Array,
+    d_scales: Array,
 ) -> None:  # fmt: skip
     """`d_ssm` and `d_thetas` go from the final states' gradients to the initial ones'."""
     size, spare = plan.chunk, _spare(plan, x.dtype)

@@ -66,7 +66,7 @@ _zip = _lane_shuffle(lambda n: [lane // 2 + lane % 2 * n for lane in range(2 * n
 
 @inline
 def _load_pairs(tile: Array, i: int, j: int, count: int, gap: int) -> Any:
-    """Up to `count` pairs of a row, from pair j on. Partners lie `gap` apart; 0 means interleaved."""
+    """Up to `count` pairs of a row, from pair j on. Partners lie `gap` apart, or if 0 adjoin."""
     if gap:
         return vload(tile, (i, j), count), vload(tile, (i, j + gap), count)
     step = lanes(tile)

@@ -1,4 +1,4 @@
-"""Pieces of the chunked scans, on C-ordered tiles whose rows are padded with zeros to whole vectors."""
+"""Pieces of the chunked scans, on C-ordered tiles with rows zero-padded to whole vectors."""
 
 import math
 from typing import NamedTuple

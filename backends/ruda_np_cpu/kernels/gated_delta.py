@@ -78,8 +78,8 @@ def chunked_forward(
     given = inputs.initial_state is not None
     first_state = Rows(inputs.initial_state if given else final_state)
     _forward.run(
-        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale, options.l2norm,
-        first_state, given, states, Rows(output), Rows(final_state),
+        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale,
+        options.l2norm, first_state, given, states, Rows(output), Rows(final_state),
     )  # fmt: skip
     return output, final_state, states
 
@@ -107,8 +107,8 @@ def chunked_backward(
     d_state = backend.empty(state_shape(inputs, options), dtype)
     given = d_final_state is not None
     _backward.run(
-        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale, options.l2norm,
-        Rows(d_final_state if given else d_state), given, saved, Rows(d_output),
+        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale,
+        options.l2norm, Rows(d_final_state if given else d_state), given, saved, Rows(d_output),
         *map(Rows, (dq, dk, dv, d_beta, dg, d_state)),
     )  # fmt: skip
     if sharers > 1:
@@ -155,7 +155,7 @@ def _work(plan: _Plan, sequences: Sequences) -> tuple[int, int]:
 
 
 def _empty_like(backend: Backend, array: Array) -> Array:
-    """Head-major, but token-major in memory if `array` is: a layer's transposes then cost nothing."""
+    """Token-major in memory if `array` is, so that a layer's transposes cost nothing."""
     if array.strides[1] < array.strides[2]:
         return backend.empty(array.swapaxes(1, 2).shape, array.dtype).swapaxes(1, 2)
     return backend.empty(array.shape, array.dtype)

@@ -189,7 +189,8 @@ class _Scan:
         d_ssm, d_theta = backend.copy(d_ssm), self._padded_angles(d_theta)
         heads_kernels.backward.run(
             *self.work, *self.arguments, *saved, d_ssm, d_theta, _by_head(dy), Rows(dc), Rows(db),
-            _by_head(dx), _by_head(dx if dz is None else dz), Rows(d_angle), d_gates, d_biases, d_scales,
+            _by_head(dx), _by_head(dx if dz is None else dz), Rows(d_angle),
+            d_gates, d_biases, d_scales,
         )  # fmt: skip
 
         dc, db = (self._sum(x, 2)[:, :, 0].swapaxes(1, 2).reshape(inputs.c.shape) for x in (dc, db))

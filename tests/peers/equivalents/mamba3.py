@@ -37,9 +37,29 @@ def rotate(u, theta, pairing):
 
 
 def mamba3_mimo(
-    c, b, x, z, adt, dt, trap, angle, c_bias, b_bias, d, mimo_x, mimo_z, mimo_o, norm_weight=None, *,
-    angle_map="tanh_pi", pairing="half", norm_eps=1e-5, state=None, return_state=False, cu_seqlens=None,
-):  # fmt: skip
+    c,
+    b,
+    x,
+    z,
+    adt,
+    dt,
+    trap,
+    angle,
+    c_bias,
+    b_bias,
+    d,
+    mimo_x,
+    mimo_z,
+    mimo_o,
+    norm_weight=None,
+    *,
+    angle_map="tanh_pi",
+    pairing="half",
+    norm_eps=1e-5,
+    state=None,
+    return_state=False,
+    cu_seqlens=None,
+):
     (batch, tokens, heads, width), (_, rank, size) = x.shape, c_bias.shape
     groups = c.shape[2] // rank
     c, b = (
@@ -81,8 +101,23 @@ def mamba3_mimo(
 
 
 def mamba3_siso(
-    c, b, x, z, adt, dt, trap, angle, c_bias, b_bias, d, *, pairing="interleaved", state=None, return_state=False, **options
-):  # fmt: skip
+    c,
+    b,
+    x,
+    z,
+    adt,
+    dt,
+    trap,
+    angle,
+    c_bias,
+    b_bias,
+    d,
+    *,
+    pairing="interleaved",
+    state=None,
+    return_state=False,
+    **options,
+):
     if state is not None:
         state = state._replace(k=state.k[:, :, None], v=state.v[:, :, None])
     ones = x.new_ones(x.shape[2], 1, x.shape[3])

@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+
+from ruda_np_cpu.runtime import caching
+from tests.cpu.support import ROOT, output_of, start_python
+
+KERNEL = """
+from ruda_np_cpu.runtime import jit, routine
+
+@routine
+def helper(x):
+    return x + {constant}
+
+@jit
+def kernel(x):
+    return 2 * helper(x)
+"""
+CALL = """
+    import logging
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("ruda_np").setLevel("INFO")
+    from example import kernel
+    print("result", kernel({argument}))
+"""
+NOTICE = "ruda_np: Compiling CPU kernels"
+
+
+def call(folder, argument, **variables):
+    return start_python(CALL.format(argument=argument), folder, NUMBA_CACHE_DIR="", **variables)
+
+
+def test_processes_that_start_together_compile_each_form_once(tmp_path):
+    (tmp_path / "example.py").write_text(KERNEL.format(constant=1))
+    outputs = [*map(output_of, [call(tmp_path, argument) for argument in (3, 3, 0.25)])]
+    assert [output.split()[-1] for output in outputs] == ["8", "8", "2.5"]
+    assert sum(output.count(NOTICE) for output in outputs) == 2
+    assert output_of(call(tmp_path, "3), kernel(0.25")) == "result 8 2.5\n"
+
+    (tmp_path / "example.py").write_text(KERNEL.format(constant=10))
+    assert output_of(call(tmp_path, 3)).endswith("result 26\n")
+
+
+@pytest.mark.parametrize("has_home", [True, False])
+def test_runs_where_the_source_folder_cannot_be_written(tmp_path, has_home):
+    (tmp_path / "example.py").write_text(KERNEL.format(constant=1))
+    (tmp_path / "__pycache__").touch()  # unlike a permission, a file in the way stops root too
+    home = tmp_path / "home"
+    home.mkdir() if has_home else home.touch()
+    assert output_of(call(tmp_path, 3, HOME=str(home), XDG_CACHE_HOME=str(home))).endswith(
+        "result 8\n"
+    )
+    assert any(tmp_path.rglob("*.nbc")) == has_home
+
+
+def test_the_key_follows_every_module_that_a_kernel_is_built_from(tmp_path, monkeypatch):
+    package = tmp_path / "ruda_np_cpu"
+    shutil.copytree(
+        ROOT / "backends/ruda_np_cpu", package, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    monkeypatch.setattr(caching, "_PACKAGE_ROOT", package)
+
+    def key_after_changing(name):
+        with (package / name).open("a") as file:
+            file.write("\n")
+        caching._read_source.cache_clear()
+        return caching.source_digest.__wrapped__(package / "kernels/_delta_chunk.py")
+
+    key = key_after_changing("matmul.py")
+    assert key_after_changing("kernels/sums.py") == key
+    changed = "kernels/_delta_chunk.py", "kernels/_scan_tiles.py", "runtime/halves.py"
+    assert len({key, *map(key_after_changing, changed)}) == 4
