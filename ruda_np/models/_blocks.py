@@ -1,5 +1,6 @@
 """One block of a decoder, built from its config."""
 
+import functools
 from typing import Any
 
 from ruda_np import nn
@@ -25,9 +26,12 @@ class DecoderBlock(nn.Module):
         self.dropout = nn.Dropout(config.residual_dropout)
         self._attends = attends
 
+    @property
+    def mixer(self) -> nn.Module:
+        return self.self_attn if self._attends else self.linear_attn
+
     def forward(self, x: Tensor, edges: HostArray | None, cache: LayerCache | None) -> Tensor:
-        mixer = self.self_attn if self._attends else self.linear_attn
-        x = x + self.dropout(mixer(self.input_layernorm(x), cu_seqlens=edges, cache=cache))
+        x = x + self.dropout(self.mixer(self.input_layernorm(x), cu_seqlens=edges, cache=cache))
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -58,6 +62,7 @@ def _attention(config: DecoderConfig, layer: int, **place: Any) -> nn.Module:
     )
 
 
+@functools.lru_cache(maxsize=1)  # A model's layers share one, and with it their tables.
 def _rotary(config: DecoderConfig) -> nn.Rotary | None:
     theta, width, scaling = config.rope_theta, config.rotary_dim, config.rope_scaling
     if not width:

@@ -74,6 +74,10 @@ class _Body(nn.Module):
         )
         self.norm = make_norm(config, width, **place)
 
+    def embed(self, ids: HostArray, positions: HostArray) -> Tensor:
+        x = self.embed_tokens(ids)
+        return self.dropout(x + self.embed_positions(positions) if self.embed_positions else x)
+
     def forward(
         self,
         ids: HostArray,
@@ -82,10 +86,7 @@ class _Body(nn.Module):
         cache: DecoderCache | None,
         recomputed: bool,
     ) -> Tensor:
-        x = self.embed_tokens(ids)
-        if self.embed_positions:
-            x = x + self.embed_positions(positions)
-        x = self.dropout(x)
+        x = self.embed(ids, positions)
         for layer, block in enumerate(self.layers):
             if cache:
                 x = block(x, edges, cache.layers[layer])

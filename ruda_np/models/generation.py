@@ -12,6 +12,7 @@ from ruda_np.autograd import no_grad
 from ruda_np.backend import HostArray
 from ruda_np.models._origin import GENERATION_FILE
 from ruda_np.models._settings import Settings
+from ruda_np.models._stepping import stepper
 from ruda_np.models._weights import ranks_of
 from ruda_np.models.decoder import Decoder
 from ruda_np.models.sampling import Sampler
@@ -47,16 +48,18 @@ def generate(
     rng = np.random.default_rng(check.integer("generate", "seed", seed, minimum=0))
 
     def tokens() -> Iterator[int]:
-        ids, cache = prompt[None], model.new_cache(len(prompt) + min(count, _MOST_RESERVED))
-        modules = list(model.modules())
+        cache = model.new_cache(len(prompt) + min(count, _MOST_RESERVED))
+        modules, step, token = list(model.modules()), stepper(model, cache), None
         for _ in range(count):
             with no_grad(), _evaluating(modules):
-                logits = model(ids, cache=cache, last_only=True)
-            token = sampler.choose(logits.numpy()[0, 0], rng)
+                if token is None:
+                    logits = model(prompt[None], cache=cache, last_only=True).numpy()[0, 0]
+                else:
+                    logits = step(token)
+            token = sampler.choose(logits, rng)
             if token in stops:
                 return
             yield token
-            ids = np.array([[token]])
 
     return tokens()
 

@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ruda_np import models
+from ruda_np import models, nn
+from ruda_np.models._stepping import stepper
 from ruda_np.models.sampling import Sampler
-from tests.models.support import tiny
+from tests.models.support import DECODERS, IDS, tiny
+from tests.support.compare import assert_close
 
 PROMPT = [5, 200, 31]
 LOGITS = np.log([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -22,6 +24,33 @@ def test_greedy_takes_the_full_pass_s_likeliest_token_with_dropout_off(kind):
         ids.append(int(model([ids]).numpy()[0, -1].argmax()))
     assert generated(model.train()) == ids[3:]
     assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("adapted", [False, True])
+def test_single_steps_equal_the_full_pass(kind, adapted):
+    model, rng = tiny(kind), np.random.default_rng(0)
+    if adapted:
+        nn.attach_lora(model, ["k_proj", "up_proj"], 2, 2.0)
+    for parameter in model.parameters():
+        parameter.data += rng.normal(0, 0.1, parameter.shape)
+    step = stepper(model, model.new_cache(2))
+    assert_close([step(token) for token in IDS[0]], model(IDS)[0], 1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2**-6)])
+def test_single_steps_in_narrower_dtypes(dtype, tolerance):
+    model = tiny(dtype=dtype)
+    step, cache = stepper(model, model.new_cache()), model.new_cache()
+    for token in IDS[0]:
+        assert_close(step(token), model([[token]], cache=cache)[0, 0], tolerance)
+
+
+def test_wrapped_calls_see_every_step():
+    model, calls = tiny("llama"), []
+    model.blocks[0].mlp.up_proj.wrap_calls(lambda call, x: calls.append(x.shape[1]) or call(x))
+    generated(model, 3, stop_ids=())
+    assert calls == [3, 1, 1]
 
 
 def test_seeds_repeat_and_differ():
