@@ -102,7 +102,7 @@ class Bucket:
 
     @property
     def has_gradients(self) -> bool:
-        return any(weight.grad is not None for weight in self.weights)
+        return any(w.grad is not None and w.shard.requires_grad for w in self.weights)
 
     def release(self) -> None:
         if not self.holders:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from ruda_np.autograd import Tape, current_tape, is_replaying
 from ruda_np.distributed.buckets import Bucket
-from ruda_np.parallel import Communicator
+from ruda_np.parallel import CommunicationError, Communicator
 
 # The lowest request wins a vote. The numbering serves a forward pass in the order of the buckets
 # and a backward pass in the opposite order, so that ranks whose paths have parted meet again.
@@ -62,8 +62,8 @@ class Exchange:
         for bucket in buckets:
             bucket.release()
             if not bucket.has_gradients:
-                continue
-            if self.comm.size == 1:
+                bucket.drop_gradients()
+            elif self.comm.size == 1:
                 bucket.reduce()
             else:
                 self._serve_until(_request(bucket, backward=True, reduce=True))
@@ -78,8 +78,7 @@ class Exchange:
     def forward_pass(self) -> Iterator[None]:
         """A stretch in which ranks may differ. Its backward pass is such a stretch too."""
         tape = current_tape()
-        outermost = not self._forward_tapes
-        if outermost:
+        if not self._forward_tapes:
             self._forget_failed_pass()
         if tape in self._forward_tapes:
             tape = None
@@ -90,10 +89,10 @@ class Exchange:
         try:
             yield
         finally:
-            self._forward_tapes.pop()
+            self._forward_tapes.remove(tape)
             if tape:
                 tape.on_backward(self._begin_backward)
-        if outermost:
+        if not self._forward_tapes:
             self._end_pass()
 
     def _begin_backward(self) -> None:
@@ -131,6 +130,11 @@ class Exchange:
         try:
             while (winner := self.comm._vote(wanted)) != _IDLE:
                 number, reduce = _decode(winner)
+                if number not in self._buckets:
+                    raise CommunicationError(
+                        "the ranks are out of step: all of them must call a sharded module, and "
+                        "backward, equally often. RUDA_NP_DEBUG_COLLECTIVES=1 shows where they part"
+                    )
                 if reduce:
                     self._buckets[number].reduce()
                 else:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from ruda_np import ops
@@ -21,22 +21,58 @@ whole_weights: "weakref.WeakValueDictionary[int, WholeWeight]" = weakref.WeakVal
 """The whole form of every sharded parameter, by the parameter's `id`."""
 
 
-@dataclass(frozen=True)
-class _Scope:
-    """The modules whose attributes hold whole weights. `recompute` restores it for its replay."""
-
-    modules: frozenset[int] = frozenset()
-    tape: Tape | None = None
-    in_call: bool = False
-
-
-_scope = ContextVar("scope", default=_Scope())  # noqa: B039  (it is immutable)
-
-
 class _Site(NamedTuple):
+    """An attribute that holds a sharded parameter."""
+
     attributes: dict[str, Any]
     name: str
     weight: WholeWeight
+
+
+@dataclass(eq=False)
+class _Scope:
+    """A tree of modules whose attributes hold whole weights while the scope is open."""
+
+    modules: set[int]
+    sites: list[_Site]
+    tape: Tape | None
+
+    def covers(self, module: Module) -> bool:
+        """Whether a call may go ahead in this scope. Another tape needs a scope of its own."""
+        on_this_tape = current_tape() in (None, self.tape) or is_replaying()
+        return on_this_tape and id(module) in self.modules
+
+    @contextmanager
+    def swapped(self) -> Iterator[list[_Site]]:
+        """Open the scope. Gives the sites that no outer scope had swapped yet."""
+        flat = [site for site in self.sites if site.attributes.get(site.name) is site.weight.shard]
+        for attributes, name, weight in flat:
+            weight.follow_shard()
+            attributes[name] = weight
+        _open_scopes.append(self)
+        try:
+            yield flat
+        finally:
+            _open_scopes.remove(self)
+            for attributes, name, weight in flat:
+                if attributes.get(name) is weight:
+                    attributes[name] = weight.shard
+
+    def reopen_in_replays(self, entries: Iterable[object]) -> None:
+        """A function that `recompute` runs again must find whole weights again."""
+        for entry in entries:
+            if isinstance(entry, Record) and entry.replay:
+                entry.replay = functools.partial(self._replay, entry.replay)
+
+    def _replay(self, replay: Callable[[], None]) -> None:
+        with self.swapped():
+            replay()
+
+
+_open_scopes: list[_Scope] = []
+
+# A context variable, so that a replay casts exactly where the first call did.
+_in_cast_call = ContextVar("in_cast_call", default=False)
 
 
 @contextmanager
@@ -75,14 +111,13 @@ class ShardedCalls:
         """Tied weights in other modules' buckets, which must live as long as this module does."""
 
     def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        scope, tape = _scope.get(), current_tape()
-        if self.compute_dtype is not None and (self.is_root or not scope.in_call):
+        if self.compute_dtype is not None and (self.is_root or not _in_cast_call.get()):
             call = functools.partial(_call_in_dtype, self.compute_dtype, call)
         if self.buckets:
             call = functools.partial(self._call_block, call)
-        if id(self.module) in scope.modules and (tape in (None, scope.tape) or is_replaying()):
+        if any(scope.covers(self.module) for scope in _open_scopes):
             return call(*args, **kwargs)
-        with _opened(self.module, all_sharded=tape is not None) as (_, returned):
+        with _opened(self.module, all_sharded=current_tape() is not None) as (_, returned):
             result = call(*args, **kwargs)
             returned += _buckets_in(result)
             return result
@@ -110,73 +145,37 @@ def _opened(
     module: Module, *, all_sharded: bool = False
 ) -> Iterator[tuple[list[Bucket], list[Bucket]]]:
     """Swap whole weights in. Gives their buckets, and a list for those that must stay."""
-    modules = list(module.modules())
-    sites, weights = _find_weights(modules, all_sharded)
-    buckets = list(dict.fromkeys(weight.bucket for weight in weights))
-    outer, tape = _scope.get(), current_tape()
+    modules, tape = list(module.modules()), current_tape()
+    scope = _Scope(set(map(id, modules)), list(_sites(modules, all_sharded)), tape)
+    buckets = list(dict.fromkeys(site.weight.bucket for site in scope.sites))
     kept: list[Bucket] = []
     with ExitStack() as stack:
+        swapped = stack.enter_context(scope.swapped())
         if not is_replaying():
             for exchange in dict.fromkeys(bucket.exchange for bucket in buckets):
                 stack.enter_context(exchange.forward_pass())
-            own = dict.fromkeys(site.weight.bucket for site in sites)
-            stack.callback(_release_after_forward, own, kept)
-        if tape and weights:
-            stack.callback(_swap_in_replays, tape, len(tape.entries), sites)
-            for weight in weights:
-                tape.alias(weight, weight.shard)
-        stack.enter_context(_swapped(sites))
-        stack.callback(_scope.set, outer)
-        _scope.set(replace(outer, modules=outer.modules | set(map(id, modules)), tape=tape))
+            stack.callback(_release_after_forward, {site.weight.bucket for site in swapped}, kept)
+        if tape and buckets:
+            for site in scope.sites:
+                tape.alias(site.weight, site.weight.shard)
+            first = len(tape.entries)
+            stack.callback(lambda: scope.reopen_in_replays(tape.entries[first:]))
         yield buckets, kept
 
 
-def _find_weights(
-    modules: Iterable[Module], all_sharded: bool
-) -> tuple[list[_Site], list[WholeWeight]]:
-    """The attributes that hold flat slices, and all whole weights, swapped in already or not."""
-    sites, weights = [], []
+def _sites(modules: Iterable[Module], all_sharded: bool) -> Iterator[_Site]:
     for module in modules:
         for name, value in vars(module).items():
-            if isinstance(value, WholeWeight):
-                weights.append(value)
-            elif not isinstance(value, Parameter):
+            if not isinstance(value, Parameter):
                 continue
-            elif (weight := whole_weights.get(id(value))) is not None:
-                sites.append(_Site(vars(module), name, weight))
-                weights.append(weight)
+            weight = value if isinstance(value, WholeWeight) else whole_weights.get(id(value))
+            if weight is not None:
+                yield _Site(vars(module), name, weight)
             elif all_sharded and value.requires_grad:
                 raise ValueError(
                     f"{value.describe()} was added after fully_shard, so its gradient would not "
                     "be summed over ranks; call fully_shard on the module again"
                 )
-    return sites, weights
-
-
-@contextmanager
-def _swapped(sites: Sequence[_Site]) -> Iterator[None]:
-    flat = [site for site in sites if site.attributes.get(site.name) is site.weight.shard]
-    for attributes, name, weight in flat:
-        weight.follow_shard()
-        attributes[name] = weight
-    try:
-        yield
-    finally:
-        for attributes, name, weight in flat:
-            if attributes.get(name) is weight:
-                attributes[name] = weight.shard
-
-
-def _swap_in_replays(tape: Tape, first_entry: int, sites: Sequence[_Site]) -> None:
-    """A function that `recompute` runs again must find whole weights again."""
-
-    def replay_swapped(replay: Callable[[], None]) -> None:
-        with _swapped(sites):
-            replay()
-
-    for entry in tape.entries[first_entry:]:
-        if isinstance(entry, Record) and entry.replay:
-            entry.replay = functools.partial(replay_swapped, entry.replay)
 
 
 def _release(buckets: Iterable[Bucket]) -> None:
@@ -209,10 +208,9 @@ def _call_in_dtype(dtype: DType, call: Callable[..., Any], /, *args: Any, **kwar
         is_result = isinstance(value, Tensor) and not isinstance(value, Parameter)
         return ops.cast(value, given[0]) if is_result and value.dtype == dtype else value
 
-    outer = _scope.get()
-    _scope.set(replace(outer, in_call=True))
+    token = _in_cast_call.set(True)
     try:
         result = call(*map(cast_in, args), **{key: cast_in(arg) for key, arg in kwargs.items()})
     finally:
-        _scope.set(outer)
+        _in_cast_call.reset(token)
     return trees.map_arrays(cast_out, result) if given and given[0] != dtype else result

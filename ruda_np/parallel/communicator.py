@@ -16,6 +16,7 @@ from ruda_np.backend import Array, Backend, DType, Shape, backend_of, get_backen
 from ruda_np.backend.transport import MpiTransport, Reduction, Transport, Wait, transport_for
 from ruda_np.ops import _checks as check
 from ruda_np.parallel import faults
+from ruda_np.parallel.partition import even_runs
 from ruda_np.parallel.watchdog import Ledger, Watchdog
 
 if TYPE_CHECKING:
@@ -82,6 +83,11 @@ class Communicator:
             with Watchdog("the construction of a Communicator", self.time_limit):
                 self._host = MpiTransport(mpi_comm.Dup(), get_backend("reference"))
             self._ledger = Ledger(self._host.mpi_comm)
+
+    def rows(self, count: int) -> range:
+        """This rank's share of a global batch of `count` rows. The first ranks get any extra."""
+        count = check.integer("rows", "count", count, minimum=0)
+        return range(*even_runs(count, self.size)[self.rank])
 
     def all_reduce(self, array: Operand, op: Reduction = "sum") -> Array:
         """The element-wise "sum", "max" or "min" over ranks. Halves are summed in float32."""

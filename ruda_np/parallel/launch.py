@@ -41,6 +41,9 @@ def world() -> Communicator:
 
 
 def _start_mpi() -> Any:
+    # With more ranks than cores, a waiting rank must give way. Open MPI sees to that by itself.
+    if int(os.environ.get("MPI_LOCALNRANKS", 0)) > (os.cpu_count() or 1):
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     try:
         with warnings.catch_warnings():
             # mpi4py only warns of a mismatched launcher, which `world` refuses.

@@ -129,6 +129,13 @@ def one_ranks_error_is_raised_on_all(comm):
 
 
 @CHECKS.add
+def rows_cover_the_batch_once(comm):
+    for count in (0, 1, 7):
+        shares = comm.all_gather_values(list(comm.rows(count)))
+        assert shares == [part.tolist() for part in np.array_split(range(count), comm.size)]
+
+
+@CHECKS.add
 def traffic_is_counted(comm):
     comm.traffic.clear()
     comm.all_gather(np.zeros(5, "float32"))

@@ -224,6 +224,11 @@ def frozen_weights(comm):
     assert comm.traffic.calls["reduce_scatter"] == (3 if comm.size > 1 else 0)
     for model in (sharded, dense):
         model.requires_grad_(True).zero_grad()
+    with rn.Tape() as tape:
+        loss = sharded(IDS).sum()
+    sharded.requires_grad_(False)
+    tape.backward(loss)
+    sharded.requires_grad_(True)
     assert_same_stack(comm, sharded, dense)
 
 
@@ -295,6 +300,25 @@ def weights_outside_forward(comm):
         for _ in range(comm.rank + 1):
             assert_close(sharded(IDS), dense.eval()(IDS), EXACT)
         assert not comm.traffic.calls
+
+
+@CHECKS.add
+def gathered_blocks_need_not_nest(comm):
+    """Two generators end in the order that they began, and a backward may follow the block."""
+    sharded, dense = twins(lambda: Stack("inside"))
+    first, second = (dist.gathered(dist.fully_shard(m, comm)) for m in (sharded, Stack()))
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert_same_stack(comm, sharded, dense)
+
+    rows = share(5, comm)
+    with dist.gathered(sharded), rn.random_step(0, rows=rows), rn.Tape() as tape:
+        loss = total(sharded(IDS[rows]) * COTANGENT[rows])
+    tape.backward(loss)
+    stack_step(dense, range(5))
+    assert_same_gradients(sharded, dense)
 
 
 @CHECKS.add
