@@ -6,6 +6,7 @@ import sys
 import warnings
 from typing import Any
 
+from ruda_np.extras import install_command
 from ruda_np.parallel.communicator import Communicator
 from ruda_np.parallel.faults import CommunicationError
 
@@ -52,7 +53,7 @@ def _start_mpi() -> Any:
     except (ImportError, RuntimeError) as error:
         raise CommunicationError(
             f"a launcher started this process, but no MPI library could be loaded ({error}). "
-            "Point MPI4PY_LIBMPI at the launcher's libmpi, or run `pip install 'ruda-np[mpich]'` "
-            "and use the mpirun that it installs"
+            "Point MPI4PY_LIBMPI at the launcher's libmpi, or run "
+            f"`{install_command('mpich')}` and use the mpirun that it installs"
         ) from None
     return MPI

@@ -147,7 +147,8 @@ def traffic_is_counted(comm):
 def the_debug_switch_names_the_odd_rank(comm):
     if comm.size == 1:
         return
-    odd = comm.rank == 1
+    comm, odd = comm.split(0), comm.rank == 1
+    comm.debug = True
     with pytest.raises(dist.CommunicationError, match=r"rank 1 issued all_reduce.*float64\[3\]"):
         comm.all_reduce(np.zeros(3 if odd else 2))
     with pytest.raises(dist.CommunicationError, match="rank 1 issued barrier"):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from ruda_np import distributed as dist
+from ruda_np.extras import install_command
 from tests.support.mpi import environment, mpirun
 
 START = "import sys, time; from ruda_np import distributed as dist; comm = dist.world()\n"
@@ -66,7 +67,7 @@ def test_a_launcher_of_another_mpi_is_refused():
 
 def test_a_launcher_without_an_mpi_library_says_what_to_install(tmp_path):
     done = alone(START, PMI_SIZE="2", MPI4PY_LIBMPI=str(tmp_path / "libmpi.so"))
-    assert "pip install 'ruda-np[mpich]'" in done.stderr
+    assert install_command("mpich") in done.stderr
 
 
 def test_one_process_needs_no_mpi():

@@ -28,8 +28,7 @@ def run_checks(backend, names):
 
 
 def launch(ranks, backend, names=(), **environment):
-    limits = {"RUDA_NP_DEBUG_COLLECTIVES": "1", "RUDA_NP_COLLECTIVE_TIMEOUT": "300"}
-    done = run_on_ranks(ranks, run_checks, backend, names, **{**limits, **environment})
+    done = run_on_ranks(ranks, run_checks, backend, names, **environment)
     assert f"{len(names or EVERY_CHECK)} checks passed on {ranks} ranks" in done.stdout
 
 
@@ -38,15 +37,19 @@ def test_without_a_launcher(check):
     check(dist.world())
 
 
-@pytest.mark.parametrize(("ranks", "backend"), [(2, "cpu"), (3, "reference"), (4, "reference")])
-def test_every_check(ranks, backend):
-    launch(ranks, backend)
+def test_every_check_on_the_tuned_backend_with_collectives_compared():
+    launch(2, "cpu", RUDA_NP_DEBUG_COLLECTIVES="1")
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_every_check(ranks):
+    launch(ranks, "reference")
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_training(ranks):
     names = ["a_gated_delta_model_with_muon", "ranks_take_different_paths"]
-    launch(ranks, "reference", names, RUDA_NP_DEBUG_COLLECTIVES="0")
+    launch(ranks, "reference", names)
 
 
 def test_over_tcp():
