@@ -11,22 +11,25 @@ import typer
 
 from ruda_np import __version__
 from ruda_np.cli._console import output, say
-from ruda_np.cli._errors import CommandError, InputError, report
+from ruda_np.cli._errors import CommandError, InputError, fail_together
 
 _HELP_ORDER = ("train", "distill", "generate", "eval", "export", "plot", "ref", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    message = None
     with output():
         try:
             status = build_app()(arguments, prog_name="ruda-np", standalone_mode=False)
         except typer.TyperException as error:
             command = getattr(getattr(error, "ctx", None), "command_path", "ruda-np")
             message = f"{error.format_message().rstrip('.')}; see `{command} --help`"
-            status = report(InputError(message))
+            status = InputError.status
         except CommandError as error:
-            status = report(error)
+            message, status = str(error), error.status
+        if status:
+            fail_together(message)
     sys.exit(status or 0)
 
 

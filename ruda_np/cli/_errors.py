@@ -42,9 +42,9 @@ def _describe(error: Exception) -> str:
     return str(error)
 
 
-def report(error: CommandError) -> int:
-    """Show the message once for the whole job, and give the exit status."""
-    message = f"error: {printable(str(error))}\n"
+def fail_together(message: str | None = None) -> None:
+    """Show the message once for the whole job. If this rank fails alone, end the others."""
+    line = f"error: {printable(message or 'stopped')}\n"
     try:
         comm = world()
     except (CommunicationError, ValueError):
@@ -52,10 +52,9 @@ def report(error: CommandError) -> int:
         time.sleep(0 if is_root() else 1)
     else:
         if comm.size > 1 and not _all_ranks_arrive():
-            abort_job(f"rank {comm.rank}: {message}")
-    if is_root():
-        print(message, end="", file=sys.stderr, flush=True)
-    return error.status
+            abort_job(f"rank {comm.rank}: {line}")
+    if message and is_root():
+        print(line, end="", file=sys.stderr, flush=True)
 
 
 def _all_ranks_arrive() -> bool:

@@ -1,5 +1,6 @@
 """What `train` and `distill` do: check everything, then run the loop and show it."""
 
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,15 @@ def run(
             comm.run_on_root(lambda: folder.claim(resume=resume, overwrite=overwrite))
             with comm.shared_errors():
                 saved = folder.settings_file if resume else None
-                settings = gather_settings(kind, flags, config, saved)
+                settings = gather_settings(kind, flags, config, saved, comm.size)
             trainer = Trainer(settings, folder, comm, resume=resume)
             requests = stack.enter_context(SignalRequests())
             stack.enter_context(trainer.writing(overwrite=overwrite))
         say(trainer.describe())
         _train(trainer, requests)
     if trainer.step < settings.steps:
-        say(f"Saved step {trainer.step} in {out}. To go on, run the command again with --resume.")
+        resuming = shlex.join(["ruda-np", settings.command, "--out", str(out), "--resume"])
+        say(f"Saved step {trainer.step}. To go on, on any number of ranks: {resuming}")
         raise typer.Exit(128 + trainer.stop_signal)
     say(f"Saved in {out}.")
     if settings.sample_tokens:

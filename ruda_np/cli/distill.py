@@ -5,8 +5,16 @@ from typing import Any
 from ruda_np.cli._flags import Config, Out, Overwrite, Resume, with_flags
 from ruda_np.training.settings import DistillSettings
 
+_OTHERWISE = {
+    "batch_size": {"shown": "4"},
+    "optimizer": {"shown": "muon"},
+    "lr": {"shown": "1e-2; 1e-3 with --student or --train-all"},
+    "eval_rows": {"shown": "16"},
+    "sample_tokens": {"shown": "48"},
+}
 
-@with_flags(DistillSettings)
+
+@with_flags(DistillSettings, otherwise=_OTHERWISE)
 def command(
     out: Out,
     config: Config = None,

@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ruda_np.backend import HostArray
-from ruda_np.training.documents import Document, builtin_text, find_files, read_documents
+from ruda_np.training.documents import (
+    CACHE_SUFFIX,
+    Document,
+    builtin_text,
+    find_files,
+    read_documents,
+)
 from ruda_np.training.tokenization import tokenize
 
 if TYPE_CHECKING:
@@ -51,7 +57,7 @@ def open_corpus(
 ) -> Corpus:
     """The corpus of these files, folders and globs, or with none, of Python's own manual."""
     cache = Path(cache_dir).expanduser() if cache_dir else _user_cache()
-    files = find_files(patterns, outside=[*outside, cache])
+    files = find_files(patterns, outside=outside)
     documents: Iterable[Document] = (
         (document for file in files for document in read_documents(file, text_field))
         if files
@@ -69,11 +75,11 @@ def open_corpus(
 
     stamps = [_stamp(file) for file in files]
     key = json.dumps([_CACHE_VERSION, stamps, tokenizer.fingerprint, text_field, special_tokens])
-    entry = cache / hashlib.sha256(key.encode()).hexdigest()[:32]
+    entry = cache / (hashlib.sha256(key.encode()).hexdigest()[:32] + CACHE_SUFFIX)
     with suppress(OSError, ValueError):
         return _map(entry, name, dtype)
     if (size := sum(size for _, size, *_ in stamps)) > _LARGE_BYTES:
-        _logger.info("tokenising %.0f MB of text into %s", size / 1e6, entry)
+        _logger.info("Tokenising %.0f MB of text into %s", size / 1e6, entry)
     try:
         _write(entry, runs, dtype)
     except OSError as error:

@@ -16,6 +16,8 @@ from typing import Any, TypeAlias
 Document: TypeAlias = Iterable[str]
 """Consecutive pieces of one text."""
 
+CACHE_SUFFIX = ".ruda-tokens"
+
 _PIECE_CHARACTERS = 1 << 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SYSTEM_LITTER = ("__macosx", "__pycache__", "desktop.ini", "thumbs.db")
@@ -36,7 +38,7 @@ codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end)
 def find_files(patterns: Sequence[str], *, outside: Sequence[Path] = ()) -> list[Path]:
     """The files that paths, folders and globs name: each once, in the same order everywhere.
 
-    Folders and globs pass over hidden files and anything in the folders of `outside`.
+    Folders and globs pass over hidden files, token caches and anything in `outside`.
     """
     excluded = [folder.resolve() for folder in outside]
     found: dict[str, Path] = {}
@@ -62,8 +64,12 @@ def find_files(patterns: Sequence[str], *, outside: Sequence[Path] = ()) -> list
 
 def _walk(path: Path, excluded: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = Path(os.path.realpath(path))
-    in_a_loop = real in above
-    if in_a_loop or path.name.lower() in _SYSTEM_LITTER or any(map(real.is_relative_to, excluded)):
+    is_litter = path.name.lower() in _SYSTEM_LITTER or CACHE_SUFFIX in (
+        path.suffix,
+        path.parent.suffix,
+    )
+    is_loop = real in above
+    if is_litter or is_loop or any(map(real.is_relative_to, excluded)):
         return
     if not path.is_dir():
         if path.is_file() or not path.exists():  # a broken link is reported when it is read

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ruda_np.autograd import Tape, random_step
+from ruda_np.autograd import Tape, Tensor, random_step
 from ruda_np.parallel import Communicator, Mesh, even_runs
 from ruda_np.training.batches import Windows
 from ruda_np.training.objectives import Objective
@@ -40,8 +40,8 @@ def accumulate_gradients(
     batch_size: int,
     micro_batch_size: int | None,
     loss_scale: float,
-) -> float:
-    """Add the gradient of the mean loss of a step's batch, and return that loss.
+) -> list[Tensor]:
+    """Add the gradient of the mean loss of a step's batch, and return each pass's share of it.
 
     `step` counts from 0. The mean is over the targets of the whole batch, however it is divided.
     """
@@ -58,7 +58,7 @@ def accumulate_gradients(
                 share = objective.terms(batch).global_mean(comm, total_weight=targets)
             tape.backward(share, loss_scale)
         shares.append(share.detach())
-    return sum(share.item() for share in shares)
+    return shares
 
 
 def evaluate(

@@ -105,7 +105,7 @@ class Settings:
         "Training",
         "The peak learning rate.",
         _NOT_NEGATIVE,
-        shown="6e-3 for a new model, 1e-4 to fine-tune, 1e-3 for LoRA or to distil",
+        shown="6e-3 for a new model, 1e-4 to fine-tune, 1e-3 for LoRA",
     )
     warmup_steps: int = _setting(
         0,
@@ -146,7 +146,7 @@ class Settings:
     )
 
     save_every: int = _setting(
-        0, "Output", "Steps between checkpoints; 0 saves at the end only.", _COUNT_OR_ZERO
+        0, "Output", "Steps between checkpoints; 0 saves every half hour.", _COUNT_OR_ZERO
     )
     eval_every: int = _setting(
         0,
@@ -312,6 +312,7 @@ class TrainSettings(Settings):
 class DistillSettings(Settings):
     command = "distill"
 
+    steps: int = _setting(60, "Training", "Optimizer steps in the whole run.", _COUNT)
     teacher: str = _setting(
         "",
         "Model",
@@ -356,7 +357,8 @@ class DistillSettings(Settings):
             raise ValueError("--replace-layers does not go with --student; leave one out")
 
     def _dependent_defaults(self) -> dict[str, Any]:
-        return super()._dependent_defaults() | _FROM_PRETRAINED | {"lr": 1e-3}
+        lr = 1e-3 if self.student or self.train_all else 1e-2
+        return super()._dependent_defaults() | _FROM_PRETRAINED | {"lr": lr}
 
 
 def flag(name: str) -> str:

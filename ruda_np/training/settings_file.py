@@ -18,9 +18,16 @@ _COMMAND_LINE_ONLY = ("out", "config", "resume", "overwrite")
 
 
 def gather_settings(
-    kind: type[_Kind], flags: Mapping[str, Any], config: Path | None, saved: Path | None = None
+    kind: type[_Kind],
+    flags: Mapping[str, Any],
+    config: Path | None,
+    saved: Path | None = None,
+    ranks: int = 1,
 ) -> _Kind:
-    """Flags that are not None, over the `config` file, over the `saved` settings of a resume."""
+    """Flags that are not None, over the `config` file, over the `saved` settings of a resume.
+
+    A saved mesh is kept only if it fits the present number of `ranks`.
+    """
     given: dict[str, Any] = {}
     for path in filter(None, (saved, config)):
         values = _read_toml(path)
@@ -30,6 +37,8 @@ def gather_settings(
         for name in values.keys() & _COMMAND_LINE_ONLY:
             raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
         given |= kind.check(values, str(path))
+        if path is saved and ranks % given.get("tensor_parallel", 1):
+            del given["tensor_parallel"]
     given |= kind.check_flags(flags)
     return kind.resolve(kind.check(_with_absolute_paths(given)))
 

@@ -27,6 +27,7 @@ from ruda_np.training.settings_file import to_toml
 from ruda_np.training.signals import SignalRequests
 
 _SAMPLE_TEMPERATURE = 0.7
+_SAVE_SECONDS = 1800
 _logger = logging.getLogger("ruda_np")
 
 
@@ -74,6 +75,7 @@ class Trainer:
 
         self.step = self.saved_step = earlier.step if earlier else 0
         self.stop_signal = 0
+        self._saved_time = time.monotonic()
         self._log: MetricsLog | None = None
 
     def describe(self) -> str:
@@ -124,7 +126,7 @@ class Trainer:
             metrics = self._train_step()
             self.backend.synchronize()
             own = [time.perf_counter() - started, self.backend.peak_memory_bytes()]
-            own += [requests.stop, requests.take_save()]
+            own += [requests.stop, requests.take_save() or self._is_unsaved_for_long()]
             seconds, memory, stop, save = self.comm.all_reduce(np.array(own, float), "max").tolist()
             self.stop_signal = int(stop)
             metrics["tokens_per_second"] = settings.batch_size * settings.seq_len / seconds
@@ -140,7 +142,7 @@ class Trainer:
             if stop or save or self._is_due(settings.save_every):
                 self._save()
                 if save:
-                    _logger.info("saved step %d, as SIGUSR1 asked", self.step)
+                    _logger.info("Saved step %d", self.step)
             yield metrics
 
     def sample(self) -> Iterator[str]:
@@ -162,7 +164,7 @@ class Trainer:
 
     def _train_step(self) -> Metrics:
         settings, lr = self.settings, self.schedule(self.step)
-        loss = passes.accumulate_gradients(
+        shares = passes.accumulate_gradients(
             self.objective,
             self.windows,
             self.mesh.data,
@@ -175,7 +177,8 @@ class Trainer:
         is_taken = self.optimizer.step(lr)
         self.optimizer.zero_grad()
         self.step += 1
-        metrics = {"step": self.step, "loss": loss, "lr": lr}
+        # Reading a number waits for the device, so it comes after all work is queued.
+        metrics = {"step": self.step, "loss": sum(share.item() for share in shares), "lr": lr}
         if not is_taken:
             metrics["skipped"] = True
         elif settings.clip:
@@ -191,6 +194,9 @@ class Trainer:
     def _is_due(self, every: int) -> bool:
         return self.step == self.settings.steps or (every > 0 and self.step % every == 0)
 
+    def _is_unsaved_for_long(self) -> bool:
+        return not self.settings.save_every and time.monotonic() - self._saved_time > _SAVE_SECONDS
+
     def _require_finite(self, metrics: Metrics) -> None:
         for name in ("loss", "grad_norm", "eval_loss"):
             if not math.isfinite(metrics.get(name, 0)):
@@ -200,6 +206,9 @@ class Trainer:
                 )
 
     def _save(self) -> None:
+        trained = (to_host(parameter.data) for parameter in self.optimizer.parameters)
+        if not self.comm.all_reduce(np.array(all(np.isfinite(x).all() for x in trained)), "min"):
+            raise TrainingFailed(f"the weights are not finite after step {self.step}; lower --lr")
         state = RunState(self.settings, self.step, self.windows.corpus.digest)
         with self._failing(f"step {self.step} cannot be saved"):
             with self.comm.shared_errors():
@@ -213,7 +222,7 @@ class Trainer:
                 extra=state.to_json(),
                 base_id=lora_base(self.settings),
             )
-        self.saved_step = self.step
+        self.saved_step, self._saved_time = self.step, time.monotonic()
 
     @staticmethod
     @contextmanager

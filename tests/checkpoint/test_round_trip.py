@@ -71,17 +71,19 @@ def test_the_files_are_what_the_format_says(tmp_path, monkeypatch):
 
 
 def test_format_1_always_loads():
-    """Saved by three ranks. Never regenerate it."""
-    model = nn.Sequential(nn.Linear(2, 5, dtype="bfloat16"))
-    optimizer = optim.Fp32MasterOptimizer(optim.MuonAdamW.from_model(model, ["0.weight"], 0.0))
+    """Saved on a 2 x 2 mesh, with a column and a row layer. Never regenerate it."""
+    model = nn.Sequential(nn.Linear(3, 6), nn.Linear(6, 3)).to("bfloat16")
+    inner = optim.MuonAdamW.from_model(model, ["0.weight", "1.weight"], 0.0)
+    optimizer = optim.Fp32MasterOptimizer(inner)
     extra = checkpoint.load(Path(__file__).with_name("format_1"), model, optimizer)
     assert extra == {"step": 1, "note": "żółw"}
-    weight, bias = model.parameters()
-    assert weight.data.tolist() == np.arange(10).reshape(5, 2).tolist()
-    assert optimizer.state[weight].arrays["master"].tolist() == weight.data.tolist()
-    assert optimizer.state[weight].arrays["momentum"].tolist() == [[2, 2]] * 5
-    assert optimizer.state[bias].step == 1
-    np.testing.assert_allclose(optimizer.state[bias].arrays["exp_avg"], 0.2, rtol=1e-6)
+    for parameter in model.parameters():
+        state = optimizer.state[parameter]
+        for values in (parameter.data, state.arrays["master"]):
+            assert values.ravel().tolist() == list(range(parameter.size))
+        name, value = ("momentum", 2) if parameter.ndim == 2 else ("exp_avg", 0.2)
+        np.testing.assert_allclose(state.arrays[name], value, rtol=1e-6)
+        assert state.step == 1
 
 
 def test_weights_load_without_the_optimizer_and_leave_the_random_state(tmp_path):

@@ -57,7 +57,7 @@ def test_any_ranks_give_the_losses_of_one(tmp_path, alone, documents, teacher, r
             assert column(tmp_path / name, key) == expected, (name, key)
 
     assert column(tmp_path / "stopped", "step") == [1, 2, 3]
-    succeed("train", "--out", tmp_path / "stopped", "--resume", "--tensor-parallel", 1)
+    succeed("train", "--out", tmp_path / "stopped", "--resume")
     expected = pytest.approx(column(alone / "float64", "loss"), rel=1e-10)
     assert column(tmp_path / "stopped", "loss") == expected
 

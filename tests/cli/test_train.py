@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import ruda_np as rn
 from ruda_np import models
+from ruda_np.training import trainer
 from ruda_np.training.metrics import MetricsLog
 from ruda_np.training.run_folder import RunFolder
 from ruda_np.training.runs import open_model
@@ -131,6 +132,13 @@ def test_after_a_crash_the_steps_since_sigusr1_are_done_again_once(
     assert "resuming after step 2" in succeed("train", "--out", tmp_path, "--resume")
     assert column(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
     assert column(tmp_path, "loss")[:4] == losses
+
+
+def test_without_save_every_a_long_run_is_saved_by_the_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "_SAVE_SECONDS", 0)
+    flags = ("--out", tmp_path, *TINY, "--steps", 3, "--overwrite")
+    assert "Saved step 2" in run_cli("train", *flags).err
+    assert "Saved step 2" not in run_cli("train", *flags, "--save-every", 5).err
 
 
 def test_a_finished_run_can_be_extended_but_not_changed(tmp_path, trained, documents):

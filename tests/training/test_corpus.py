@@ -96,6 +96,8 @@ def test_folders_and_globs_give_each_file_once_in_order(tmp_path, read):
     assert read("d", outside=outside).tokens.tolist() == tokens_of("[\n", "a\n", "b\n")
     assert read("d/b.txt", "d/*.txt", "d/[x].txt").tokens.tolist() == tokens_of("b\n", "[\n")
 
+    assert read(".", outside=outside).digest == read("d", outside=outside).digest
+
     (tmp_path / "none").mkdir()
     os.mkfifo(tmp_path / "pipe")
     for pattern, message in [("*.csv", "no file"), ("none", "holds no files"), ("pipe", "a pipe")]:
