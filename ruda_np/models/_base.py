@@ -19,6 +19,13 @@ class Transformer(nn.Module):
     recompute = False
     """Whether blocks run again in the backward pass, and keep only their inputs until then."""
 
+    def _check_config(self, config: object, expected: type) -> None:
+        if not isinstance(config, expected):
+            raise ValueError(
+                f"{type(self).__name__}: config has type {type(config).__name__}, expected "
+                f"{expected.__name__}; models.from_config reads a config.json"
+            )
+
     def _token_ids(self, ids: Any) -> HostArray:
         name = type(self).__name__
         tokens = check.host_integers(name, "ids", ids)

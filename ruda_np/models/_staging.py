@@ -7,11 +7,14 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+_SCRATCH = ".saving-"
+
 
 def check_target(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, expected a folder to save in")
-    if not overwrite and folder.exists() and any(folder.iterdir()):
+    held = folder.iterdir() if folder.exists() else ()
+    if not overwrite and any(not path.name.startswith(_SCRATCH) for path in held):
         raise FileExistsError(
             f"{folder} is not empty; choose another folder, or pass overwrite=True "
             "(--overwrite) to replace the model in it"
@@ -27,7 +30,7 @@ def staged(folder: Path, keystone: str, replaced: Sequence[str]) -> Iterator[Pat
     and new files never opens.
     """
     exists = folder.is_dir()
-    stage = (folder if exists else folder.parent) / f".saving-{uuid.uuid4().hex}"
+    stage = (folder if exists else folder.parent) / f"{_SCRATCH}{uuid.uuid4().hex}"
     stage.mkdir(parents=True)
     try:
         yield stage

@@ -108,7 +108,8 @@ class Decoder(Transformer):
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        self.config = config = config or DecoderConfig()
+        self.config = config = DecoderConfig() if config is None else config
+        self._check_config(config, DecoderConfig)
         self.model = _Body(config, dtype=dtype, device=device)
         head = self.model.embed_tokens.weight
         if not config.tie_word_embeddings:

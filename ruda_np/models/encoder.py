@@ -46,6 +46,7 @@ class Encoder(Transformer):
     def __init__(
         self, config: EncoderConfig, *, dtype: DTypeLike = "float32", device: str = "cpu"
     ) -> None:
+        self._check_config(config, EncoderConfig)
         self.config, width = config, config.hidden_size
         place: dict[str, Any] = {"dtype": dtype, "device": device}
         options = {"init_std": config.initializer_range, **place}

@@ -92,7 +92,7 @@ def generate_text(
 
 def _check_decoder(model: object) -> None:
     if not isinstance(model, Decoder):
-        raise ValueError(f"generate: the model is an {type(model).__name__}, expected a Decoder")
+        raise ValueError(f"generate: the model has type {type(model).__name__}, expected a Decoder")
 
 
 def _checked_prompt(model: Decoder, prompt_ids: Any, count: int) -> HostArray:

@@ -28,6 +28,9 @@ _MODEL_FILES = (
     SINGLE_FILE,
     INDEX_FILE,
     "model-*-of-*.safetensors",
+    # transformers would apply an adapter that lay beside the new weights.
+    "adapter_config.json",
+    "adapter_model.safetensors",
     *TOKENIZER_FILES,
     *OTHER_FILES,
 )
@@ -92,7 +95,7 @@ def save_config(model: Model, folder: str | os.PathLike[str], *, overwrite: bool
 def _check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise ValueError(
-            f"the model is a {type(model).__name__}, expected a Decoder or an Encoder; "
+            f"the model has type {type(model).__name__}, expected a Decoder or an Encoder; "
             "checkpoint.save takes any Module"
         )
 

@@ -35,7 +35,7 @@ def build_student(
     the residual stream. Build the student before sharding the teacher.
     """
     if not isinstance(teacher, Decoder):
-        raise ValueError(f"the teacher is an {type(teacher).__name__}, expected a Decoder")
+        raise ValueError(f"the teacher has type {type(teacher).__name__}, expected a Decoder")
     if any(parameter.placement for parameter in teacher.parameters()):
         raise ValueError("the teacher is sharded; build the student first, then shard both")
     config, weights = _student_config(teacher.config, list(layers)), MergedWeights(teacher)

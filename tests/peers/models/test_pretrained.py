@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 
@@ -95,3 +96,17 @@ print(models.load({MINILM!r}).tokenizer.encode("hello", framed=True))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[ 101 7592  102]\n", done.stderr
+
+
+def test_a_tokenizer_that_starts_texts_and_marks_spaces_as_llama_s_does(tmp_path):
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "▁a": 1, "▁b": 2}))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    library.decoder = tokenizers.decoders.Metaspace()
+    library.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 0)]
+    )
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = models.load_tokenizer(tmp_path)
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (0, None, 3)
+    assert tokenizer.encode("a b").tolist() == [1, 2]
+    assert list(tokenizer.stream([2, 1], after=[1])) == [" b", " a"]
