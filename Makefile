@@ -14,14 +14,23 @@ export OMPI_MCA_rmaps_base_oversubscribe = 1
 export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 
 PYTEST := $(BIN)/python -m pytest -q
+MPICH := $(abspath $(VENV))/mpich
+MULTI_RANK_TESTS := tests/distributed tests/optim tests/losses tests/checkpoint
 
-.PHONY: demo test test-peers test-cuda test-gpu lint bench bench-gpu
+.PHONY: demo test test-mpich test-install test-peers test-cuda test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.base
 	$(MPIRUN) -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.base
-	$(PYTEST) -n auto --ignore tests/peers --ignore tests/cuda
+	$(PYTEST) -n auto --ignore tests/peers --ignore tests/cuda --ignore tests/install
+
+# The tests that use several ranks, on the MPICH wheel, whichever MPI the system has.
+test-mpich: $(MPICH)/bin/mpirun
+	MPIRUN=$< MPI4PY_LIBMPI=$(MPICH)/lib/libmpi.so.12 $(PYTEST) $(MULTI_RANK_TESTS)
+
+test-install: $(VENV)/.base
+	$(PYTEST) tests/install
 
 test-peers: $(VENV)/.peers
 	$(PYTEST) -n auto tests/peers
@@ -53,3 +62,6 @@ $(VENV)/.base: pyproject.toml
 $(VENV)/.peers $(VENV)/.cuda-test: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS),$*]'
 	touch $@
+
+$(MPICH)/bin/mpirun: | $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --ignore-installed --prefix $(MPICH) mpich

@@ -37,7 +37,9 @@ def markdown(machine: dict[str, Any], results: Sequence[Result]) -> str:
     comparisons = [result for result in results if "speedup" in result]
     parts = [
         "{processor}, {threads} threads, BLAS kernel {blas_kernel}; Python {python}, "
-        "NumPy {numpy}, Numba {numba}, torch {torch}, transformers {transformers}.".format(**machine)
+        "NumPy {numpy}, Numba {numba}, torch {torch}, transformers {transformers}.".format(
+            **machine
+        )
         + f" Ceilings: {machine['flops_per_second'] / 1e9:.0f} GFLOP/s and"
         f" {machine['bytes_per_second'] / 1e9:.0f} GB/s.",
         "\n".join(_table(comparisons)) if comparisons else "",

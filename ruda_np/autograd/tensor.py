@@ -187,6 +187,7 @@ class Tensor:
     sum: ClassVar[_Method]
     mean: ClassVar[_Method]
     max: ClassVar[_Method]
+    min: ClassVar[_Method]
     T: "Tensor"
 
 

@@ -15,6 +15,7 @@ from ruda_np.backend.dtypes import (
     is_half,
     work_dtype,
 )
+from ruda_np.backend.findings import Finding
 from ruda_np.backend.kernel import Kernel, kernel
 from ruda_np.backend.lookup import (
     backend_for,
@@ -41,6 +42,7 @@ __all__ = [
     "BackendError",
     "DType",
     "DTypeLike",
+    "Finding",
     "HostArray",
     "Kernel",
     "ReferenceBackend",

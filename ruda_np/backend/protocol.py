@@ -1,11 +1,12 @@
 """What an array library must offer to run ruda_np."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy.typing as npt
 
 from ruda_np.backend.dtypes import FLOAT32, DType, DTypeLike, is_half
+from ruda_np.backend.findings import Finding
 
 Array: TypeAlias = Any
 """An array of some backend: NumPy's, CuPy's or a third party's."""
@@ -73,6 +74,10 @@ class Backend(Protocol):
 
     def peak_memory_bytes(self) -> int:
         """The most memory that this process has held on the device."""
+
+    def examine(self) -> Iterable[Finding]:
+        """What `ruda-np doctor` shows of this backend: its hardware, and what is set up badly."""
+        return ()
 
     def widen(self, array: Array) -> Array:
         """float16 and bfloat16 as float32; any other array as it is."""

@@ -1,1 +1,26 @@
-"""Placeholder."""
+"""A float64 reference for checking other stacks: their kernels, their files and their models."""
+
+from ruda_np.reference.catalogue import all_records, find_record
+from ruda_np.reference.checking import assert_matches, check
+from ruda_np.reference.model_comparison import ModelReport, compare_models
+from ruda_np.reference.report import CaseResult, Report
+from ruda_np.reference.tracing import trace_model
+from ruda_np.reference.vector_files import VectorError
+from ruda_np.reference.vectors import compare_vectors, export_vectors
+from ruda_np.reference.verdicts import TensorVerdict
+
+__all__ = [
+    "CaseResult",
+    "ModelReport",
+    "Report",
+    "TensorVerdict",
+    "VectorError",
+    "all_records",
+    "assert_matches",
+    "check",
+    "compare_models",
+    "compare_vectors",
+    "export_vectors",
+    "find_record",
+    "trace_model",
+]

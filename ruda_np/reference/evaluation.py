@@ -18,6 +18,20 @@ class Evaluation(NamedTuple):
     cotangents: dict[str, HostArray]
     gradients: dict[str, HostArray]
 
+    def by_key(self) -> dict[str, HostArray]:
+        """Results and gradients, under the keys that vector files use."""
+        return {**prefixed("out", self.outputs), **prefixed("grad", self.gradients)}
+
+
+def prefixed(kind: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{kind}.{name}": array for name, array in arrays.items()}
+
+
+def unprefixed(kind: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays under the keys `<kind>.<name>`, by name."""
+    start = f"{kind}."
+    return {key[len(start) :]: array for key, array in arrays.items() if key.startswith(start)}
+
 
 def named_outputs(result: Any) -> dict[str, Any]:
     """A result's arrays by name: `output` if alone, by field, or `output.0` in a plain tuple."""

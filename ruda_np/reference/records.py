@@ -1,5 +1,6 @@
 """The catalogue's entry for one op: its cases, its bad inputs and its tolerances."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -97,7 +98,7 @@ class OpRecord:
         return work_dtype(dtype) if is_listed(path, self.wide) else dtype
 
     def arguments(self, case: Case, dtype: DTypeLike = "float64", seed: int = 0) -> dict[str, Any]:
-        """The case's arguments, as new NumPy arrays. float64 values are rounded to `dtype`."""
+        """The case's arguments in the op's order, with float64 arrays rounded to `dtype`."""
         storage = as_float_dtype(dtype)
 
         def make(path: str, value: Any) -> Any:
@@ -110,7 +111,8 @@ class OpRecord:
                     self.dtype_of(path, storage) if value.dtype == np.float64 else value.dtype
                 )
 
-        return trees.map_leaves(make, dict(case.arguments))
+        in_order = dict.fromkeys(inspect.signature(self.function).parameters) | dict(case.arguments)
+        return trees.map_leaves(make, {k: v for k, v in in_order.items() if k in case.arguments})
 
     def differentiable(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays among the arguments that get a gradient."""

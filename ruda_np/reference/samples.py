@@ -15,13 +15,19 @@ class Sample:
     """An array that `recipe(generator)` makes. Float values are float64."""
 
     recipe: Callable[[np.random.Generator], HostArray]
+    at_shape: "Callable[[Shape], Sample] | None" = None
+    """Gives a sample of the same kind in another shape."""
 
     def draw(self, seed: int, name: str) -> HostArray:
         return np.asarray(self.recipe(generator_for(seed, name)))
 
     def then(self, change: Callable[[HostArray], HostArray]) -> "Sample":
         """This sample, passed through a function."""
-        return Sample(lambda rng: change(self.recipe(rng)))
+        resize = self.at_shape
+        return Sample(
+            lambda rng: change(self.recipe(rng)),
+            None if resize is None else lambda shape: resize(shape).then(change),
+        )
 
     def with_value(self, index: Any, value: float) -> "Sample":
         """This sample with `value` at `index`, as in `.with_value(np.s_[1, 2:], -np.inf)`."""
@@ -37,21 +43,25 @@ def generator_for(seed: int, name: str) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
+def _shaped(draw: Callable[[np.random.Generator, Shape], HostArray], shape: Shape) -> Sample:
+    return Sample(lambda rng: draw(rng, shape), lambda other: _shaped(draw, other))
+
+
 def normal(*shape: int, scale: float = 1.0, shift: float = 0.0) -> Sample:
-    return Sample(lambda rng: rng.normal(shift, scale, shape))
+    return _shaped(lambda rng, size: rng.normal(shift, scale, size), shape)
 
 
 def uniform(*shape: int, low: float = 0.0, high: float = 1.0) -> Sample:
-    return Sample(lambda rng: rng.uniform(low, high, shape))
+    return _shaped(lambda rng, size: rng.uniform(low, high, size), shape)
 
 
 def integers(*shape: int, below: int) -> Sample:
-    return Sample(lambda rng: rng.integers(below, size=shape))
+    return _shaped(lambda rng, size: rng.integers(below, size=size), shape)
 
 
 def booleans(*shape: int, share: float = 0.5) -> Sample:
     """True in about `share` of the places."""
-    return Sample(lambda rng: rng.random(shape) < share)
+    return _shaped(lambda rng, size: rng.random(size) < share, shape)
 
 
 def unit_vectors(*shape: int) -> Sample:

@@ -11,11 +11,7 @@ from ruda_np.reference import catalogue
 
 def _module_of(record):
     for family in catalogue.families():
-        try:
-            records = catalogue.family_records(family)
-        except Exception:  # TEMPORARY
-            continue
-        if any(other is record for other in records):
+        if any(other is record for other in catalogue.family_records(family)):
             return importlib.import_module(f"{__name__}.{family}")
     raise LookupError(record.name)
 

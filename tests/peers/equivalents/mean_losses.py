@@ -31,6 +31,9 @@ def masked_cross_entropy(logits, targets, mask, valid_count=None):
 
 
 def ppo_clipped_policy(new_logp, old_logp, advantage, clip_epsilon=0.2):
-    ratio = torch.exp(new_logp - old_logp)
-    plain, clipped = ratio * advantage, ratio.clamp(1 - clip_epsilon, 1 + clip_epsilon) * advantage
-    return -torch.where(plain <= clipped, plain, clipped).mean()
+    ratio = torch.exp(new_logp - old_logp).detach()
+    clipped = ratio.clamp(1 - clip_epsilon, 1 + clip_epsilon) * advantage
+    unclipped = ratio * advantage <= clipped
+    # Choosing before the exponential keeps an overflow in the other branch out of the gradient.
+    plain = torch.exp((new_logp - old_logp).where(unclipped, 0)) * advantage
+    return -torch.where(unclipped, plain, clipped).mean()

@@ -1,0 +1,71 @@
+"""`ruda-np ref`: test vectors for checking another stack."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ruda_np.cli._console import say
+from ruda_np.cli._errors import bad_input
+from ruda_np.cli._options import DType
+
+app = typer.Typer(help="Check another stack's numbers with test vectors.")
+
+_Ops = Annotated[
+    list[str] | None,
+    typer.Option("--op", metavar="NAME", help="An op from `ref list`; repeats. Default: all."),
+]
+
+
+@app.command("list")
+def list_ops(op: _Ops = None) -> None:
+    """List the ops that have vectors, or with --op, their cases."""
+    from ruda_np.reference import all_records, find_record
+    from ruda_np.reference.listing import case_lines, op_lines
+
+    with bad_input():
+        records = [find_record(name) for name in op or ()]
+    lines = [line for record in records for line in case_lines(record)]
+    say("\n".join(lines or op_lines(all_records().values())))
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets DIR/<op>/<case>.safetensors.")],
+    op: _Ops = None,
+    dtype: DType = "float32",
+    seed: Annotated[int, typer.Option(min=0, help="Draws the inputs and cotangents.")] = 0,
+    hard: Annotated[bool, typer.Option(help="Include the cases chosen to break kernels.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+) -> None:
+    """Write inputs, cotangents, and float64 results and gradients."""
+    from ruda_np.reference import export_vectors
+
+    with bad_input():
+        files = export_vectors(out, op, dtype=dtype, hard=hard, seed=seed, overwrite=overwrite)
+    say(f"Wrote {len(files)} {dtype} vectors to {out}.")
+
+
+@app.command()
+def compare(
+    expected_dir: Annotated[Path, typer.Argument(help="What `ref export` wrote.")],
+    candidate_dir: Annotated[
+        Path, typer.Argument(help="Your out.* and grad.*, by the same names.")
+    ],
+    op: _Ops = None,
+    gradients: Annotated[bool, typer.Option(help="Require and judge the gradients.")] = True,
+    all_tensors: Annotated[bool, typer.Option("--all", help="Show every tensor.")] = False,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
+    png: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw an error map.")] = None,
+) -> None:
+    """Judge your results. Exits 0 for agreement, 1 for a mismatch and 2 for unusable input."""
+    from ruda_np.reference import compare_vectors
+
+    with bad_input():
+        report = compare_vectors(expected_dir, candidate_dir, op_names=op, gradients=gradients)
+        say(report.table(all_tensors=all_tensors))
+        if json:
+            json.write_text(report.to_json() + "\n", encoding="utf-8")
+        if png:
+            report.save_error_map(png)
+    raise typer.Exit(0 if report.passed else 1)

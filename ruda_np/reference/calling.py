@@ -1,0 +1,98 @@
+"""Hand a case's arguments to a function that imitates one of our ops, and name its results."""
+
+import inspect
+import numbers
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ruda_np.autograd import trees
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class NotApplicableError(Exception):
+    """The function does not take what this case needs."""
+
+
+@dataclass(frozen=True)
+class CallPlan:
+    positional: Sequence[str]
+    keywords: Sequence[str]
+    defaults: Mapping[str, Any]
+
+    def call(
+        self, function: Callable[..., Any], arguments: Mapping[str, Any], *leading: Any
+    ) -> Any:
+        values = {**self.defaults, **arguments}
+        try:
+            return function(
+                *leading,
+                *(values[name] for name in self.positional),
+                **{name: values[name] for name in self.keywords},
+            )
+        except NotImplementedError as error:
+            raise NotApplicableError(str(error) or "the function declines it") from error
+        except TypeError as error:
+            # A built-in function has no signature to read beforehand.
+            refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if refused and refused[1] in self.keywords and refused[1] in self.defaults:
+                raise NotApplicableError(f"the function takes no {refused[1]}") from error
+            raise
+
+
+def plan_call(
+    op: Callable[..., Any], function: Callable[..., Any], arguments: Mapping[str, Any]
+) -> CallPlan:
+    """Arrays go by position unless keyword-only, and options by name.
+
+    An option at its default is passed only if the function names it. An option that the function
+    requires under a name of its own goes by position.
+    """
+    ours = inspect.signature(op).parameters
+    defaults = {name: p.default for name, p in ours.items() if p.default is not p.empty}
+    order = [name for name, p in ours.items() if p.kind in _POSITIONAL]
+    places = [place for place, name in enumerate(order) if trees.arrays(arguments.get(name))]
+    count = max(places, default=-1) + 1
+    keywords = [name for name, value in arguments.items() if not _is_default(defaults, name, value)]
+    try:
+        theirs = inspect.signature(function)
+    except (TypeError, ValueError):  # A built-in function.
+        positional = order[: max(count, sum(name not in defaults for name in order))]
+        return CallPlan(positional, [name for name in keywords if name not in positional], defaults)
+
+    for index, (name, p) in enumerate(theirs.parameters.items()):
+        is_required = p.default is p.empty
+        if p.kind in _POSITIONAL and is_required and not _goes_by_name(p, {*ours, *arguments}):
+            count = max(count, index + 1)
+        elif name not in keywords and (name in arguments or (is_required and name in defaults)):
+            keywords.append(name)
+    positional = order[:count]
+    plan = CallPlan(positional, [name for name in keywords if name not in positional], defaults)
+    try:
+        theirs.bind(*plan.positional, **dict.fromkeys(plan.keywords))
+    except TypeError:
+        call = ", ".join([*plan.positional, *(f"{name}=" for name in plan.keywords)])
+        raise NotApplicableError(f"the function cannot be called with ({call})") from None
+    return plan
+
+
+def name_results(result: Any, names: Sequence[str]) -> dict[str, Any]:
+    """A dict's entries go by their keys, and anything else by position. None stays missing."""
+    found = trees.leaves(result)
+    if not isinstance(result, dict):
+        found = dict(zip(names, found.values(), strict=False))
+    return {
+        name: value
+        for name, value in found.items()
+        if name in names and (trees.is_array(value) or isinstance(value, numbers.Real))
+    }
+
+
+def _is_default(defaults: Mapping[str, Any], name: str, value: Any) -> bool:
+    return name in defaults and not trees.arrays(value) and value == defaults[name]
+
+
+def _goes_by_name(parameter: inspect.Parameter, our_names: Collection[str]) -> bool:
+    return parameter.name in our_names and parameter.kind is not parameter.POSITIONAL_ONLY

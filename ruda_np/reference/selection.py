@@ -1,0 +1,69 @@
+"""Choose the cases of a check: the catalogue's, or those of a user's shapes or inputs."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ruda_np.autograd import trees
+from ruda_np.backend import FLOAT64, HostArray, is_float
+from ruda_np.reference.frameworks import as_host_array
+from ruda_np.reference.records import Case, OpRecord
+from ruda_np.reference.samples import Sample
+
+
+def catalogue_cases(record: OpRecord, names: Sequence[str] | None, hard: bool) -> list[Case]:
+    if names is None:
+        return [case for case in record.cases if hard or not case.hard]
+    return [record.case(name) for name in ([names] if isinstance(names, str) else names)]
+
+
+def own_case(
+    record: OpRecord, shapes: Mapping[str, Sequence[int]], inputs: Mapping[str, Any]
+) -> Case:
+    arguments = (_drawn_at(record, shapes) if shapes else {}) | trees.map_arrays(
+        _as_case_array, dict(inputs)
+    )
+    try:
+        inspect.signature(record.function).bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"inputs: {error}; expected {_call_form(record)}") from None
+    return Case("own", arguments)
+
+
+def _as_case_array(_: str, value: Any) -> HostArray:
+    """Floats become float64, which a case then rounds to the dtype under test."""
+    array = as_host_array(value)
+    return array.astype(FLOAT64) if is_float(array.dtype) else array
+
+
+def _drawn_at(record: OpRecord, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    """The required arguments of the first case that has these arrays, drawn at these shapes."""
+    parameters = inspect.signature(record.function).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty]
+    for case in record.cases:
+        if all(_is_drawn(case.arguments.get(name)) for name in shapes):
+            return {
+                name: _resized(value, tuple(shapes[name])) if name in shapes else value
+                for name, value in case.arguments.items()
+                if name in shapes or name in required
+            }
+    raise ValueError(
+        f"shapes names {', '.join(shapes)}, expected array arguments of {_call_form(record)}"
+    )
+
+
+def _is_drawn(value: Any) -> bool:
+    return isinstance(value, Sample | np.ndarray)
+
+
+def _resized(value: Any, shape: tuple[int, ...]) -> Sample:
+    if isinstance(value, Sample) and value.at_shape:
+        return value.at_shape(shape)
+    pool = value.draw(0, "pool") if isinstance(value, Sample) else value
+    return Sample(lambda rng: rng.choice(pool.ravel(), shape))
+
+
+def _call_form(record: OpRecord) -> str:
+    return f"{record.name}({', '.join(inspect.signature(record.function).parameters)})"

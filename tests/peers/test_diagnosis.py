@@ -1,0 +1,147 @@
+"""Functions that follow another convention, written in PyTorch, are told which one."""
+
+import functools
+
+import pytest
+import torch
+from torch.nn import functional as F
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+from ruda_np import reference
+from tests.peers.equivalents import gated_delta, mamba3, optimizers, rotary
+
+
+def llama_norm(x, weight, eps=1e-5):
+    return torch.func.functional_call(LlamaRMSNorm(len(weight), eps), {"weight": weight}, x)
+
+
+def smoothing_of_wrong_classes(logits, labels, *, label_smoothing):
+    right = F.one_hot(labels, logits.shape[1]).to(logits.dtype)
+    targets = right * (1 - label_smoothing) + (1 - right) * label_smoothing / (logits.shape[1] - 1)
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
+def token_major(query, key, value, *, beta, log_decay, initial_state=None):
+    return torch_recurrent_gated_delta_rule(
+        query,
+        key,
+        value,
+        g=log_decay,
+        beta=beta,
+        initial_state=initial_state,
+        output_final_state=True,
+    )
+
+
+def gates_swapped(query, key, value, *, beta, log_decay, initial_state):
+    return gated_delta.gated_delta_rule(
+        query, key, value, beta=log_decay, log_decay=beta, initial_state=initial_state
+    )
+
+
+def decay_after_the_error(query, key, value, *, beta, log_decay, initial_state):
+    state, outputs = initial_state, []
+    for q, k, v, b, g in zip(
+        *(x.unbind(2) for x in (query, key, value, beta, log_decay)), strict=True
+    ):
+        error = v[..., None, :] - k[..., None, :] @ state
+        state = g.exp()[..., None, None] * state + (b[..., None] * k)[..., None] * error
+        outputs.append(q[..., None, :] @ state / k.shape[-1] ** 0.5)
+    return torch.cat(outputs, 2), state
+
+
+def forcing(function, **options):
+    @functools.wraps(function)
+    def forced(*args, **kwargs):
+        return function(*args, **(kwargs | options))
+
+    return forced
+
+
+SMOOTHED = {"logits": torch.arange(4.0)[None], "labels": torch.tensor([3]), "label_smoothing": 0.1}
+FEW = {"hard": False}
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "options", "words"),
+    [
+        ("gelu", F.gelu, FEW, "erf form"),
+        ("gelu", lambda x: x * torch.sigmoid(1.702 * x), FEW, "sigmoid(1.702x)"),
+        ("rope", forcing(rotary.rope, interleaved=True), FEW, "pairing of neighbours"),
+        ("rms_norm", llama_norm, {"dtype": "float64", **FEW}, "computes in float32"),
+        (
+            "rms_norm",
+            lambda x, weight: F.rms_norm(x, weight.shape, eps=1e-5).bfloat16() * weight,
+            FEW,
+            "rounds to bfloat16 before the weight",
+        ),
+        (
+            "rms_norm_gated",
+            lambda x, weight, bias, gate: F.rms_norm(x * F.silu(gate), weight.shape, weight, 1e-5),
+            {"cases": ["no_bias"]},
+            "gate comes before the norm",
+        ),
+        ("cross_entropy_terms", smoothing_of_wrong_classes, {"inputs": SMOOTHED}, "wrong classes"),
+        (
+            "kl_logits_terms",
+            lambda z, t: F.kl_div(t.log(), z.softmax(-1), reduction="none").sum(-1),
+            FEW,
+            "reverse direction",
+        ),
+        (
+            "gated_delta_rule",
+            token_major,
+            {
+                "shapes": {
+                    **dict.fromkeys(("query", "key", "value"), (1, 2, 9, 4)),
+                    **dict.fromkeys(("beta", "log_decay"), (1, 2, 9)),
+                }
+            },
+            "token-major",
+        ),
+        (
+            "gated_delta_rule",
+            forcing(gated_delta.gated_delta_rule, query_scale=1.0),
+            {"cases": ["plain"]},
+            "no query scale",
+        ),
+        ("gated_delta_rule", gates_swapped, {"cases": ["plain"]}, "gate order"),
+        ("gated_delta_rule", decay_after_the_error, {"cases": ["plain"]}, "before the decay"),
+        (
+            "mamba3_siso",
+            forcing(mamba3.mamba3_siso, angle_map="identity"),
+            {"cases": ["plain"]},
+            "raw angle",
+        ),
+        (
+            "mamba3_mimo",
+            forcing(mamba3.mamba3_mimo, pairing="interleaved"),
+            {"cases": ["plain"]},
+            "neighbours",
+        ),
+        (
+            "muon_steps",
+            forcing(optimizers.muon_steps, momentum_mode="ema"),
+            {"cases": ["wide"]},
+            "moving average",
+        ),
+        (
+            "muon_steps",
+            forcing(optimizers.muon_steps, adjust_lr_fn="match_rms_adamw"),
+            {"cases": ["tall"]},
+            "match_rms_adamw",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_convention_is_named(op, function, options, words):
+    report = reference.check(op, function, framework="torch", **{"dtype": "float32", **options})
+    assert not report.passed
+    assert words in "".join(report.diagnosis[:1]), report
+    assert words in str(report)
+
+
+def test_a_plain_bug_matches_no_convention():
+    report = reference.check("gelu", F.relu, framework="torch", dtype="float32", hard=False)
+    assert (report.passed, report.diagnosis) == (False, [])
