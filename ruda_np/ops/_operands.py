@@ -21,6 +21,11 @@ def is_number(value: object) -> bool:
     return kind is float or isinstance(value, numbers.Real | np.generic)
 
 
+def listed(value: Any) -> Any:
+    """A sequence of sizes or axes as it is, and a lone one as a sequence."""
+    return value if isinstance(value, tuple | list | range) or np.ndim(value) == 1 else (value,)
+
+
 def supported(op: str, subject: str, dtype: DType) -> DType:
     if not is_float(dtype) and dtype.kind not in "biu":
         raise ValueError(f"{op}: {subject} {dtype}, expected booleans, integers, or {FLOAT_NAMES}")
@@ -93,8 +98,7 @@ def axes(op: str, name: str, value: Axes, ndim: int) -> tuple[int, ...]:
     """Distinct non-negative axes. None stands for all of them."""
     if value is None:
         return tuple(range(ndim))
-    given = value if isinstance(value, tuple | list) else (value,)
-    found = tuple([check.axis(op, name, axis, ndim) for axis in given])
+    found = tuple([check.axis(op, name, axis, ndim) for axis in listed(value)])
     if len(set(found)) != len(found):
         raise ValueError(f"{op}: {name} is {value!r}, expected each axis once")
     return found

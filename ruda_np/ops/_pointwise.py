@@ -1,6 +1,7 @@
 """The node of every function of one element. Its value and slope are in a table of rules."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ruda_np.autograd import Node, Operand, Tensor
 from ruda_np.backend import Array, is_float
@@ -8,7 +9,7 @@ from ruda_np.backend.portable.activations import RULES, activation_backward, act
 from ruda_np.ops import _checks as check
 
 
-def is_tiny(x: Array) -> bool:
+def _is_tiny(x: Array) -> bool:
     """Whether choosing a kernel would cost more than the work. Half precision always needs one."""
     return x.size < 512 and x.itemsize > 2
 
@@ -17,14 +18,14 @@ def is_tiny(x: Array) -> bool:
 class _Pointwise(Node):
     """Saves the input or the output, whichever the rule's slope reads."""
 
-    rule: str
+    rule: ClassVar[str]
     constant: float
 
     fresh_gradients = True
 
     def forward(self, x: Array) -> Array:
         rule = RULES[self.rule]
-        if is_tiny(x):
+        if _is_tiny(x):
             y = rule.value(self.backend.xp, x, self.constant)
         else:
             y = activation_forward(self.backend, self.rule, x, self.constant)
@@ -32,13 +33,19 @@ class _Pointwise(Node):
         return y
 
     def backward(self, grad: Array) -> Array:
-        if is_tiny(grad):
+        if _is_tiny(grad):
             return RULES[self.rule].gradient(self.backend.xp, grad, self.saved, self.constant)
         return activation_backward(self.backend, self.rule, grad, self.saved, self.constant)
+
+
+# A class for each rule, so that the tape tells the ops apart and can name them.
+_NODES: dict[str, type[_Pointwise]] = {
+    name: type(name, (_Pointwise,), {"rule": name}) for name in RULES
+}
 
 
 def pointwise(op: str, x: Operand, constant: float = 0.0, *, rule: str | None = None) -> Operand:
     """Apply the op's rule, which has the op's name unless another is given."""
     if not (isinstance(x, Tensor) and is_float(x.dtype)):  # spares tiny ops the full check
         check.float_dtype(op, x=x)
-    return _Pointwise(rule or op, constant).apply(x)
+    return _NODES[rule or op](constant).apply(x)

@@ -192,9 +192,13 @@ def sub(a: Operand | float, b: Operand | float) -> Operand:
     if _are_alike(a, b):
         return _Sub().apply(a, b)
     if is_number(b):
-        return _Scale(1, -operands.number_for("sub", b, a)).apply(a)
-    if is_number(a):
-        return _Scale(-1, operands.number_for("sub", a, b)).apply(b)
+        if operands.any_dtype("sub", "a", a).kind != "u":
+            return _Scale(1, -operands.number_for("sub", b, a)).apply(a)
+        b = _number_like("sub", b, a)  # an unsigned dtype has no negative shift or factor
+    elif is_number(a):
+        if operands.any_dtype("sub", "b", b).kind != "u":
+            return _Scale(-1, operands.number_for("sub", a, b)).apply(b)
+        a = _number_like("sub", a, b)
     return _Sub().apply(*_arrays("sub", a, b))
 
 
@@ -249,8 +253,8 @@ class _Where(Node):
         return None, da, db
 
 
-def _number_like(value: Operand | float, other: Operand) -> Array:
-    return operands.constant(operands.number_for("where", value, other), other.dtype, beside=other)
+def _number_like(op: str, value: Operand | float, other: Operand) -> Array:
+    return operands.constant(operands.number_for(op, value, other), other.dtype, beside=other)
 
 
 def where(condition: Operand, a: Operand | float, b: Operand | float) -> Operand:
@@ -260,9 +264,9 @@ def where(condition: Operand, a: Operand | float, b: Operand | float) -> Operand
     if is_number(a) and is_number(b):
         raise ValueError("where: a and b are both numbers, expected an array to give the dtype")
     if is_number(a):
-        a = _number_like(a, b)
+        a = _number_like("where", a, b)
     if is_number(b):
-        b = _number_like(b, a)
+        b = _number_like("where", b, a)
     first, second = operands.in_one_dtype("where", a, b)
     operands.broadcast_shape("where", condition=condition.shape, a=first.shape, b=second.shape)
     return _Where().apply(condition, first, second)

@@ -72,7 +72,7 @@ def _visible_keys(
         edges = check.boundaries(_OP, "cu_seqlens", cu_seqlens, keys)
         first, stop = edges[:-1].repeat(np.diff(edges)), edges[1:].repeat(np.diff(edges))
     if window is not None:
-        window = check.integer(_OP, "window", window)
+        window = min(check.integer(_OP, "window", window), queries + keys)
         first, stop = np.maximum(first, own - window + 1), np.minimum(stop, own + window)
     if causal:
         stop = np.minimum(stop, own + 1)

@@ -30,7 +30,7 @@ class _Reshape(Node):
 def reshape(x: Operand, shape: int | Sequence[int]) -> Operand:
     """The same elements in the same order. One size may be −1, which takes what is left."""
     operands.any_dtype("reshape", "x", x)
-    given = shape if isinstance(shape, tuple | list) else (shape,)
+    given = operands.listed(shape)
     sizes = [check.integer("reshape", "a size", size, minimum=-1) for size in given]
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = x.size // -math.prod(sizes)

@@ -43,6 +43,8 @@ def dropout(
     check.float_dtype("dropout", x=x)
     p = drop_rate("dropout", "p", p)
     rows, held = math.prod(x.shape[:-1]), math.prod(x.shape[-1:])
+    if columns is not None and (not isinstance(columns, tuple | list) or len(columns) != 2):
+        raise ValueError(f"dropout: columns is {columns!r}, expected (start, width)")
     start, width = (0, held) if columns is None else columns
     check.integer("dropout", "the start in columns", start, minimum=0)
     check.integer("dropout", "the width in columns", width, minimum=start + held)

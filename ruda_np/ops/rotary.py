@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, DType, Shape, to_host, work_dtype
+from ruda_np.backend import Array, Backend, DType, Shape, to_host, work_dtype
 from ruda_np.backend.portable.rotary import rotate
 from ruda_np.ops import _checks as check
 
@@ -25,7 +25,7 @@ class _Angles(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)  # every layer of a model asks for the same tables
-def _tables(backend: Any, dtype: DType, given: _Angles) -> tuple[Array, Array]:
+def _tables(backend: Backend, dtype: DType, given: _Angles) -> tuple[Array, Array]:
     """cos and sin, [1 or B, T, width/2]."""
     positions = np.arange(given.length)
     if given.positions is not None:
@@ -49,7 +49,8 @@ class _Rope(Node):
     fresh_gradients = True
 
     def rotated(self, x: Array, *, inverse: bool) -> Array:
-        cos, sin = _tables(self.backend, work_dtype(x.dtype), self.angles)
+        backend: Any = self.backend  # hashable, which its protocol does not say
+        cos, sin = _tables(backend, work_dtype(x.dtype), self.angles)
         y = rotate(self.backend, x.reshape(self.heads_shape), cos, sin, self.interleaved, inverse)
         return y.reshape(x.shape)
 

@@ -48,6 +48,7 @@ def test_division_by_zero_gives_ieee_results():
 def test_integer_arithmetic_is_exact_and_stays_integer():
     ids = rn.tensor([2**60 + 1, 3])
     assert (1 - (-ids * 2 + ids)).tolist() == [2**60 + 2, 4]
+    assert (9 - (rn.tensor([3], dtype="uint8") - 1)).tolist() == [7]
     assert (rn.tensor(np.arange(5000, dtype=np.int16)) + 1).dtype == np.int16
     with pytest.raises(ValueError, match=r"0\.5 meets an array of dtype int64"):
         ids * 0.5

@@ -19,6 +19,7 @@ RECORDS = [
         [
             BadInput({"p": 1.0}, "p is 1.0, expected a probability"),
             BadInput({"p": float("nan")}, "p is nan"),
+            BadInput({"columns": 5}, "columns is 5"),
             BadInput({"seed": -1}, "seed is -1"),
             BadInput({"columns": (5, 45)}, "the width in columns is 45"),
         ],
