@@ -24,23 +24,29 @@ class Slot:
         """Add a term. An array is written to only if nobody else holds it."""
         if self.grad is None:
             self.grad, self.is_ours = grad, is_fresh
+        elif _is_small_and_wide(self.grad, grad):
+            self.grad, self.is_ours = self.grad + grad, True
         elif self.is_ours and self.grad.dtype == work_dtype(self.dtype):
             add_into(backend, self.grad, grad)
         else:
             self.grad, self.is_ours = wide_sum(backend, self.grad, grad), True
 
-    def take(self) -> Array | None:
-        grad, self.grad = self.grad, None
-        return grad
-
 
 def add_to_leaf(backend: Backend, leaf: Tensor, grad: Array, is_fresh: bool) -> None:
     """Add a term to `leaf.grad`, which never shares memory with another array."""
-    if not leaf.requires_grad:
+    if not leaf._requires_grad:
         return
     if leaf.grad is not None:
-        add_into(backend, leaf.grad, grad)
+        if _is_small_and_wide(leaf.grad, grad):
+            leaf.grad += grad
+        else:
+            add_into(backend, leaf.grad, grad)
     elif is_fresh or grad.dtype != leaf.grad_dtype:
         leaf.grad = backend.contiguous(backend.cast(grad, leaf.grad_dtype))
     else:
         leaf.grad = backend.copy(grad)
+
+
+def _is_small_and_wide(a: Array, b: Array) -> bool:
+    """Whether `+` gives the right array, and sooner than a kernel could be chosen."""
+    return 1 < a.size < 4096 and a.dtype is b.dtype and a.itemsize > 2

@@ -1,11 +1,13 @@
 """Node: a forward on arrays and its hand-written backward, side by side."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ruda_np.autograd.record import Target
 from ruda_np.autograd.tape import open_tapes
-from ruda_np.autograd.tensor import Operand, Tensor
+from ruda_np.autograd.tensor import _NDARRAY, Operand, Tensor
 from ruda_np.backend import Array, Backend, backend_of, host_backend
 
 
@@ -46,7 +48,7 @@ class Node:
     """Whether `backward` runs even if no output has a gradient, as a collective must."""
 
     backend: Backend
-    needs_grad: tuple[bool, ...]
+    needs_grad: list[bool]
     """For each input, whether its gradient is wanted. `forward` can read it too."""
 
     def forward(self, *inputs: Any, **_: Any) -> Any:
@@ -68,30 +70,43 @@ class Node:
 
         The result is made of Tensors if any input is one, and of plain arrays otherwise.
         """
-        arrays = list(inputs)
-        given_tensors, on_host = False, True
-        for position, value in enumerate(inputs):
+        # For small arrays this method costs more than the op, so it makes one plain pass.
+        tapes = open_tapes.stack
+        tape = tapes[-1] if tapes else None
+        arrays: list[Array] = []
+        targets: list[Target] = []
+        self.needs_grad = needs_grad = []
+        given_tensors, on_host, can_refetch = False, True, False
+        for value in inputs:
+            target = None
             if isinstance(value, Tensor):
-                arrays[position] = value = value.data
                 given_tensors = True
-            if type(value) is not np.ndarray and value is not None:
+                if tape is not None:
+                    target = tape._target_of(value)
+                    if self.constant_inputs and len(arrays) in self.constant_inputs:
+                        target = None
+                    if value.refetch:
+                        can_refetch = True
+                value = value._data if type(value) is Tensor else value.data
+            if type(value) is not _NDARRAY and value is not None:
                 on_host = False
+            arrays.append(value)
+            targets.append(target)
+            needs_grad.append(target is not None)
         self.backend = host_backend() if on_host else self._common_backend(arrays)
 
-        tape = open_tapes.stack[-1] if given_tensors and open_tapes.stack else None
-        if tape is None:
-            self.needs_grad = (False,) * len(inputs)
-        else:
-            targets = tape.gradient_targets(inputs, self.constant_inputs)
-            self.needs_grad = tuple([target is not None for target in targets])
-
         result = self.forward(*arrays)
-        several = isinstance(result, tuple)
         wrap = Tensor if given_tensors else _as_plain_array
-        outputs = [None if y is None else wrap(y) for y in (result if several else (result,))]
-        if tape is not None and True in self.needs_grad:
-            tape.record(self, inputs, targets, outputs)
-        return tuple(outputs) if several else outputs[0]
+        if isinstance(result, tuple):
+            outputs = result = _wrap_each(wrap, result)
+        else:
+            result = wrap(result)
+            outputs = (result,)
+        if tape is not None and True in needs_grad:
+            record = tape._record(self, targets, outputs)
+            if can_refetch:
+                record.give_up(inputs)
+        return result
 
     def _common_backend(self, arrays: list[Any]) -> Backend:
         backends = [backend_of(array) for array in arrays if array is not None]
@@ -103,6 +118,10 @@ class Node:
                 )
         arrays[:] = [None if array is None else backends[0].asarray(array) for array in arrays]
         return backends[0]
+
+
+def _wrap_each(wrap: Callable[[Array], Any], results: tuple[Array | None, ...]) -> tuple[Any, ...]:
+    return tuple(None if result is None else wrap(result) for result in results)
 
 
 def _as_plain_array(result: Array) -> Array:

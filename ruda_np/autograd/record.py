@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Target: TypeAlias = Slot | Tensor | None
 """Where an input's gradient goes: to the node that made the input, to a leaf, or nowhere."""
 
+_SEQUENCES = (tuple, list)
+
 
 class Record:
     __slots__ = ("borrowed", "kind", "node", "outputs", "replay", "targets")
@@ -43,8 +45,19 @@ class Record:
 
     def __call__(self) -> None:
         """Pass the outputs' gradients through the node, unless there are none."""
-        grads = [slot and slot.take() for slot in self.outputs]
-        if not self.kind.always_runs and all(grad is None for grad in grads):
+        kind, grads, reached, absent = self.kind, [], False, False
+        for slot in self.outputs:
+            grad = None
+            if slot is not None:
+                grad, slot.grad = slot.grad, None
+                if grad is None:
+                    absent = True
+                else:
+                    reached = True
+                    if grad.dtype is not slot.dtype and not kind.takes_wide_gradients:
+                        grad = backend_of(grad).cast(grad, slot.dtype)
+            grads.append(grad)
+        if not reached and not kind.always_runs:
             return
         if self.replay:
             self.replay()
@@ -52,37 +65,35 @@ class Record:
         assert node is not None
         for name, refetch in self.borrowed:
             setattr(node, name, refetch())
-
-        for position, slot in enumerate(self.outputs):
-            grad = grads[position]
-            if slot is None:
-                continue
-            if grad is None:
-                if not node.takes_absent_gradients:
-                    grads[position] = node.backend.zeros(slot.shape, slot.dtype)
-            elif grad.dtype != slot.dtype and not node.takes_wide_gradients:
-                grads[position] = backend_of(grad).cast(grad, slot.dtype)
+        if absent and not kind.takes_absent_gradients:
+            self._fill_with_zeros(node, grads)
 
         results = node.backward(*grads)
-        self._pass_on(node, results if isinstance(results, tuple | list) else (results,))
-
-    def _pass_on(self, node: "Node", grads: Sequence[Array | None]) -> None:
-        if len(grads) != len(self.targets):
+        if not isinstance(results, _SEQUENCES):
+            results = (results,)
+        if len(results) != len(self.targets):
             raise ValueError(
-                f"{self.kind.__name__}.backward returned {len(grads)} gradients, expected "
+                f"{kind.__name__}.backward returned {len(results)} gradients, expected "
                 f"{len(self.targets)}: one for each input, None where there is none"
             )
-        for position, (target, grad) in enumerate(zip(self.targets, grads, strict=True)):
+        for position, target in enumerate(self.targets):
+            grad = results[position]
             if target is None or grad is None:
                 continue
-            if isinstance(grad, np.generic):
-                grad = np.asarray(grad)
-            if grad.shape != target.shape:
+            shape = grad.shape
+            if shape != target.shape:
                 raise ValueError(
-                    f"{self.kind.__name__}.backward returned shape {grad.shape} for input "
-                    f"{position}, expected that input's shape, {target.shape}"
+                    f"{kind.__name__}.backward returned shape {shape} for input {position}, "
+                    f"expected that input's shape, {target.shape}"
                 )
+            if not shape and isinstance(grad, np.generic):
+                grad = np.asarray(grad)
             if isinstance(target, Slot):
-                target.add(node.backend, grad, node.fresh_gradients)
+                target.add(node.backend, grad, kind.fresh_gradients)
             else:
-                add_to_leaf(node.backend, target, grad, node.fresh_gradients)
+                add_to_leaf(node.backend, target, grad, kind.fresh_gradients)
+
+    def _fill_with_zeros(self, node: "Node", grads: list[Array | None]) -> None:
+        for position, slot in enumerate(self.outputs):
+            if slot is not None and grads[position] is None:
+                grads[position] = node.backend.zeros(slot.shape, slot.dtype)

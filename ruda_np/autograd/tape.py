@@ -10,7 +10,7 @@ import numpy as np
 from ruda_np.autograd.gradients import Slot
 from ruda_np.autograd.parameter import Parameter
 from ruda_np.autograd.record import Record, Target
-from ruda_np.autograd.tensor import Operand, Tensor, data_of
+from ruda_np.autograd.tensor import Tensor, data_of
 from ruda_np.backend import Array, backend_of, is_float, to_backend
 
 if TYPE_CHECKING:
@@ -140,46 +140,31 @@ class Tape:
         twin._identity, twin._leaves = self._identity, self._leaves
         return twin
 
-    def gradient_targets(
-        self, inputs: Sequence[Operand | None], constant_positions: tuple[int, ...]
-    ) -> list[Target]:
-        """Where each input's gradient will go. Notes the version of every parameter among them."""
-        targets: list[Target] = [None] * len(inputs)
-        for position, value in enumerate(inputs):
-            if not isinstance(value, Tensor):
-                continue
-            if isinstance(value, Parameter):
-                self._versions.setdefault(id(value), (value, value.version))
-            if not value._requires_grad or position in constant_positions:
-                continue
-            if value.slot is None:
-                if self._leaves is None or id(value) in self._leaves:
-                    targets[position] = value
-            elif value.slot.owner is self._identity:
-                targets[position] = value.slot
-        return targets
+    def _target_of(self, value: Tensor) -> Target:
+        """Where an input's gradient will go. Notes the version of a parameter."""
+        slot = value.slot
+        if slot is not None:
+            return slot if slot.owner is self._identity and value._requires_grad else None
+        if isinstance(value, Parameter) and id(value) not in self._versions:
+            self._versions[id(value)] = value, value.version
+        is_wanted = value._requires_grad and (self._leaves is None or id(value) in self._leaves)
+        return value if is_wanted else None
 
-    def record(
-        self,
-        node: "Node",
-        inputs: Sequence[Operand | None],
-        targets: list[Target],
-        outputs: Sequence[Tensor | None],
-    ) -> None:
-        slots: list[Slot | None] = [None] * len(outputs)
-        for position, output in enumerate(outputs):
-            if output is None or position in node.constant_outputs:
-                continue
-            array = output._data
-            if is_float(array.dtype):
-                output.slot = slots[position] = Slot(self._identity, array.shape, array.dtype)
-                output._requires_grad = True
+    def _record(
+        self, node: "Node", targets: list[Target], outputs: Sequence[Tensor | None]
+    ) -> Record:
+        slots: list[Slot | None] = []
+        for output in outputs:
+            slot = None
+            if output is not None and len(slots) not in node.constant_outputs:
+                array = output._data
+                if is_float(array.dtype):
+                    output.slot = slot = Slot(self._identity, array.shape, array.dtype)
+                    output._requires_grad = True
+            slots.append(slot)
         record = Record(node, targets, slots)
-        for value in inputs:
-            if isinstance(value, Tensor) and value.refetch:
-                record.give_up(inputs)
-                break
         self.entries.append(record)
+        return record
 
     def _require_unconsumed(self) -> None:
         if self._consumed:

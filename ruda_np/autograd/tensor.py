@@ -23,6 +23,8 @@ from ruda_np.backend.dlpack import export_host_array
 if TYPE_CHECKING:
     from ruda_np.autograd.gradients import Slot
 
+_NDARRAY = np.ndarray  # NumPy's module has a `__getattr__`, which makes its names slow to read.
+
 _Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 _Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 _Method: TypeAlias = Callable[..., "Tensor"]
@@ -41,7 +43,7 @@ class Tensor:
     __array_priority__ = 1000
 
     def __init__(self, data: Array, *, requires_grad: bool = False) -> None:
-        self._data = data if type(data) is np.ndarray else _as_array(data)
+        self._data = data if type(data) is _NDARRAY else _as_array(data)
         self._requires_grad = False
         self.grad: Array | None = None
         self.slot: Slot | None = None

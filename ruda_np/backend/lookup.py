@@ -50,7 +50,8 @@ def get_backend(name: str) -> Backend:
 
 def host_backend() -> Backend:
     """The backend that serves NumPy arrays."""
-    return get_backend(_host_backend_name.get())
+    name = _host_backend_name.get()
+    return _loaded.get(name) or get_backend(name)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ruda_np.cli._console import say
-from ruda_np.cli._errors import bad_input
+from ruda_np.cli._errors import InputError, bad_input
 from ruda_np.cli._options import DType
 
 app = typer.Typer(help="Check another stack's numbers with test vectors.")
@@ -15,6 +15,7 @@ _Ops = Annotated[
     list[str] | None,
     typer.Option("--op", metavar="NAME", help="An op from `ref list`; repeats. Default: all."),
 ]
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")]
 
 
 @app.command("list")
@@ -36,7 +37,7 @@ def export(
     dtype: DType = "float32",
     seed: Annotated[int, typer.Option(min=0, help="Draws the inputs and cotangents.")] = 0,
     hard: Annotated[bool, typer.Option(help="Include the cases chosen to break kernels.")] = True,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Write inputs, cotangents, and float64 results and gradients."""
     from ruda_np.reference import export_vectors
@@ -55,12 +56,20 @@ def compare(
     op: _Ops = None,
     gradients: Annotated[bool, typer.Option(help="Require and judge the gradients.")] = True,
     all_tensors: Annotated[bool, typer.Option("--all", help="Show every tensor.")] = False,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
-    png: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw an error map.")] = None,
+    json: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE", help="Write the report as JSON.")
+    ] = None,
+    png: Annotated[
+        Path | None, typer.Option("--error-map", metavar="FILE", help="Draw the errors as a PNG.")
+    ] = None,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Judge your results. Exits 0 for agreement, 1 for a mismatch and 2 for unusable input."""
     from ruda_np.reference import compare_vectors
 
+    for path in (json, png):
+        if path and path.exists() and not overwrite:
+            raise InputError(f"{path} exists; choose another name, or pass --overwrite")
     with bad_input():
         report = compare_vectors(expected_dir, candidate_dir, op_names=op, gradients=gradients)
         say(report.table(all_tensors=all_tensors))

@@ -11,7 +11,7 @@ case itself:
    terms cancel to nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -25,6 +25,8 @@ from ruda_np.reference.records import OpRecord
 # float64 is judged against itself, so both sides round, and (1) is 0. A half-precision kernel
 # accumulates in float32, and has only a few roundings of its own.
 FACTORS: Mapping[str, float] = {"float64": 256, "float32": 16, "float16": 4, "bfloat16": 4}
+
+_limits: Callable[[DType], Any] = ml_dtypes.finfo
 
 _NUDGE = 2.0**-40
 # A response this many times the nudge is a jump, at a tie or a kink, and not rounding.
@@ -55,7 +57,7 @@ def error_budgets(
         )
         budgets[key] = FACTORS[dtype.name] * max(
             largest_finite(_difference(rounded[key], array)),
-            storage_unit * max(largest[key], float(ml_dtypes.finfo(dtype).smallest_normal)),
+            storage_unit * max(largest[key], float(_limits(dtype).smallest_normal)),
             storage_unit * _sensitivity(moved[key], array, beside),
             work_unit * beside,
         )
@@ -69,7 +71,7 @@ def largest_finite(array: HostArray) -> float:
 
 def _unit(dtype: DType) -> float:
     """The largest relative error of one rounding."""
-    return float(ml_dtypes.finfo(dtype).eps) / 2
+    return float(_limits(dtype).eps) / 2
 
 
 def _nudged(tree: Any, rng: np.random.Generator) -> Any:

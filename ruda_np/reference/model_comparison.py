@@ -89,7 +89,9 @@ def compare_models(
     """
     ours = tracing.trace_model(model, *inputs, seed=seed, **keywords)
     theirs = tracing.trace_torch_model(torch_model, ours.cotangent, *inputs, **keywords)
-    rename = names if callable(names) else lambda name: dict(names or {}).get(name, name)
+
+    def rename(name: str) -> str:
+        return names(name) if callable(names) else (names or {}).get(name, name)
 
     pairs = {
         point: (value, other)

@@ -108,7 +108,7 @@ def read_vector(path: Path) -> Vector:
     budgets, time_axes = _table(path, metadata, "budgets"), _table(path, metadata, "time_axes")
     for key in sorted({*budgets, *(key for key in arrays if key.startswith(("out.", "grad.")))}):
         budget, axis = budgets.get(key), time_axes.get(key)
-        if key not in arrays or type(budget) not in (int, float) or not 0 <= budget < math.inf:
+        if key not in arrays or not isinstance(budget, int | float) or not 0 <= budget < math.inf:
             raise _damaged(path, f"the budget of {key} is {budget!r}")
         if axis is not None and (type(axis) is not int or not 0 <= axis < arrays[key].ndim):
             raise _damaged(path, f"the time axis of {key} is {axis!r}")

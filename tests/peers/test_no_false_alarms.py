@@ -39,7 +39,8 @@ def test_pytorch_passes(record, dtype):
 
     def by_name(*arrays, **options):
         return function(
-            **dict(zip(inspect.signature(record.function).parameters, arrays)), **options
+            **dict(zip(inspect.signature(record.function).parameters, arrays, strict=False)),
+            **options,
         )
 
     cases = [case.name for case in comparable_cases(record)]

@@ -107,11 +107,12 @@ def test_vectors_of_format_1_still_open():
 )
 def test_a_mismatch_names_the_file_and_key(expected, candidate, tmp_path, change, words):
     rewrite(candidate / PLAIN, {"grad.x": change(load_file(candidate / PLAIN)["grad.x"])})
-    files = "--json", tmp_path / "report.json"
+    files = "--report", tmp_path / "report.json"
     outcome = run_cli("ref", "compare", expected, candidate, *files)
     [line] = [line for line in outcome.out.splitlines() if "FAIL:" in line]
     assert (outcome.code, line.split()[:2], words in line) == (1, [PLAIN, "grad.x"], True)
     assert json.loads(files[1].read_text())["passed"] is False
+    assert "pass --overwrite" in refusal("ref", "compare", expected, candidate, *files)
     succeed("ref", "compare", expected, candidate, "--no-gradients")
 
 
