@@ -11,7 +11,7 @@ from ruda_np.models._base import Transformer
 from ruda_np.models._blocks import DecoderBlock, LayerCache, make_norm
 from ruda_np.models.configs import ATTENTION, DecoderConfig
 from ruda_np.models.tokenization import ByteTokenizer
-from ruda_np.nn._sequences import document_edges, positions_within
+from ruda_np.nn._sequences import document_edges
 from ruda_np.ops import _checks as check
 from ruda_np.parallel import Communicator
 
@@ -160,7 +160,7 @@ class Decoder(Transformer):
         if edges is None:
             positions = np.arange(ids.shape[1]) + (cache.length if cache else 0)
         else:
-            positions = positions_within(edges).reshape(ids.shape)
+            positions = nn.PackedSequenceLayout(edges, ids.size).positions.reshape(ids.shape)
         self._check_length(int(positions.max()) + 1, self.config.max_length)
         if labels is not None:
             labels = check.host_integers("Decoder", "labels", labels)

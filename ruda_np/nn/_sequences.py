@@ -60,8 +60,3 @@ def document_edges(layer: str, cu_seqlens: Any, shape: Shape, cache: object) -> 
     given = check.boundaries(layer, "cu_seqlens", cu_seqlens, batch * length)
     edges = np.union1d(given, np.arange(batch + 1) * length)
     return edges if len(edges) > batch + 1 else None
-
-
-def positions_within(edges: HostArray) -> HostArray:
-    """Each token's position in its document."""
-    return np.arange(edges[-1]) - edges[:-1].repeat(np.diff(edges))

@@ -8,16 +8,11 @@ from typing import Any, Literal
 from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor, data_of
 from ruda_np.backend import DTypeLike, HostArray, to_host
-from ruda_np.nn._sequences import (
-    by_head,
-    document_edges,
-    head_major,
-    positions_within,
-    token_major,
-)
+from ruda_np.nn._sequences import by_head, document_edges, head_major, token_major
 from ruda_np.nn.caches import KeyValueCache
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.module import Module
+from ruda_np.nn.packing import PackedSequenceLayout
 from ruda_np.ops import _checks as check
 from ruda_np.ops._masks import drop_rate
 
@@ -131,10 +126,9 @@ class Attention(Module):
             q = self.q_norm(q if self.gated else ops.reshape(q, by_head(q, width)))
             k = self.k_norm(ops.reshape(k, by_head(k, width)))
         if self.rotary:
-            where: dict[str, Any] = {
-                "position_offset": cache.length if cache else 0,
-                "positions": None if edges is None else positions_within(edges),
-            }
+            where: dict[str, Any] = {"position_offset": cache.length if cache else 0}
+            if edges is not None:
+                where["positions"] = PackedSequenceLayout(edges, x.shape[1]).positions
             q, k = (
                 ops.rope(each, by_head(each, width)[2], width, **where, **vars(self.rotary))
                 for each in (q, k)
