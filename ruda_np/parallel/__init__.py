@@ -5,7 +5,7 @@ from ruda_np.parallel.faults import CommunicationError
 from ruda_np.parallel.launch import world
 from ruda_np.parallel.mesh import Mesh
 from ruda_np.parallel.partition import Partition, TensorSplit, even_runs
-from ruda_np.parallel.placement import Placement, load_whole, placement_of
+from ruda_np.parallel.placement import Placement, placement_of
 from ruda_np.parallel.regions import (
     copy_to_region,
     gather_from_region,
@@ -24,7 +24,6 @@ __all__ = [
     "copy_to_region",
     "even_runs",
     "gather_from_region",
-    "load_whole",
     "placement_of",
     "reduce_from_region",
     "scatter_to_region",

@@ -31,12 +31,10 @@ def world() -> Communicator:
     if expected == 1:
         return Communicator()
     mpi = _start_mpi()
-    if mpi.COMM_WORLD.Get_size() != expected:
-        raise CommunicationError(
+    if (size := mpi.COMM_WORLD.Get_size()) != expected:
+        raise _mismatch(
             f"the launcher started {expected} ranks ({variable}), but the MPI library, "
-            f"{mpi.get_vendor()[0]}, sees {mpi.COMM_WORLD.Get_size()}: they come from different "
-            "installations. Use that library's own mpirun, point MPI4PY_LIBMPI at the launcher's "
-            "libmpi, or under Slurm choose the matching `srun --mpi=` plugin"
+            f"{mpi.get_vendor()[0]}, sees {size}"
         )
     return Communicator(mpi.COMM_WORLD)
 
@@ -46,14 +44,30 @@ def _start_mpi() -> Any:
     if int(os.environ.get("MPI_LOCALNRANKS", 0)) > (os.cpu_count() or 1):
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     try:
-        with warnings.catch_warnings():
-            # mpi4py only warns of a mismatched launcher, which `world` refuses.
-            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
-            from mpi4py import MPI
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:
+            mpi4py.rc(initialize=False, finalize=True)
+        from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise CommunicationError(
             f"a launcher started this process, but no MPI library could be loaded ({error}). "
             "Point MPI4PY_LIBMPI at the launcher's libmpi, or run "
             f"`{install_command('mpich')}` and use the mpirun that it installs"
         ) from None
+    if not MPI.Is_initialized():
+        # This pair would die inside MPI_Init, with no word of the cause.
+        if "OMPI_COMM_WORLD_SIZE" in os.environ and (vendor := MPI.get_vendor()[0]) != "Open MPI":
+            raise _mismatch(f"the launcher is Open MPI's, but the MPI library is {vendor}")
+        with warnings.catch_warnings():
+            # mpi4py only warns of the other mismatches, which `world` refuses.
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+            MPI.Init_thread()
     return MPI
+
+
+def _mismatch(finding: str) -> CommunicationError:
+    return CommunicationError(
+        f"{finding}: they come from different installations. Use that library's own mpirun, point "
+        "MPI4PY_LIBMPI at the launcher's libmpi, or under Slurm choose the matching `srun --mpi=`"
+    )

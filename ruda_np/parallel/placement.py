@@ -67,23 +67,12 @@ def placement_of(parameter: Parameter) -> Placement:
     return parameter.placement or Placement(Partition(parameter.shape), _ALONE)
 
 
-def load_whole(parameter: Parameter, source: FlatSource) -> None:
-    """Give a parameter its part of a whole tensor, to be read when it is first needed."""
-    if (placement := parameter.placement) is None:
-        parameter.defer(source)
-    else:
-        _defer_part(parameter, placement.partition, placement.group.rank, source)
-
-
 def divide(parameter: Parameter, partition: Partition, part: int) -> None:
     """Keep one part of a parameter and its gradient, in place. A deferred one stays deferred."""
     if parameter.grad is not None:
         parameter.grad = partition.cut(parameter.grad, part)
     if parameter.is_deferred:
-        _defer_part(parameter, partition, part, parameter.flat_source())
+        source = partition.part_source(parameter.flat_source(), part)
+        parameter.defer(source, partition.stored_shape(part))
     else:
         parameter.data = partition.cut(parameter.data, part)
-
-
-def _defer_part(parameter: Parameter, partition: Partition, part: int, source: FlatSource) -> None:
-    parameter.defer(partition.part_source(source, part), partition.stored_shape(part))

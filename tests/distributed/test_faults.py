@@ -65,6 +65,15 @@ def test_a_launcher_of_another_mpi_is_refused():
     assert "the launcher started 2 ranks (PMI_SIZE), but the MPI library" in done.stderr
 
 
+def test_open_mpis_launcher_is_refused_before_another_library_starts():
+    script = (
+        "import mpi4py; mpi4py.rc.initialize = False\n"
+        "from mpi4py import MPI; MPI.get_vendor = lambda: ('MPICH', (5, 0, 0))\n"
+    )
+    done = alone(script + START, OMPI_COMM_WORLD_SIZE="2")
+    assert "the launcher is Open MPI's, but the MPI library is MPICH" in done.stderr
+
+
 def test_a_launcher_without_an_mpi_library_says_what_to_install(tmp_path):
     done = alone(START, PMI_SIZE="2", MPI4PY_LIBMPI=str(tmp_path / "libmpi.so"))
     assert install_command("mpich") in done.stderr
