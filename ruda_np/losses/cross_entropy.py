@@ -25,8 +25,8 @@ from ruda_np.parallel import Communicator
 class _CrossEntropy:
     """The options and the checks that the dense and the vocab-parallel loss share."""
 
-    layout: VocabParallelLossLayout | None = None
-    logits = True
+    _layout: VocabParallelLossLayout | None = None
+    _takes_logits = True
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class _CrossEntropy:
         pad_tokens: Iterable[int] = (),
     ) -> None:
         op = self._op = type(self).__name__
-        self.label_smoothing = arguments.smoothing(op, label_smoothing)
+        self._smoothing = arguments.smoothing(op, label_smoothing)
         self._ignored = arguments.ignored_labels(op, ignore_index, pad_tokens)
         self._least_dtype = arguments.promoted(FLOAT32, class_weights)
         self._class_weights = None
@@ -59,12 +59,12 @@ class _CrossEntropy:
         valid = visible & ~np.isin(labels, self._ignored)
         complaint = arguments.label_complaint(op, labels[valid], objective.vocabulary.size)
         labels = np.where(valid, labels, -1)
-        objective.vocabulary.check_replicated(op, labels=labels, smoothing=self.label_smoothing)
+        objective.vocabulary.check_replicated(op, labels=labels, smoothing=self._smoothing)
         if complaint and objective.vocabulary.comm is None:
             raise ValueError(complaint)
 
         logits, ids = arguments.classes_last(logits, axes), objective.backend.asarray(labels)
-        if not self.logits:
+        if not self._takes_logits:
             return LossTerms(*_from_probabilities(objective, logits, ids), valid)
         node = HardCrossEntropy(objective, ids.reshape(ids.size), complaint)
         values, label_weights = node.apply(logits)
@@ -81,10 +81,8 @@ class _CrossEntropy:
         shape = arguments.terms_shape(self._op, axes, logits=logits, targets=targets)
         objective = self._objective(axes, logits, comm)
         valid = arguments.mask(self._op, "visible", visible, shape, objective.backend)
-        objective.vocabulary.check_replicated(
-            self._op, visible=valid, smoothing=self.label_smoothing
-        )
-        node = SoftCrossEntropy if self.logits else ProbabilityCrossEntropy
+        objective.vocabulary.check_replicated(self._op, visible=valid, smoothing=self._smoothing)
+        node = SoftCrossEntropy if self._takes_logits else ProbabilityCrossEntropy
         operands = (arguments.classes_last(operand, axes) for operand in (logits, targets))
         return LossTerms(node(objective).apply(*operands), valid=valid)
 
@@ -92,12 +90,15 @@ class _CrossEntropy:
         self, axes: Sequence[str], logits: Operand, comm: Communicator | None
     ) -> Objective:
         backend, width = backend_of(data_of(logits)), logits.shape[axes.index("C")]
-        vocabulary, weights = Vocabulary.of(self._op, width, self.layout, comm), self._class_weights
+        vocabulary, weights = (
+            Vocabulary.of(self._op, width, self._layout, comm),
+            self._class_weights,
+        )
         if weights is not None:
             check.shape(self._op, "class_weights", weights, (width,))
             arguments.require_weights(self._op, "class_weights", weights[: vocabulary.classes])
             weights = backend.asarray(weights)
-        return Objective(backend, vocabulary, self.label_smoothing, weights, self._least_dtype)
+        return Objective(backend, vocabulary, self._smoothing, weights, self._least_dtype)
 
 
 def _from_probabilities(
@@ -129,7 +130,7 @@ class CrossEntropyLoss(_CrossEntropy):
         logits: bool = True,
     ) -> None:
         super().__init__(label_smoothing, ignore_index, class_weights, pad_tokens)
-        self.logits = logits
+        self._takes_logits = logits
 
     def forward_terms(self, logits: Operand, labels: Any, visible: Any = None) -> LossTerms:
         """logits [R, C], labels [R] → terms [R]."""
@@ -179,7 +180,7 @@ class VocabParallelCrossEntropy(_CrossEntropy):
         class_weights: Any = None,
     ) -> None:
         super().__init__(label_smoothing, ignore_index, class_weights)
-        self.layout = layout
+        self._layout = layout
 
     def forward_terms(
         self, logits: Operand, labels: Any, comm: Communicator, visible: Any = None

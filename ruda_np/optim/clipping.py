@@ -52,18 +52,18 @@ class ClipByNorm:
 
 @dataclass(frozen=True)
 class ClipByGlobalNorm:
-    """All gradients are multiplied by min(1, max_norm / (their joint norm + epsilon))."""
+    """All gradients are multiplied by min(1, max_norm / (their joint norm + eps))."""
 
     max_norm: float
-    epsilon: float = 1e-6
+    eps: float = 1e-6
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_norm", check.number("max_norm", self.max_norm, above=0))
-        object.__setattr__(self, "epsilon", check.number("epsilon", self.epsilon, at_least=0))
+        object.__setattr__(self, "eps", check.number("eps", self.eps, at_least=0))
 
     def _apply(self, gradients: Gradients, indices: Sequence[int]) -> None:
         chosen = gradients.backend.asarray(indices)
-        ratio = self.max_norm / (gradients.measure(gradients.norms()[chosen]) + self.epsilon)
+        ratio = self.max_norm / (gradients.measure(gradients.norms()[chosen]) + self.eps)
         gradients.factors[chosen] *= gradients.backend.xp.minimum(ratio, 1)
 
 
@@ -88,7 +88,7 @@ def clip_grad_norm(
     params: Iterable[Parameter],
     max_norm: float,
     *,
-    epsilon: float = 1e-6,
+    eps: float = 1e-6,
     dtype: DTypeLike | None = None,
 ) -> Array:
     """Apply `ClipByGlobalNorm` to the parameters' `.grad`, and give the norm before clipping.
@@ -98,7 +98,7 @@ def clip_grad_norm(
     All ranks that share the parameters must call this.
     """
     clipping, dtype = (
-        ClipByGlobalNorm(max_norm, epsilon),
+        ClipByGlobalNorm(max_norm, eps),
         None if dtype is None else as_dtype(dtype),
     )
     if dtype is not None and dtype != work_dtype(dtype):

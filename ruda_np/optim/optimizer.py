@@ -26,6 +26,8 @@ _VERSION = 1
 class Optimizer(Stepper):
     """What Muon, AdamW, MuonAdamW and Fp32MasterOptimizer share.
 
+    It is a type to annotate with, not one to construct or subclass.
+
     Parameters may be dense, fully sharded or tensor-parallel; build the optimizer after dividing
     them. `param_groups` are dicts of options, which may be changed between steps. `state` maps each
     parameter that has been updated to its `ParameterState`.
@@ -55,12 +57,12 @@ class Optimizer(Stepper):
         if difference := _difference("placements", state_dict.get("placements"), own):
             raise IncompatibleRecord(
                 f"{difference}; to change the rank count, use checkpoint.load, or full_state_dict "
-                "and import_global_state"
+                "and load_full_state_dict"
             )
         state = self._checked_state(self._saved_state(state_dict))
         self.restore(state_dict, _mapped(state, lambda _, array: backend_of(array).copy(array)))
 
-    def import_global_state(self, state_dict: Mapping[str, Any]) -> None:
+    def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take this rank's part of a state of whole tensors, without communicating.
 
         That is the `state_dict` of an optimizer on a dense model, or any `full_state_dict`.

@@ -28,7 +28,7 @@ def as_the_rule_sees_them(build, *gradients):
     [
         (optim.ClipByValue(3.5), [3, -3.5, 3.5, 0], None),
         (optim.ClipByNorm(6), [3, -4, 6, 0], None),
-        (optim.ClipByGlobalNorm(7, epsilon=1), [1.5, -2, 6, 0], 13),
+        (optim.ClipByGlobalNorm(7, eps=1), [1.5, -2, 6, 0], 13),
         (optim.ClipByGlobalNorm(20), [3, -4, 12, 0], 13),
     ],
 )
@@ -83,7 +83,7 @@ def test_the_norm_neither_overflows_nor_vanishes(dtype, unit):
         parameter([0], [4 * unit], dtype),
         parameter([0]),
     )
-    norm = optim.clip_grad_norm([first, second, first, absent], 2.5 * unit, epsilon=0)
+    norm = optim.clip_grad_norm([first, second, first, absent], 2.5 * unit, eps=0)
     assert norm / unit == pytest.approx(5)
     assert [float(p.grad[0]) / unit for p in (first, second)] == pytest.approx([1.5, 2])
     assert first.grad.dtype == dtype
@@ -95,4 +95,4 @@ def test_the_separate_call_can_widen_and_takes_no_gradients():
     optim.clip_grad_norm([weight], 1, dtype="float32")
     assert weight.grad.tolist() == pytest.approx([0.6, 0.8])
     assert optim.clip_grad_norm([parameter([1])], 1) == optim.clip_grad_norm([], 1) == 0
-    assert optim.clip_grad_norm([parameter([1], [0])], 1, epsilon=0) == 0
+    assert optim.clip_grad_norm([parameter([1], [0])], 1, eps=0) == 0

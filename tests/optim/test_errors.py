@@ -81,7 +81,7 @@ def test_a_bad_option_is_refused_by_name(options):
         (lambda: optim.Fp32MasterOptimizer([matrix()]), optim.InvalidConfig),
         (lambda: optim.ClipByValue(0), optim.InvalidConfig),
         (lambda: optim.ClipByNorm(np.inf), optim.InvalidConfig),
-        (lambda: optim.clip_grad_norm([matrix()], 1, epsilon=-1), optim.InvalidConfig),
+        (lambda: optim.clip_grad_norm([matrix()], 1, eps=-1), optim.InvalidConfig),
         (lambda: optim.clip_grad_norm([matrix()], 1, dtype="float16"), optim.InvalidConfig),
         (lambda: optim.WarmupDecay(1, 5, warmup_steps=6), optim.InvalidConfig),
         (lambda: optim.WarmupDecay(1, 5)(-1), optim.InvalidConfig),

@@ -122,14 +122,14 @@ def check_steps(divide, dtype, tolerance, **options):
     assert_same(divided, dense, tolerance)
 
     resumed = optimizer_for(parameters(divide, dtype), **options)
-    resumed.import_global_state(dense.state_dict())
+    resumed.load_full_state_dict(dense.state_dict())
     np.testing.assert_equal(resumed.full_state_dict(), dense.state_dict())
     resumed.load_state_dict(divided.state_dict())
     np.testing.assert_equal(resumed.state_dict(), divided.state_dict())
     with pytest.raises(optim.IncompatibleRecord, match="placements"):
         resumed.load_state_dict(dense.state_dict())
     with pytest.raises(optim.UnsupportedDistributed):
-        resumed.import_global_state(divided.state_dict())
+        resumed.load_full_state_dict(divided.state_dict())
 
     norms = [optim.clip_grad_norm(optimizer.parameters, 1) for optimizer in (divided, dense)]
     assert_close(*norms, 1e-6 if dtype == "bfloat16" else tolerance)

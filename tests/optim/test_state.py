@@ -25,7 +25,7 @@ def step(optimizer, seed):
     return optimizer
 
 
-@pytest.mark.parametrize("load", ["load_state_dict", "import_global_state"])
+@pytest.mark.parametrize("load", ["load_state_dict", "load_full_state_dict"])
 def test_a_resumed_optimizer_continues_bit_for_bit(load):
     unbroken = step(step(build(), 0), 1)
     unbroken.param_groups[0]["lr"] = 0.5
