@@ -1,15 +1,17 @@
 """The backend protocol on CuPy. Modules that import CuPy are loaded once it is known to work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ruda_np.backend import Array, Backend, DType, DTypeLike, HostArray, as_dtype
 from ruda_np.backend.dlpack import CUDA_DEVICE_TYPES
+from ruda_np.backend.findings import Finding
 from ruda_np.backend.reference import ReferenceBackend
 from ruda_np.backend.transport import MpiTransport, Transport, local_rank
+from ruda_np_cuda.findings import examine
 from ruda_np_cuda.requirements import working_cupy
 from ruda_np_cuda.self_check import check_products
 
@@ -89,6 +91,9 @@ class CudaBackend(Backend):
         # The pool keeps what is freed, so its size only falls when someone empties it.
         self._peak_bytes = max(self._peak_bytes, self.xp.get_default_memory_pool().total_bytes())
         return self._peak_bytes
+
+    def examine(self) -> Iterable[Finding]:
+        return examine(self.xp, has_kernels=bool(self.tuned_package), allow_tf32=self.allow_tf32)
 
     def make_transport(self, host: MpiTransport) -> Transport:
         from ruda_np_cuda.collectives import choose_transport

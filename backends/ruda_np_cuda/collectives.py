@@ -24,7 +24,7 @@ _NCCL_ID_BYTES = 128
 def choose_transport(backend: Backend, host: MpiTransport) -> Transport:
     """The best transport that every rank has and allows. All ranks call this together."""
     choice = os.environ.get(CHOICE_VARIABLE, "")
-    nccl = _load_nccl() if choice in ("", "nccl") else None
+    nccl = load_nccl() if choice in ("", "nccl") else None
     usable = {"nccl": nccl is not None, "mpi": mpi_reads_device_memory(), "staged": True}
     offer = [usable[name] and choice in ("", name) for name in _TRANSPORTS]
 
@@ -56,7 +56,8 @@ def mpi_reads_device_memory() -> bool:
     return query is not None and query() == 1
 
 
-def _load_nccl() -> Any:
+def load_nccl() -> Any:
+    """CuPy's binding, or None."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # CuPy warns of a missing NCCL, which is optional here
         nccl = importlib.import_module("cupy.cuda.nccl")

@@ -18,7 +18,13 @@ VECTOR_BYTES = 16
 _FREE_SHARED_BYTES = 48 * 1024  # a kernel must ask for more
 
 # Structs whose fields have one type: plain arrays on this side.
-_FIELD_TYPES = {"Span": "int", "Sizes": "int", "Gates": "float"}
+_FIELD_TYPES = {
+    "Span": "int",
+    "Sizes": "int",
+    "Shape": "int",
+    "Gates": "float",
+    "Statistics": "float",
+}
 _STRIDED_AXES = {"Rows": 1, "Heads": 3}
 _TYPE = re.compile(r"(?:(?P<view>\w+)<)?(?:const )?(?P<element>\w+)(?P<pointer>\*)?>?")
 
@@ -28,10 +34,12 @@ Convert = Callable[[Any], Any]
 class Launcher:
     """One kernel of a source file, compiled on first use with the given types and constants."""
 
-    def __init__(self, file: str, name: str, definitions: dict[str, Any]) -> None:
-        source = sources.specialised(file, **definitions)
+    def __init__(
+        self, file: str, name: str, shared_bytes: int, definitions: dict[str, Any]
+    ) -> None:
+        self.source = source = sources.specialised(file, **definitions)
         self.name = name
-        self._shared_bytes = definitions.get("SHARED_BYTES", 0)
+        self._shared_bytes = shared_bytes
         self._converters = {
             parameter.name: _converter(parameter, definitions)
             for parameter in sources.kernels_in(source)[name]
@@ -54,8 +62,8 @@ class Launcher:
 
 
 @functools.cache
-def launcher(file: str, name: str, **definitions: int | DType) -> Launcher:
-    return Launcher(file, name, definitions)
+def launcher(file: str, name: str, shared_bytes: int = 0, **definitions: int | DType) -> Launcher:
+    return Launcher(file, name, shared_bytes, definitions)
 
 
 def ceil_div(size: int, step: int) -> int:

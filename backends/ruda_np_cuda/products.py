@@ -98,7 +98,7 @@ class Products(threading.local):
         accumulate: bool,
         tf32: bool,
     ) -> None:
-        a, b, out = arrays
+        a, b, _ = arrays
         layouts = [layout for layout in map(_layout, arrays) if layout]
         operands = [
             (x.data.ptr + offset, _CUDA_TYPES[x.dtype], layout.leading, stride // x.itemsize)

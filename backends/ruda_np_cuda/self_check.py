@@ -1,4 +1,4 @@
-"""Before a family of kernels is first used, it must agree with the portable tier on a small case."""
+"""Before its first use, a family of kernels must agree with the portable tier on a small case."""
 
 import functools
 import threading
@@ -25,7 +25,7 @@ from ruda_np.backend import (
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Relative to the largest value. Wide enough for TF32 and any order of sums; a fault is far outside it.
+# Relative to the largest value. They allow for TF32; a fault is far outside them.
 _TOLERANCES = {FLOAT32: 4e-3, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 
 
@@ -114,7 +114,7 @@ class Family:
 
 
 def disagreement(example: Example, backend: Backend, dtype: DType) -> str:
-    """How the example's results on the backend differ from those on the host; empty if they agree."""
+    """How the example's results on the backend differ from the host's; empty if they agree."""
     host = ReferenceBackend()
     results = example(backend, Draw(backend, dtype)), example(host, Draw(host, dtype))
     for number, (found, expected) in enumerate(zip(*results, strict=True)):
@@ -148,7 +148,7 @@ def _products(backend: Backend, draw: Draw) -> list[Array]:
 
 
 def _dtypes(values: Sequence[Any], backend: Backend) -> list[DType]:
-    """Of the float arrays among the values, and inside tuples and lists. A 0-d array is a factor."""
+    """Of the float arrays among the values, also in tuples and lists. 0-d factors do not count."""
     found: list[DType] = []
     for value in values:
         if isinstance(value, tuple | list):

@@ -39,7 +39,7 @@ def specialised(file: str, **definitions: int | DType) -> str:
         f"using {name} = {_TYPE_NAMES[value]};"
         if isinstance(value, np.dtype)
         else f"constexpr int {name} = {value};"
-        for name, value in sorted({"SHARED_BYTES": 0, **definitions}.items())
+        for name, value in sorted(definitions.items())
     ]
     return "\n".join(["struct Float16;", "struct BFloat16;", *lines, _expanded(file)])
 

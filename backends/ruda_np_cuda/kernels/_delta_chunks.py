@@ -17,16 +17,14 @@ from ruda_np_cuda.kernels._delta_common import (
     sizes_of,
     spans_of,
 )
+from ruda_np_cuda.kernels._tiles import PIECE, THREADS, TILE, TILE_BYTES, stages_that_fit
 from ruda_np_cuda.launch import ceil_div, launcher
-from ruda_np_cuda.operands import aligned, dense, device_attribute, empty_heads
+from ruda_np_cuda.operands import aligned, dense, empty_heads
 
-# As in the sources, which refuse to compile with too little shared memory.
-_CHUNK = _SLICE = 64
-_THREADS = 128
-_PIECE = 8  # elements in one asynchronous copy
-_TILE_BYTES = _CHUNK * (_SLICE + _PIECE) * 2
+# As in the sources.
+_CHUNK = _SLICE = TILE
 _GATES = 3
-_GRADIENTS_SHARED_BYTES = 7 * _TILE_BYTES + 9 * _CHUNK * 4
+_GRADIENTS_SHARED_BYTES = 7 * TILE_BYTES + 16 * _CHUNK * 4
 
 _FEWEST_TOKENS = 16  # below this, going token by token is less work than one chunk
 
@@ -45,17 +43,22 @@ def covers(inputs: Inputs) -> bool:
     _, _, key_size, value_size = sizes_of(inputs)
     return (
         is_half(inputs.key.dtype)
-        and key_size % _PIECE == value_size % _PIECE == 0
+        and key_size % PIECE == value_size % PIECE == 0
         and key_size <= LARGEST_KEY_SIZE
         and inputs.key.shape[2] >= _FEWEST_TOKENS
+        and stages_that_fit(_stage_bytes(key_size)) > 0
     )
+
+
+def _stage_bytes(key_size: int) -> int:
+    return (2 * ceil_div(key_size, _SLICE) + 3) * TILE_BYTES + _GATES * _CHUNK * 4
 
 
 class _Problem:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.sizes, self.state_shape = sizes_of(inputs), state_shape(inputs, options)
         self.sequences, self.chunks = spans_of(inputs, options, _CHUNK)
-        self.query, self.key, self.value = (aligned(x, _PIECE) for x in inputs[:3])
+        self.query, self.key, self.value = (aligned(x, PIECE) for x in inputs[:3])
         self.log_decay = inputs.log_decay.astype(FLOAT32, copy=False)
         self.entries = len(self.chunks) * self.sizes.value_heads
         self.key_slices = ceil_div(self.sizes.key_size, _SLICE)
@@ -71,23 +74,23 @@ class _Problem:
         return cupy.empty((self.entries, count, _CHUNK, _SLICE), self.value.dtype)
 
     def for_all_chunks(self, name: str, shared_bytes: int, **arguments: Any) -> None:
-        launch = launcher(f"{name}.cu", name, Half=self.value.dtype, SHARED_BYTES=shared_bytes)
+        launch = launcher(f"{name}.cu", name, Half=self.value.dtype, shared_bytes=shared_bytes)
         arguments |= self._common
-        launch(self.entries, _THREADS, chunks=self.chunks, log_decay=self.log_decay, **arguments)
+        launch(self.entries, THREADS, chunks=self.chunks, log_decay=self.log_decay, **arguments)
 
     def scan(self, name: str, **arguments: Any) -> None:
-        stage_bytes = (2 * self.key_slices + 3) * _TILE_BYTES + _GATES * _CHUNK * 4
-        stages = 2 if 2 * stage_bytes <= device_attribute("MaxSharedMemoryPerBlockOptin") else 1
+        stage_bytes = _stage_bytes(self.sizes.key_size)
+        stages = stages_that_fit(stage_bytes)
         launch = launcher(
             "gated_delta_scan.cu",
             name,
             Half=self.value.dtype,
             KEY_SLICES=self.key_slices,
             STAGES=stages,
-            SHARED_BYTES=stages * stage_bytes,
+            shared_bytes=stages * stage_bytes,
         )
         blocks = len(self.sequences) * self.sizes.value_heads * self.value_slices
-        launch(blocks, _THREADS, sequences=self.sequences, **self._common, **arguments)
+        launch(blocks, THREADS, sequences=self.sequences, **self._common, **arguments)
 
 
 def forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Array, Array, Saved]:
@@ -125,19 +128,19 @@ def backward(
     inputs: Inputs, options: Options, saved: Saved, d_output: Array, d_state: Array | None
 ) -> Inputs:
     problem = _Problem(inputs, options)
-    value, d_output = problem.value, aligned(d_output, _PIECE)
+    value, d_output = problem.value, aligned(d_output, PIECE)
     state_grads, error_grads = cupy.empty_like(saved.states), cupy.empty_like(saved.updates)
     d_value, d_initial = empty_heads(value, value.dtype), cupy.empty(problem.state_shape, FLOAT32)
     both_stages = {
         "output_grad": d_output,
         "gates": saved.gates,
-        "attentions": saved.attentions,
         "state_grads": state_grads,
         "error_grads": error_grads,
     }
     problem.scan(
         "gated_delta_scan_backward",
         inverses=saved.inverses,
+        attentions=saved.attentions,
         final_state_grad=dense(d_state, FLOAT32),
         value_grad=d_value,
         initial_state_grad=d_initial,

@@ -60,7 +60,8 @@ struct LogDecays {
 // One head's tokens of a chunk.
 template <class Stored>
 DEVICE Window<Stored> window(Heads<Stored> array, Span chunk, int head, int columns) {
-    return {array.at(chunk.batch, head, chunk.start), array.token_stride, chunk.length, columns};
+    Stored* first = array.at(recomputed(chunk.batch), recomputed(head), chunk.start);
+    return {first, recomputed(array.token_stride), chunk.length, columns};
 }
 
 DEVICE int padded(int size) { return (size + SLICE - 1) / SLICE * SLICE; }
@@ -71,7 +72,7 @@ struct Entry {
     int padded_keys, padded_values;
 
     DEVICE Entry(Sizes sizes, int chunk, int head)
-        : index(Index(chunk) * sizes.value_heads + head),
+        : index(Index(recomputed(chunk)) * sizes.value_heads + head),
           padded_keys(padded(sizes.key_size)),
           padded_values(padded(sizes.value_size)) {}
 

@@ -21,8 +21,9 @@ struct Shared {
     // One slice of Ō [token, v], Nᵀ and Eᵀ [v, token], and two tiles that change roles.
     ChunkTile upstream, update, error_grad, first, second;
     ChunkTile attention_grad, overlap_grad;  // F and J
+    Gates gates;
     LogDecays log_decays;
-    float column_sums[WARPS][CHUNK];  // of Γ
+    float column_sums[2 * WARPS][CHUNK];  // of each part and strip of Γ
     float later[CHUNK], earlier[CHUNK];
 };
 
@@ -55,12 +56,21 @@ DEVICE float strip_overlap(const ChunkTile& a, const ChunkTile& b, int row) {
 
 struct Chunk {
     Shared& shared;
-    Window<const Half> queries, keys, values, upstream;
-    Blocked<const Half> attention, update, error_grad, state, state_grad;
-    const Gates& gates;
+    Heads<const Half> query, key, value, upstream;
+    const Half *updates, *error_grads, *states, *state_grads;
+    Span span;
+    int head;
+    Sizes sizes;
     float query_scale;
     TokenSums sums[2] = {};
     float state_overlap = 0.0f;  // this thread's part of ⟨G, S⟩
+
+    DEVICE Entry entry() const { return Entry(sizes, span.first_piece, head); }
+
+    template <class Stored>
+    DEVICE Window<Stored> own(Heads<Stored> array, int columns) const {
+        return window(array, span, head, columns);
+    }
 
     // Waits until the tiles are free, runs `start_copies`, and waits until they are filled.
     template <class Start>
@@ -72,9 +82,35 @@ struct Chunk {
     }
 
     DEVICE void fetch_value_slice(int column) {
-        shared.upstream.fetch<THREADS>(upstream.from(0, column));
-        shared.update.fetch<THREADS>(update.from(column, 0));
-        shared.error_grad.fetch<THREADS>(error_grad.from(column, 0));
+        shared.upstream.fetch<THREADS>(own(upstream, sizes.value_size).from(0, column));
+        shared.update.fetch<THREADS>(entry().tokens(updates).from(column, 0));
+        shared.error_grad.fetch<THREADS>(entry().tokens(error_grads).from(column, 0));
+    }
+
+    // `first` gets a slice of the queries, or of the keys, and `second` that of the keys.
+    DEVICE void refill_beside_keys(Heads<const Half> array, int column) {
+        const auto rows = window(array, span, sizes.key_head(head), sizes.key_size);
+        const auto keys = window(key, span, sizes.key_head(head), sizes.key_size);
+        refill([&] {
+            shared.first.fetch<THREADS>(rows.from(0, column));
+            shared.second.fetch<THREADS>(keys.from(0, column));
+        });
+    }
+
+    // QKᵀ or KKᵀ
+    DEVICE Sums<CHUNK> times_keys(Heads<const Half> array) {
+        Sums<CHUNK> scores;
+        for (int column = 0; column < sizes.key_size; column += SLICE) {
+            refill_beside_keys(array, column);
+            add_product_with_transpose(scores, shared.first.strip(strip_start()), shared.second);
+        }
+        return scores;
+    }
+
+    // Σ_{j<t≤i} Γ_ij = Σ_{i≥t} (rowsum(Γ) − colsum(Γ))_i, for one of Γ's two parts.
+    DEVICE void add_to_gamma(Sums<CHUNK>& terms, int part) {
+        terms.each([&](Position at, float term) { sums[at.side].later += term; });
+        store_column_sums(shared.column_sums[part * WARPS + warp_index()], terms);
     }
 
     // F and J into shared memory, with all that they add to β̄ and ḡ.
@@ -82,11 +118,10 @@ struct Chunk {
         const int strip = strip_start();
 
         Sums<CHUNK> attention_grad, lower_grad;  // ŌNᵀ and ENᵀ at first
-        for (int column = 0; column < values.columns; column += SLICE) {
+        for (int column = 0; column < sizes.value_size; column += SLICE) {
             refill([&] {
                 fetch_value_slice(column);
-                shared.first.fetch<THREADS>(values.from(0, column));
-                if (column == 0) shared.second.fetch<THREADS>(attention);
+                shared.first.fetch<THREADS>(own(value, sizes.value_size).from(0, column));
             });
             const auto errors = shared.error_grad.transposed_strip(strip);
             add_product(attention_grad, shared.upstream.strip(strip), shared.update);
@@ -96,47 +131,39 @@ struct Chunk {
             });
         }
 
-        // F, and Γ as far as Ā ⊙ A
-        auto gamma = widen(shared.second.strip(strip));
-        attention_grad.each_with(gamma, [&](Position at, float& grad, float& term) {
+        // F, and Ā ⊙ A
+        Sums<CHUNK> scores = times_keys(query);
+        attention_grad.each_with(scores, [&](Position at, float& grad, float& term) {
             const int i = strip + at.row, j = at.column;
-            term = i > j ? term * grad : 0.0f;
             grad = i >= j ? query_scale * grad * shared.log_decays.between(i, j) : 0.0f;
+            term = i > j ? term * grad : 0.0f;
         });
         store(shared.attention_grad, strip, attention_grad.rounded());
+        add_to_gamma(scores, 0);
 
-        Sums<CHUNK> overlap;
-        for (int column = 0; column < keys.columns; column += SLICE) {
-            refill([&] { shared.second.fetch<THREADS>(keys.from(0, column)); });
-            add_product_with_transpose(overlap, shared.second.strip(strip), shared.second);
-        }
-        lower_grad.each_with(overlap, [&](Position at, float& grad, float& term) {
+        // J, and L̄ ⊙ L
+        scores = times_keys(key);
+        lower_grad.each_with(scores, [&](Position at, float& grad, float& term) {
             const int i = strip + at.row, j = at.column;
             grad = i > j ? -grad * shared.log_decays.between(i, j) : 0.0f;
             sums[at.side].beta_grad += grad * term;
-            grad *= gates.beta[i];
+            grad *= shared.gates.beta[i];
             term *= grad;
         });
         store(shared.overlap_grad, strip, lower_grad.rounded());
-
-        // Σ_{j<t≤i} Γ_ij = Σ_{i≥t} (rowsum(Γ) − colsum(Γ))_i
-        gamma.each_with(overlap, [&](Position at, float& term, float other_term) {
-            term += other_term;
-            sums[at.side].later += term;
-        });
-        store_column_sums(shared.column_sums[warp_index()], gamma);
+        add_to_gamma(scores, 1);
     }
 
     // One slice of the columns of Q̄ and K̄, with all that it adds to β̄ and ḡ.
-    DEVICE void key_gradients(int key_column, Window<Half> query_grads, Window<Half> key_grads) {
+    DEVICE void key_gradients(int key_column, Heads<Half> query_grad, Heads<Half> key_grad) {
         const int strip = strip_start();
 
         Sums<SLICE> x, y, z;
-        for (int column = 0; column < values.columns; column += SLICE) {
+        for (int column = 0; column < sizes.value_size; column += SLICE) {
             refill([&] {
                 fetch_value_slice(column);
-                shared.first.fetch<THREADS>(state.from(column, key_column));
-                shared.second.fetch<THREADS>(state_grad.from(column, key_column));
+                shared.first.fetch<THREADS>(entry().state(states).from(column, key_column));
+                shared.second.fetch<THREADS>(entry().state(state_grads).from(column, key_column));
             });
             add_product(x, shared.upstream.strip(strip), shared.first);
             add_product(y, shared.error_grad.transposed_strip(strip), shared.first);
@@ -144,34 +171,31 @@ struct Chunk {
             state_overlap += strip_overlap(shared.first, shared.second, strip);
         }
 
-        ChunkTile &q = shared.first, &k = shared.second;
-        refill([&] {
-            q.fetch<THREADS>(queries.from(0, key_column));
-            k.fetch<THREADS>(keys.from(0, key_column));
-        });
+        refill_beside_keys(query, key_column);
+        const ChunkTile &q = shared.first, &k = shared.second;
 
         x.each([&](Position at, float& term) {
             const int i = strip + at.row;
-            term *= query_scale * gates.from_start[i];
+            term *= query_scale * shared.gates.from_start[i];
             sums[at.side].later += term * q(i, at.column);
         });
         add_product(x, shared.attention_grad.strip(strip), k);
-        store(query_grads.from(strip, key_column), x.rounded());
+        store(own(query_grad, sizes.key_size).from(strip, key_column), x.rounded());
 
         z.each_with(y, [&](Position at, float& term, float reading) {
             const int i = strip + at.row;
             const float key = k(i, at.column);
-            reading *= -gates.from_start[i];
-            term *= gates.to_end[i];
+            reading *= -shared.gates.from_start[i];
+            term *= shared.gates.to_end[i];
             sums[at.side].beta_grad += reading * key;
-            sums[at.side].later += gates.beta[i] * reading * key;
+            sums[at.side].later += shared.gates.beta[i] * reading * key;
             sums[at.side].earlier += term * key;
-            term += gates.beta[i] * reading;
+            term += shared.gates.beta[i] * reading;
         });
         add_product(z, shared.attention_grad.transposed_strip(strip), q);
         add_product(z, shared.overlap_grad.strip(strip), k);
         add_product(z, shared.overlap_grad.transposed_strip(strip), k);
-        store(key_grads.from(strip, key_column), z.rounded());
+        store(own(key_grad, sizes.key_size).from(strip, key_column), z.rounded());
     }
 
     // β̄ and ḡ, as one column each.
@@ -182,12 +206,12 @@ struct Chunk {
             const float earlier = sum_along_row(sums[side].earlier);
             float later = sum_along_row(sums[side].later);
             if (lane_column() > 0) continue;
-            for (int warp = 0; warp < WARPS; ++warp) later -= shared.column_sums[warp][i];
+            for (const auto& column_sums : shared.column_sums) later -= column_sums[i];
             shared.later[i] = later;
             shared.earlier[i] = earlier;
             if (beta_grads.has(i, 0)) *beta_grads.at(i, 0) = beta_grad;
         }
-        float grad = gates.across() * block_sum(state_overlap);  // has a barrier
+        float grad = shared.gates.across() * block_sum(state_overlap);  // has a barrier
 
         const int t = threadIdx.x;
         if (!log_decay_grads.has(t, 0)) return;
@@ -200,31 +224,21 @@ struct Chunk {
 extern "C" __global__ void __launch_bounds__(THREADS, 2) gated_delta_gradients(
     Heads<const Half> query, Heads<const Half> key, Heads<const Half> value,
     Heads<const float> log_decay, Heads<const Half> output_grad, const Gates* gates,
-    const Half* attentions, const Half* updates, const Half* error_grads, const Half* states,
+    const Half* updates, const Half* error_grads, const Half* states,
     const Half* state_grads, const Span* chunks, Sizes sizes, float query_scale,
     Heads<Half> query_grad, Heads<Half> key_grad, Heads<float> beta_grad,
     Heads<float> log_decay_grad) {
-    const int head = blockIdx.x % sizes.value_heads, number = blockIdx.x / sizes.value_heads;
-    const Span span = chunks[number];
-    const Entry entry(sizes, number, head);
-    Chunk chunk{dynamic_shared<Shared>(),
-                window(query, span, sizes.key_head(head), sizes.key_size),
-                window(key, span, sizes.key_head(head), sizes.key_size),
-                window(value, span, head, sizes.value_size),
-                window(output_grad, span, head, sizes.value_size),
-                entry.pairs(attentions),
-                entry.tokens(updates),
-                entry.tokens(error_grads),
-                entry.state(states),
-                entry.state(state_grads),
-                gates[entry.index],
-                query_scale};
+    auto& shared = dynamic_shared<Shared>();
+    const int head = blockIdx.x % sizes.value_heads;
+    const Span span = chunks[blockIdx.x / sizes.value_heads];
+    Chunk chunk{shared, query, key, value, output_grad, updates, error_grads, states, state_grads,
+                span, head, sizes, query_scale};
 
-    chunk.shared.log_decays.accumulate(log_decay, span, head);
+    fetch_object(shared.gates, gates[chunk.entry().index]);
+    shared.log_decays.accumulate(log_decay, span, head);
     chunk.pair_gradients();
     for (int column = 0; column < sizes.key_size; column += SLICE) {
-        chunk.key_gradients(column, window(query_grad, span, head, sizes.key_size),
-                            window(key_grad, span, head, sizes.key_size));
+        chunk.key_gradients(column, query_grad, key_grad);
     }
-    chunk.gate_gradients(window(beta_grad, span, head, 1), window(log_decay_grad, span, head, 1));
+    chunk.gate_gradients(chunk.own(beta_grad, 1), chunk.own(log_decay_grad, 1));
 }

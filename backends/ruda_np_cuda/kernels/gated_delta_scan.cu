@@ -98,16 +98,12 @@ struct Walk {
         stage.values.fetch<THREADS>(values.from(0, block_column()));
         stage.inverse.fetch<THREADS>(entry.pairs(inverses));
         stage.attention.fetch<THREADS>(entry.pairs(attentions));
-        if (const int byte = 16 * threadIdx.x; byte < int(sizeof(Gates))) {
-            start_copy(reinterpret_cast<char*>(&stage.gates) + byte,
-                       reinterpret_cast<const char*>(gates + entry.index) + byte, true);
-        }
+        fetch_object(stage.gates, gates[entry.index]);
     }
 
     // Calls work(stage, chunk) for each chunk of the sequence, once its inputs have arrived.
     template <bool REVERSE, class Work>
     DEVICE void each_chunk(Work work) const {
-        auto& stages = dynamic_shared<Stage[STAGES]>();
         const Span whole = sequences[sequence()];
         const int count = (whole.length + CHUNK - 1) / CHUNK;
         const auto chunk = [&](int step) {
@@ -115,19 +111,9 @@ struct Walk {
             return Span{whole.batch, whole.start + n * CHUNK, min(CHUNK, whole.length - n * CHUNK),
                         whole.sequence, whole.first_piece + n};
         };
-
-        if (count > 0) fetch(stages[0], chunk(0));
-        for (int step = 0; step < count; ++step) {
-            const bool more = step + 1 < count;
-            finish_copies();
-            __syncthreads();  // also: every warp has left the other stage
-            if (STAGES == 2 && more) fetch(stages[(step + 1) % STAGES], chunk(step + 1));
-            work(stages[step % STAGES], chunk(step));
-            if (STAGES == 1 && more) {
-                __syncthreads();
-                fetch(stages[0], chunk(step + 1));
-            }
-        }
+        pipeline(dynamic_shared<Stage[STAGES]>(), count,
+                 [&](Stage& stage, int step) { fetch(stage, chunk(step)); },
+                 [&](const Stage& stage, int step) { work(stage, chunk(step)); });
     }
 };
 

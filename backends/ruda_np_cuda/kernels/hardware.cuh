@@ -3,6 +3,13 @@
 
 #define DEVICE __device__ __forceinline__
 
+// x, hidden from the optimizer. It would otherwise work out the addresses that depend on x before a
+// loop, and run out of registers to keep them in.
+DEVICE int recomputed(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 // ---- Half precision ----------------------------------------------------------------------------
 
 struct Float16 {
@@ -47,10 +54,9 @@ DEVICE Layout& static_shared() {
     return storage;
 }
 
-// The same for any size that the card allows. The launcher reserves SHARED_BYTES.
+// The same for any size that the card allows. The launcher must reserve it.
 template <class Layout>
 DEVICE Layout& dynamic_shared() {
-    static_assert(sizeof(Layout) <= SHARED_BYTES, "the launcher reserves too little shared memory");
     extern __shared__ __align__(16) unsigned char reserved[];
     return *reinterpret_cast<Layout*>(reserved);
 }
@@ -59,7 +65,8 @@ DEVICE unsigned shared_address(const void* pointer) {
     return unsigned(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to copy 16 aligned bytes from global to shared memory; zeros if they are not `present`.
+// Starts to copy 16 aligned bytes from global to shared memory; zeros if they are not `present`,
+// and then the source is not read.
 DEVICE void start_copy(void* target, const void* source, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :

@@ -82,11 +82,12 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) row_gradient(
 
     each_vector(width, [&](int first) {
         const Vector z = load<VECTOR>(logits[row] + first);
-        const Vector t = targets.data ? load<VECTOR>(targets[row] + first) : Vector{};
+        const bool has_targets = targets.data && first < classes;
+        const Vector t = has_targets ? load<VECTOR>(targets[row] + first) : Vector{};
         Vector grad;
         UNROLL for (int i = 0; i < VECTOR; ++i) {
             grad[i] = times(scale, expf(z[i] - peak));
-            if (targets.data) grad[i] -= times(target_scale, mass_of(t[i], kind));
+            if (has_targets) grad[i] -= times(target_scale, mass_of(t[i], kind));
             if (first + i == label) grad[i] -= label_scales[row];
             if (first + i >= classes) grad[i] = 0.0f;
         }

@@ -159,7 +159,7 @@ def _gradient(
 
 def _matrices(logits: Array, targets: Array | None) -> dict[str, Array]:
     if targets is not None:
-        targets = cupy.broadcast_to(with_dense_rows(targets), logits.shape)
+        targets = cupy.broadcast_to(with_dense_rows(targets), (len(logits), targets.shape[-1]))
     return {"logits": with_dense_rows(logits), "targets": targets}
 
 

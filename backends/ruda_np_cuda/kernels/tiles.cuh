@@ -16,10 +16,14 @@ DEVICE int strip_start() { return STRIP * warp_index(); }
 
 // ---- Strips ------------------------------------------------------------------------------------
 
-// 16×16 halves: the 8×8 blocks top left, bottom left, top right and bottom right.
+// 16×16 halves, as four 8×8 blocks.
 struct Square {
     unsigned blocks[4];
 };
+
+// Of a square's blocks. DOWN is top left, bottom left, top right, bottom right. A product's right
+// operand goes ACROSS instead, which puts the two registers of each mma side by side.
+enum Order { DOWN, ACROSS };
 
 template <int COLUMNS>
 struct Operand {
@@ -87,6 +91,11 @@ DEVICE float sum_along_row(float part) {
     return part + exchange(part, 2);
 }
 
+DEVICE float max_along_row(float part) {
+    part = fmaxf(part, exchange(part, 1));
+    return fmaxf(part, exchange(part, 2));
+}
+
 // The sum of what the eight lanes that share a column have.
 DEVICE float sum_along_column(float part) {
     UNROLL for (int mask = 4; mask < WARP_SIZE; mask *= 2) part += exchange(part, mask);
@@ -100,14 +109,13 @@ DEVICE float sum_along_column(float part) {
 template <class Stored>
 struct Window {
     Stored* data;
-    Index row_stride;
-    int rows, columns;
+    int row_stride, rows, columns;
 
     DEVICE bool has(int row, int column) const { return row < rows && column < columns; }
-    DEVICE Stored* at(int row, int column) const { return data + row * row_stride + column; }
+    DEVICE Stored* at(int row, int column) const { return data + Index(row) * row_stride + column; }
 
     DEVICE Window from(int row, int column) const {
-        return {at(row, column), row_stride, rows - row, columns - column};
+        return {at(row, column), recomputed(row_stride), rows - row, columns - column};
     }
 };
 
@@ -130,43 +138,45 @@ struct alignas(16) Tile {
     DEVICE float operator()(int row, int column) const { return widen(items[row][column]); }
 
     // All THREADS threads of the block start to fill the tile, with zeros beyond the window.
+    // A thread's pieces lie one above another, so it works out one address and steps on from it.
     template <int THREADS>
     DEVICE void fetch(Window<const Half> source) {
-        constexpr int PIECES = COLUMNS / 8, ROWS_AT_ONCE = THREADS / PIECES;
-        static_assert(THREADS % PIECES == 0 && ROWS % ROWS_AT_ONCE == 0);
-        const int column = 8 * (threadIdx.x % PIECES);
-        UNROLL for (int first_row = 0; first_row < ROWS; first_row += ROWS_AT_ONCE) {
-            const int row = first_row + threadIdx.x / PIECES;
-            const bool present = source.has(row, column);
-            start_copy(&items[row][column], present ? source.at(row, column) : source.data, present);
+        constexpr int PIECES = COLUMNS / 8, STEP = THREADS / PIECES;
+        const int row = threadIdx.x / PIECES, column = 8 * (threadIdx.x % PIECES);
+        const auto own = source.from(row, column);
+        UNROLL for (int below = 0; below < ROWS; below += STEP) {
+            start_copy(&items[row + below][column], own.at(below, 0), own.has(below, 0));
         }
     }
 
     template <int THREADS>
     DEVICE void fetch(Blocked<const Half> source) {
-        constexpr int BLOCKS_ACROSS = COLUMNS / 8, BLOCKS_AT_ONCE = THREADS / 8;
-        UNROLL for (int first = 0; first < ROWS / 8 * BLOCKS_ACROSS; first += BLOCKS_AT_ONCE) {
-            const int block = first + threadIdx.x / 8, row_in_block = threadIdx.x % 8;
-            const int row = 8 * (block / BLOCKS_ACROSS), column = 8 * (block % BLOCKS_ACROSS);
-            start_copy(&items[row + row_in_block][column],
-                       source.block(row, column) + 8 * row_in_block, true);
+        constexpr int PIECES = COLUMNS / 8, STEP = THREADS / PIECES;
+        const int block = threadIdx.x / 8, row_in_block = threadIdx.x % 8;
+        const int row = 8 * (block / PIECES), column = 8 * (block % PIECES);
+        const Half* own = source.block(row, column) + 8 * row_in_block;
+        UNROLL for (int below = 0; below < ROWS; below += STEP) {
+            start_copy(&items[row + row_in_block + below][column], own + below * source.columns, true);
         }
     }
 
-    // The 16×16 square with that corner.
-    DEVICE Square square(int row, int column) const {
-        const int lane = lane_index();
+    // This lane's row among the blocks of the 16×16 square with that corner.
+    DEVICE const Half* lane_address(int row, int column, Order order) const {
+        const int second = lane_index() & 8, third = (lane_index() & 16) / 2;
+        return &items[row + (order == DOWN ? second : third) + lane_index() % 8]
+                     [column + (order == DOWN ? third : second)];
+    }
+
+    DEVICE Square square(int row, int column, Order order = DOWN) const {
         Square square;
-        load_blocks(square.blocks, &items[row + lane % 16][column + lane / 16 * 8]);
+        load_blocks(square.blocks, lane_address(row, column, order));
         return square;
     }
 
-    // Its transpose: the bottom left block comes from the top right.
-    DEVICE Square transposed_square(int row, int column) const {
-        const int lane = lane_index();
+    // Its transpose, whose bottom left block comes from the top right.
+    DEVICE Square transposed_square(int row, int column, Order order = DOWN) const {
         Square square;
-        load_transposed_blocks(square.blocks,
-                               &items[row + lane / 16 * 8 + lane % 8][column + (lane & 8)]);
+        load_transposed_blocks(square.blocks, lane_address(row, column, Order(!order)));
         return square;
     }
 
@@ -187,6 +197,33 @@ struct alignas(16) Tile {
     }
 };
 
+// The first threads of the block start to copy a small object.
+template <class Object>
+DEVICE void fetch_object(Object& target, const Object& source) {
+    if (const int byte = 16 * threadIdx.x; byte < int(sizeof(Object))) {
+        start_copy(reinterpret_cast<char*>(&target) + byte,
+                   reinterpret_cast<const char*>(&source) + byte, true);
+    }
+}
+
+// Calls work(stage, step) for each step, once all that fetch(stage, step) started has arrived.
+// With two stages, the next step's copies run during the work.
+template <class Stage, int COUNT, class Fetch, class Work>
+DEVICE void pipeline(Stage (&stages)[COUNT], int steps, Fetch fetch, Work work) {
+    if (steps > 0) fetch(stages[0], 0);
+    for (int step = 0; step < steps; ++step) {
+        const bool more = step + 1 < steps;
+        finish_copies();
+        __syncthreads();  // also: every warp has left the other stage
+        if (COUNT == 2 && more) fetch(stages[(step + 1) % COUNT], step + 1);
+        work(stages[step % COUNT], step);
+        if (COUNT == 1 && more) {
+            __syncthreads();
+            fetch(stages[0], step + 1);
+        }
+    }
+}
+
 // ---- Products ----------------------------------------------------------------------------------
 
 // Squares above the diagonal of a lower triangular tile are zero, and are skipped.
@@ -195,8 +232,8 @@ enum Form { FULL, LOWER };
 // The 16 columns of sums from 16·place on += left·rightᵀ
 template <int N>
 DEVICE void add_square_product(Sums<N>& sums, int place, const Square& left, const Square& right) {
-    mma<Half>(sums.values[2 * place], left.blocks, right.blocks[0], right.blocks[2]);
-    mma<Half>(sums.values[2 * place + 1], left.blocks, right.blocks[1], right.blocks[3]);
+    mma<Half>(sums.values[2 * place], left.blocks, right.blocks[0], right.blocks[1]);
+    mma<Half>(sums.values[2 * place + 1], left.blocks, right.blocks[2], right.blocks[3]);
 }
 
 // sums += left·right
@@ -205,7 +242,8 @@ DEVICE void add_product(Sums<N>& sums, const Operand<K>& left, const Tile<K, N>&
     UNROLL for (int k = 0; k < K / 16; ++k) {
         UNROLL for (int n = 0; n < N / 16; ++n) {
             if (FORM == LOWER && n > k) continue;
-            add_square_product(sums, n, left.squares[k], right.transposed_square(16 * k, 16 * n));
+            const Square square = right.transposed_square(16 * k, 16 * n, ACROSS);
+            add_square_product(sums, n, left.squares[k], square);
         }
     }
 }
@@ -217,7 +255,7 @@ DEVICE void add_product_with_transpose(Sums<N>& sums, const Operand<K>& left,
     UNROLL for (int k = 0; k < K / 16; ++k) {
         UNROLL for (int n = 0; n < N / 16; ++n) {
             if (FORM == LOWER && k > n) continue;
-            add_square_product(sums, n, left.squares[k], right.square(16 * n, 16 * k));
+            add_square_product(sums, n, left.squares[k], right.square(16 * n, 16 * k, ACROSS));
         }
     }
 }
@@ -234,29 +272,28 @@ DEVICE void each_block(const Operand<COLUMNS>& strip, Visit visit) {
 
 DEVICE void store_pair(Half* target, unsigned pair) { *reinterpret_cast<unsigned*>(target) = pair; }
 
-DEVICE void store_block(Window<Half> target, int row, int column, unsigned block) {
-    row += lane_row(), column += lane_column();
-    if (target.has(row, column)) store_pair(target.at(row, column), block);
-}
-
 template <int COLUMNS>
 DEVICE void store(Window<Half> target, const Operand<COLUMNS>& strip) {
+    const auto own = target.from(lane_row(), lane_column());
     each_block(strip, [&](int row, int column, unsigned block) {
-        store_block(target, row, column, block);
+        if (own.has(row, column)) store_pair(own.at(row, column), block);
     });
 }
 
 template <int COLUMNS>
 DEVICE void store_transposed(Window<Half> target, const Operand<COLUMNS>& strip) {
-    each_block(strip, [&](int row, int column, unsigned block) {
-        store_block(target, column, row, transpose_block(block));
+    const auto own = target.from(lane_row(), lane_column());
+    each_block(strip, [&](int column, int row, unsigned block) {
+        const unsigned transposed = transpose_block(block);
+        if (own.has(row, column)) store_pair(own.at(row, column), transposed);
     });
 }
 
 template <int COLUMNS>
 DEVICE void store(Blocked<Half> target, const Operand<COLUMNS>& strip) {
+    const Blocked<Half> own{target.data + 2 * lane_index(), target.columns};
     each_block(strip, [&](int row, int column, unsigned block) {
-        store_pair(target.block(row, column) + 2 * lane_index(), block);
+        store_pair(own.block(row, column), block);
     });
 }
 

@@ -20,6 +20,8 @@ inline int max(int a, int b) { return a > b ? a : b; }
 inline long long min(long long a, long long b) { return a < b ? a : b; }
 inline long long max(long long a, long long b) { return a > b ? a : b; }
 
+inline int recomputed(int x) { return x; }
+
 struct Float16 {
     static constexpr Format format = FLOAT16;
     unsigned short bits;

@@ -16,6 +16,8 @@ def install():
     importlib.import_module("tests.cuda.stand_in.real")  # before its name is taken
     from tests.cuda.stand_in import functions, nccl
 
+    # It is loaded lazily, by anything that inspects the modules, and would then meet the stand-in.
+    sys.modules.pop("cupyx", None)
     module = ModuleType("cupy")
     module.__getattr__ = functions.lookup
     module.is_stand_in = True

@@ -26,8 +26,6 @@ _SUPPORTED = {
     *((CUBLAS_COMPUTE_32F, half, out) for half in (FLOAT16, BFLOAT16) for out in (half, FLOAT32)),
 }
 
-calls = 0
-
 
 def create():
     return 1
@@ -51,8 +49,6 @@ def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta,
     C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
-    global calls
-    calls += 1
     assert Atype == Btype
     assert (computeType, _DTYPES[Atype], _DTYPES[Ctype]) in _SUPPORTED, (
         "CUBLAS_STATUS_NOT_SUPPORTED"
@@ -72,7 +68,9 @@ def gemmStridedBatchedEx(
 def memory(pointer, count, dtype):
     """So many elements at an address."""
     size = count * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(pointer) if size else b"", dtype)
+    return np.frombuffer(
+        (ctypes.c_char * size).from_address(pointer) if size else bytearray(), dtype
+    )
 
 
 def _matrices(pointer, dtype, operation, rows, columns, leading, stride, count):

@@ -1,5 +1,6 @@
 """`cupy.cuda` and RawKernel: an H100 as far as its limits go, with kernels run on the emulator."""
 
+import functools
 import resource
 from types import SimpleNamespace
 
@@ -11,9 +12,6 @@ from tests.cuda.stand_in.array import ndarray
 
 DEVICE_COUNT = 4
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
-
-compiled = set()
-"""The source of every kernel that has been built."""
 
 
 class Device:
@@ -52,9 +50,12 @@ class RawKernel:
     def __init__(self, code, name, options=()):
         real.cupy.RawKernel(code, name, options)
         code.encode("ascii")
-        self._kernel = emulator.Kernel(code, name)
+        self._code, self._name = code, name
         self.max_dynamic_shared_size_bytes = 48 * 1024
-        compiled.add(code)
+
+    @functools.cached_property
+    def _kernel(self):
+        return emulator.Kernel(self._code, self._name)
 
     def __call__(self, grid, block, args, *, shared_mem=0):
         assert all(type(x) is tuple for x in (grid, block, args))
@@ -89,6 +90,9 @@ namespace = SimpleNamespace(
     cublas=cublas,
     get_current_stream=Stream,
     runtime=SimpleNamespace(
+        driverGetVersion=lambda: 13010,
+        runtimeGetVersion=lambda: 13000,
+        getDeviceProperties=lambda device: {"name": b"Stand-in"},
         getDeviceCount=lambda: DEVICE_COUNT,
         **{
             name: value for name, value in vars(real.cupy.cuda.runtime).items() if "CUDA_R_" in name

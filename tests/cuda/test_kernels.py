@@ -1,0 +1,99 @@
+"""The CUDA kernels against float64, at the sizes and layouts that they are written for."""
+
+import functools
+import importlib
+import inspect
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ruda_np import ops
+from ruda_np.backend import FLOAT16, FLOAT32, Kernel, portable, to_host
+from ruda_np.reference.evaluation import evaluate
+from tests.cuda import workloads
+from tests.cuda.support import emulated_only
+from tests.cuda.workloads import CASES, record_and_case
+from tests.support.catalogue_checks import assert_matches_float64
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(("op", "name"), [(op, name) for op in CASES for name in CASES[op]])
+def test_matches_float64(op, name, dtype):
+    assert_matches_float64(*record_and_case(op, name), dtype, device="cuda")
+
+
+@pytest.fixture
+def launched(backend):
+    """The names of the kernels that have been launched, self-checks aside."""
+    from ruda_np_cuda.launch import Launcher
+
+    for family in workloads.families().values():
+        family.is_trusted(backend, FLOAT16)
+    with mock.patch.object(
+        Launcher, "__call__", autospec=True, side_effect=Launcher.__call__
+    ) as spy:
+        yield lambda: [call.args[0].name for call in spy.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "kernels"),
+    [
+        ("chunk_gated_delta_rule", "heads of 64", "prepare scan_forward scan_backward gradients"),
+        ("chunk_gated_delta_rule", "one token", "forward forward backward gather gather"),
+        ("flash_attention", "causal", "forward query_gradient key_gradients"),
+    ],
+)
+def test_the_intended_kernels_run(launched, op, name, kernels):
+    record, case = record_and_case(op, name)
+    evaluate(record, record.arguments(case, "float16"), device="cuda")
+    for found, expected in zip(launched(), kernels.split(), strict=True):
+        assert found.endswith(expected)
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+def test_views_of_one_projection_give_the_same_bits(backend, offset):
+    """As layers pass them: token-major, and cut from one array."""
+    arguments = workloads.delta(70, 16, 16, batch=2, heads=2, initial_state=None, l2norm=True)
+    names = ("query", "key", "value")
+    plain = {name: backend.asarray(arguments[name], "bfloat16") for name in names}
+    gates = {name: backend.asarray(arguments[name], FLOAT32) for name in ("beta", "log_decay")}
+    fused = backend.zeros((2, 70, 2, 56), plain["key"].dtype).swapaxes(1, 2)
+    views = [fused[..., start : start + 16] for start in range(offset, 48, 16)]
+    for view, array in zip(views, plain.values(), strict=True):
+        view[...] = array
+
+    for op in (
+        functools.partial(ops.flash_attention, causal=True),
+        lambda *arrays: ops.chunk_gated_delta_rule(*arrays, **gates, l2norm=True).output,
+    ):
+        found = op(*views)
+        np.testing.assert_array_equal(to_host(found), to_host(op(*plain.values())))
+        assert offset or found.swapaxes(1, 2).flags.c_contiguous
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        ("chunk_gated_delta_rule", "heads of 128, grouped"),
+        ("chunk_gated_delta_rule", "heads of 256"),
+        ("flash_attention", "heads of 128, grouped"),
+        ("flash_attention", "heads of 256"),
+    ],
+)
+def test_a_card_with_little_shared_memory(op, name):
+    with workloads.little_shared_memory():
+        assert_matches_float64(*record_and_case(op, name), "bfloat16", device="cuda")
+
+
+def test_tuned_forms_have_the_names_and_signatures_of_portable_ones():
+    for name in workloads.families():
+        tuned = importlib.import_module(f"ruda_np_cuda.kernels.{name}")
+        originals = importlib.import_module(f"{portable.__name__}.{name}")
+        for function in vars(tuned).values():
+            is_own = inspect.isfunction(function) and function.__module__ == tuned.__name__
+            if is_own and not function.__name__.startswith("_"):
+                original = getattr(originals, function.__name__)
+                assert isinstance(original, Kernel)
+                assert inspect.signature(function) == inspect.signature(original.portable)

@@ -1,0 +1,161 @@
+"""The kernels under AddressSanitizer and ThreadSanitizer, and with each barrier taken out."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ruda_np.backend import BFLOAT16, FLOAT32, get_backend
+from ruda_np_cuda import sources
+from ruda_np_cuda.self_check import Family, disagreement
+from tests.cuda import emulator, support, workloads
+from tests.cuda.workloads import record_and_case
+from tests.support import mpi
+from tests.support.catalogue_checks import assert_matches_float64
+
+pytestmark = support.emulated_only
+
+LIBRARIES = {"address": "libasan.so", "thread": "libtsan.so"}
+
+
+def under(sanitizer, function, *arguments):
+    """Call a function of this module in a Python that has the sanitizer loaded."""
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in (LIBRARIES[sanitizer], "libstdc++.so")
+    ]
+    environment = mpi.environment(
+        ASAN_OPTIONS="detect_leaks=0",
+        TSAN_OPTIONS="halt_on_error=1",
+        OPENBLAS_NUM_THREADS="1",
+        **{emulator.SANITIZER_VARIABLE: sanitizer},
+    )
+    call = (
+        f"import {__name__} as tests; tests.support.prepare(); tests.{function.__name__}{arguments}"
+    )
+    command = ["env", f"LD_PRELOAD={os.pathsep.join(libraries)}", sys.executable, "-c", call]
+    # Older sanitizers cannot cope with widely randomised addresses. Some containers forbid this.
+    fixed_addresses = ["setarch", platform.machine(), "-R"]
+    if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0:
+        command = [*fixed_addresses, *command]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def run_workloads(family_names, cases):
+    with mock.patch.object(Family, "is_trusted", return_value=True):  # it would repeat the work
+        for name in family_names:
+            check_family(name)
+        for case in cases:
+            check(*case)
+
+
+SMALL_FAMILIES = ("activations", "logit_rows", "norms", "rotary", "short_conv", "updates")
+DELTA, ATTENTION = "chunk_gated_delta_rule", "flash_attention"
+WORKLOADS = {
+    "address": {
+        "fused": (SMALL_FAMILIES, [("rms_norm", "wide and odd"), ("short_conv", "8 taps")]),
+        "gated delta": ((), [(DELTA, x) for x in ("ragged heads, a batch", "packed", "odd heads")]),
+        "attention": ((), [(ATTENTION, x) for x in ("masked", "decoding", "queries without keys")]),
+    },
+    "thread": {
+        "fused": (SMALL_FAMILIES, []),
+        "chunks": ((), [(DELTA, "small")]),
+        "tokens": ((), [("gated_delta_rule", "small")]),
+        "attention": ((), [(ATTENTION, "small")]),
+    },
+}
+
+
+def test_every_family_has_a_workload():
+    assert workloads.families().keys() == {*SMALL_FAMILIES, "gated_delta", "attention"}
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "name"), [(x, name) for x in WORKLOADS for name in WORKLOADS[x]]
+)
+def test_the_sanitizer_finds_nothing(sanitizer, name):
+    finished = under(sanitizer, run_workloads, *WORKLOADS[sanitizer][name])
+    assert finished.returncode == 0, finished.stderr[-4000:]
+
+
+def launch_faulty(body, blocks):
+    source = (
+        sources.specialised("common.cuh")
+        + f'\nextern "C" __global__ void faulty(float* x) {{ {body} }}'
+    )
+    array = np.zeros(64, FLOAT32)
+    emulator.Kernel(source, "faulty").launch((blocks,), 64, [np.uintp(array.ctypes.data).tobytes()])
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "body", "blocks", "report"),
+    [
+        ("address", "x[0] = x[threadIdx.x + 1];", 1, "heap-buffer-overflow"),
+        ("thread", "x[threadIdx.x] += 1;", 2, "data race"),
+        (
+            "thread",
+            "auto& s = static_shared<float[64]>(); s[threadIdx.x] = 1; x[threadIdx.x] = s[0];",
+            1,
+            "data race",
+        ),
+    ],
+    ids=["a read too far", "a race between blocks", "a race in shared memory"],
+)
+def test_the_sanitizer_finds_a_planted_fault(sanitizer, body, blocks, report):
+    assert report in under(sanitizer, launch_faulty, body, blocks).stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "report"),
+    [
+        ("if (threadIdx.x < 32) __syncthreads();", "some threads are at"),
+        ("if (threadIdx.x % 2) exchange(0, 1);", "some threads are at"),
+        ("store(x, load<4>(x + 1));", "misaligned"),
+        ("static_shared<Floats<63>>()[threadIdx.x + 1] = 0;", "out of bounds"),
+        ("dynamic_shared<float>() = 0;", "too little dynamic shared memory"),
+    ],
+)
+def test_the_emulator_finds_a_planted_fault(body, report):
+    with pytest.raises(emulator.KernelFault, match=report):
+        launch_faulty(body, 1)
+
+
+def one_stage_attention():
+    with workloads.little_shared_memory():
+        check(ATTENTION, "heads of 128, grouped")
+
+
+# For each file that has barriers, a check that passes all of them.
+CHECKS = {
+    "common.cuh": lambda: check_family("norms"),
+    "updates.cu": lambda: check_family("updates"),
+    "tiles.cuh": one_stage_attention,
+    "gated_delta_tokens.cu": lambda: check("gated_delta_rule", "small"),
+    "gated_delta_chunks.cuh": lambda: check(DELTA, "small"),
+    "gated_delta_prepare.cu": lambda: check(DELTA, "small"),
+    "gated_delta_gradients.cu": lambda: check(DELTA, "small"),
+}
+BARRIERS = [
+    (path.name, number)
+    for path in sorted(sources.FOLDER.glob("*.cu*"))
+    for number, line in enumerate(path.read_text().splitlines(), start=1)
+    if "__syncthreads()" in line
+]
+
+
+@pytest.mark.parametrize(("file", "line"), BARRIERS)
+def test_taking_out_a_barrier_gives_wrong_numbers(file, line):
+    def passes(backwards):
+        with emulator.order(backwards=backwards), contextlib.suppress(AssertionError):
+            CHECKS[file]()
+            return True
+        return False
+
+    assert passes(backwards=False)  # which also gets the self-checks done
+    with emulator.without_barrier(file, line):
+        assert not (passes(backwards=False) and passes(backwards=True))

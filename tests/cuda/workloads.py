@@ -1,0 +1,142 @@
+"""Cases that reach what the catalogue's small ones do not: tiles, vectors, several warps."""
+
+import importlib
+import pkgutil
+from unittest import mock
+
+import numpy as np
+
+from ruda_np.reference import catalogue
+from ruda_np.reference.records import Case
+
+
+def families():
+    """The self-checking families of kernels, by name."""
+    package = importlib.import_module("ruda_np_cuda.kernels")
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    return {
+        name: importlib.import_module(f"{package.__name__}.{name}").family
+        for name in names
+        if not name.startswith("_")
+    }
+
+
+def draws():
+    generator = np.random.default_rng(0)
+    return (lambda *shape: generator.normal(size=shape)), generator.uniform
+
+
+def delta(tokens=150, key_size=64, value_size=64, *, batch=1, heads=1, group=1, **options):
+    normal, uniform = draws()
+    gates = (batch, heads * group, tokens)
+    sequences = len(options["cu_seqlens"]) - 1 if "cu_seqlens" in options else batch
+    return {
+        "query": normal(batch, heads, tokens, key_size),
+        "key": normal(batch, heads, tokens, key_size) / np.sqrt(key_size),
+        "value": normal(*gates, value_size),
+        "beta": uniform(0, 1, gates),
+        "log_decay": uniform(-0.1, 0, gates),
+        "initial_state": normal(sequences, heads * group, key_size, value_size),
+        **options,
+    }
+
+
+def with_decays(arguments, log_decay, tokens=slice(None)):
+    arguments["log_decay"][..., tokens] = log_decay
+    return arguments
+
+
+def attention(queries=150, keys=150, size=64, value_size=None, *, batch=1, group=1, **options):
+    normal, _ = draws()
+    return {
+        "q": normal(batch, 2 * group, queries, size),
+        "k": normal(batch, 2, keys, size),
+        "v": normal(batch, 2, keys, value_size or size),
+        "causal": True,
+        **options,
+    }
+
+
+def arrays(options=(), **shapes):
+    normal, _ = draws()
+    return {**{name: normal(*shape) for name, shape in shapes.items()}, **dict(options)}
+
+
+PACKED = np.array([0, 0, 70, 71, 199, 199, 210])
+
+DELTA = {
+    "small": delta(70, 72, 16, l2norm=True),
+    "heads of 64": delta(),
+    "heads of 128, grouped": delta(130, 128, 128, group=2, l2norm=True),
+    "heads of 256": delta(70, 256, 136),
+    "ragged heads, a batch": delta(65, 24, 72, batch=2, heads=2, initial_state=None),
+    "three slices of keys": delta(64, 136, 8),
+    "odd heads": delta(40, 37, 69, heads=2, l2norm=True),
+    "packed": delta(210, 16, 16, group=2, cu_seqlens=PACKED, l2norm=True),
+    "one token": delta(1, 128, 128, batch=2),
+    "no decay": with_decays(delta(200, 32, 16), 0.0),
+    "strong decay": with_decays(delta(70, 16, 16), -28.0),
+    "erased state": with_decays(delta(150, 16, 16), -np.inf, [0, 30, 63, 64]),
+    "one steep decay": with_decays(delta(70, 16, 16), -9999.0, [3]),
+}
+
+ATTENTION = {
+    "small": attention(66, 130, 8),
+    "causal": attention(),
+    "heads of 128, grouped": attention(70, 70, 128, group=2),
+    "heads of 256": attention(70, 70, 256, 136),
+    "everything visible": attention(65, 130, 24, 72, causal=False),
+    "decoding": attention(1, 131, 16, batch=2),
+    "queries without keys": attention(140, 20, 8),
+    "window": attention(200, 200, 8, window=40),
+    "packed": attention(210, 210, 8, cu_seqlens=PACKED),
+    "masked": attention(70, 70, 8, batch=2, key_mask=np.arange(70) % np.array([[3], [100]]) > 1),
+}
+
+OTHERS = {
+    "rms_norm": {
+        "many rows": arrays(x=(150, 128), weight=(128,)),
+        "wide": arrays(x=(3, 4104), weight=(4104,)),
+        "wide and odd": arrays(x=(2, 777), weight=(777,)),
+        "beyond the kernel": arrays(x=(2, 8200), weight=(8200,)),
+    },
+    "layer_norm": {"several warps": arrays(x=(45, 520), weight=(520,), bias=(520,))},
+    "rms_norm_gated": {
+        "groups": arrays(x=(30, 3, 16), weight=(3, 16), bias=(3, 16), gate=(30, 3, 16)),
+    },
+    "silu_mul": {"several blocks": arrays(x=(9, 528))},
+    "rope": {
+        f"interleaved: {flag}": arrays(
+            {"num_heads": 3, "head_dim": 64, "rotary_dim": 32, "interleaved": flag}, x=(2, 9, 192)
+        )
+        for flag in (False, True)
+    },
+    "short_conv": {
+        f"{taps} taps": arrays(
+            {"activation": "silu", "cu_seqlens": np.array([0, 0, 129, 130, 194, 196])},
+            x=(1, 196, channels),
+            weight=(channels, taps),
+            bias=(channels,),
+            initial_state=(5, taps - 1, channels),
+        )
+        for taps, channels in ((1, 8), (4, 516), (8, 7), (9, 4))
+    },
+}
+
+CASES = {
+    "chunk_gated_delta_rule": DELTA,
+    "gated_delta_rule": {
+        name: DELTA[name] for name in ("small", "odd heads", "packed", "one token")
+    },
+    "flash_attention": ATTENTION,
+    **OTHERS,
+}
+
+
+def record_and_case(op, name):
+    return catalogue.all_records()[op], Case(name, CASES[op][name])
+
+
+def little_shared_memory():
+    """As on compute capability 8.6 and 8.9, where pipelines have one stage."""
+    return mock.patch("ruda_np_cuda.kernels._tiles.device_attribute", lambda _: 99 * 1024)
