@@ -19,7 +19,7 @@ def command(
     ] = False,
     dtype: Annotated[
         Literal["float32", "float64", "bfloat16", "float16"] | None,
-        typer.Option(help="The dtype of the written weights.", show_default="the run's own"),
+        typer.Option(help="The dtype of the written weights; by default the run's own."),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a model that is in the folder.")

@@ -12,18 +12,25 @@ from ruda_np.cli._options import Device, DType, ModelName
 def command(
     model: ModelName,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
-    max_new_tokens: Annotated[int, typer.Option(min=0, help="The most tokens to add.")] = 128,
+    max_new_tokens: Annotated[
+        int, typer.Option(metavar="N", min=0, help="The most tokens to add.")
+    ] = 128,
     temperature: Annotated[
-        float, typer.Option(min=0, help="0 always takes the likeliest token.")
+        float, typer.Option(metavar="X", min=0, help="0 always takes the likeliest token.")
     ] = 0.8,
     top_k: Annotated[
-        int | None, typer.Option(min=1, help="Choose among this many likeliest tokens.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="Choose among this many likeliest tokens."),
     ] = None,
     top_p: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="Choose among the likeliest tokens with this much mass."),
+        typer.Option(
+            metavar="X", min=0, max=1, help="Choose among the likeliest tokens with this much mass."
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Another seed gives another text.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Another seed gives another text.")
+    ] = 0,
     special_tokens: Annotated[
         bool,
         typer.Option("--special-tokens", help="Read spellings such as <|im_start|> as tokens."),

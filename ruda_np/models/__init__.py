@@ -2,11 +2,11 @@
 
 from ruda_np.models.adapters import save_adapter
 from ruda_np.models.configs import DecoderConfig, EncoderConfig
-from ruda_np.models.decoder import Decoder, DecoderCache, Features, LanguageHead
+from ruda_np.models.decoder import Decoder, DecoderCache, Features
 from ruda_np.models.encoder import Encoder
 from ruda_np.models.generation import generate, generate_text
 from ruda_np.models.loading import from_config, load, load_tokenizer
-from ruda_np.models.parallelize import parallelize, vocabulary_split
+from ruda_np.models.parallelize import parallelize
 from ruda_np.models.parameter_groups import muon_split
 from ruda_np.models.rope_scaling import RopeScaling
 from ruda_np.models.saving import save, save_config
@@ -21,7 +21,6 @@ __all__ = [
     "Encoder",
     "EncoderConfig",
     "Features",
-    "LanguageHead",
     "RopeScaling",
     "Tokenizer",
     "build_student",
@@ -36,5 +35,4 @@ __all__ = [
     "save_adapter",
     "save_config",
     "spread_layers",
-    "vocabulary_split",
 ]

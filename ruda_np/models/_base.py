@@ -13,7 +13,7 @@ class Transformer(nn.Module):
     tokenizer: Tokenizer | None = None
     """Saved with the model, and used by `generate_text`."""
 
-    origin: Origin | None = None
+    _origin: Origin | None = None
     """What `load` keeps of the model's folder."""
 
     recompute = False

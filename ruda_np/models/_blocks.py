@@ -7,6 +7,7 @@ from ruda_np import nn
 from ruda_np.autograd import Tensor
 from ruda_np.backend import HostArray
 from ruda_np.models.configs import ACTIVATIONS, ATTENTION, DecoderConfig
+from ruda_np.models.rope_scaling import amplitude, frequencies
 
 LayerCache = nn.KeyValueCache | nn.GatedDeltaCache
 
@@ -56,7 +57,7 @@ def _attention(config: DecoderConfig, layer: int, **place: Any) -> nn.Module:
         dropout=config.attention_dropout,
         bias=config.qkv_bias,
         output_bias=config.attention_output_bias,
-        layout=config.matrix_layout,
+        layout=config.weight_layout,
         init_std=config.initializer_range,
         **place,
     )
@@ -69,7 +70,7 @@ def _rotary(config: DecoderConfig) -> nn.Rotary | None:
         return None
     if scaling is None:
         return nn.Rotary(theta, width)
-    return nn.Rotary(theta, width, scaling.frequencies(theta, width), scaling.amplitude)
+    return nn.Rotary(theta, width, frequencies(scaling, theta, width), amplitude(scaling))
 
 
 def _gated_delta_net(config: DecoderConfig, **place: Any) -> nn.Module:
@@ -103,6 +104,6 @@ def _feed_forward(config: DecoderConfig, layer: int, **place: Any) -> nn.Module:
         config.intermediate_size,
         activation=ACTIVATIONS[config.hidden_act],
         bias=config.mlp_bias,
-        layout=config.matrix_layout,
+        layout=config.weight_layout,
         **options,
     )

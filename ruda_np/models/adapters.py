@@ -47,7 +47,7 @@ def save_adapter(
     """
     comm, target = comm or ranks_of(model), Path(folder).expanduser()
     layers, weights = dict(adapted_layers(model)), MergedWeights(model)
-    architecture, _ = describe(model.config, model.origin.settings if model.origin else None)
+    architecture, _ = describe(model.config, model._origin.settings if model._origin else None)
     _check_exportable(layers, weights, isinstance(architecture, Native))
     first = next(iter(layers.values()))
     stored_dtype = first.lora_a.dtype if dtype is None else as_float_dtype(dtype)
@@ -67,7 +67,7 @@ def save_adapter(
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if isinstance(model, Decoder) else None,
-        "base_model_name_or_path": base_model or (model.origin and model.origin.name),
+        "base_model_name_or_path": base_model or (model._origin and model._origin.name),
         "inference_mode": True,
         "target_modules": list(adapters),
         "fan_in_fan_out": first.layout == "in_out",

@@ -59,7 +59,7 @@ class DecoderConfig:
     )
     tie_word_embeddings: Flag = True
     initializer_range: Annotated[float, _DEVIATION] = 0.02
-    matrix_layout: Annotated[Literal["out_in", "in_out"], one_of("out_in", "in_out")] = "out_in"
+    weight_layout: Annotated[Literal["out_in", "in_out"], one_of("out_in", "in_out")] = "out_in"
     """How the matrices of attention and MLP layers are stored."""
 
     norm: Annotated[str, one_of("rms", "zero_centered_rms", "layer")] = "zero_centered_rms"

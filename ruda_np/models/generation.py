@@ -119,7 +119,7 @@ def _checked_prompt(model: Decoder, prompt_ids: Any, count: int) -> HostArray:
 
 def _end_tokens(model: Decoder) -> set[int]:
     """Those of generation_config.json, else of the config, else of the tokenizer."""
-    files = model.origin.other_files if model.origin else {}
+    files = model._origin.other_files if model._origin else {}
     ends = Settings.parse(files.get(GENERATION_FILE, b"{}"), GENERATION_FILE).get("eos_token_id")
     if ends is None:
         ends = model.config.eos_token_id

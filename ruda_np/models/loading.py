@@ -115,7 +115,7 @@ def _attach_origin(
     model: Model, name: str | os.PathLike[str], folder: Path, settings: Settings
 ) -> None:
     model.tokenizer = _read_tokenizer(folder, settings)
-    model.origin = Origin(
+    model._origin = Origin(
         str(folder.resolve() if Path(name).expanduser().is_dir() else name),
         settings,
         model.tokenizer.files if model.tokenizer else read_files(folder, TOKENIZER_FILES),

@@ -44,29 +44,30 @@ class RopeScaling:
         if self.high_freq_factor <= self.low_freq_factor:
             raise FieldError(self, "high_freq_factor", "more than low_freq_factor")
 
-    @property
-    def amplitude(self) -> float:
-        """The factor on the rotated features of queries and keys."""
-        if self.rope_type != "yarn":
-            return 1.0
-        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
 
-    def frequencies(self, theta: float, rotary_dim: int) -> HostArray:
-        """Radians a position, for each of the rotary_dim / 2 pairs."""
-        pairs = np.arange(rotary_dim // 2)
-        plain = theta ** (-2.0 * pairs / rotary_dim)
-        turns = plain * self.original_max_position_embeddings / math.tau
-        if self.rope_type == "llama3":
-            slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
-        elif self.rope_type == "yarn":
-            first, last = (
-                rotary_dim / 2 * math.log(turns[0] / count, theta)
-                for count in (self.beta_fast, self.beta_slow)
-            )
-            if self.truncate:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, rotary_dim - 1)
-            slowed = np.clip((pairs - first) / (last - first or 0.001), 0, 1)
-        else:
-            slowed = np.ones(len(pairs))
-        return plain * (1 - slowed + slowed / self.factor)
+def amplitude(scaling: RopeScaling) -> float:
+    """The factor on the rotated features of queries and keys."""
+    if scaling.rope_type != "yarn":
+        return 1.0
+    return scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
+
+
+def frequencies(scaling: RopeScaling, theta: float, rotary_dim: int) -> HostArray:
+    """Radians a position, for each of the rotary_dim / 2 pairs."""
+    pairs = np.arange(rotary_dim // 2)
+    plain = theta ** (-2.0 * pairs / rotary_dim)
+    turns = plain * scaling.original_max_position_embeddings / math.tau
+    if scaling.rope_type == "llama3":
+        slowed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])
+    elif scaling.rope_type == "yarn":
+        first, last = (
+            rotary_dim / 2 * math.log(turns[0] / count, theta)
+            for count in (scaling.beta_fast, scaling.beta_slow)
+        )
+        if scaling.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, rotary_dim - 1)
+        slowed = np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+    else:
+        slowed = np.ones(len(pairs))
+    return plain * (1 - slowed + slowed / scaling.factor)

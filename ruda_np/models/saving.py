@@ -126,7 +126,7 @@ def _describe(
     model: Model, config: Config, dtype: DType
 ) -> tuple[Architecture[Any], dict[str, bytes]]:
     """The architecture to save as, and every file but the weights."""
-    origin, tokenizer = model.origin, model.tokenizer
+    origin, tokenizer = model._origin, model.tokenizer
     architecture, settings = describe(config, origin.settings if origin else None)
     files = dict(origin.other_files) if origin else {}
     if not origin and tokenizer and settings.get("eos_token_id") is None:

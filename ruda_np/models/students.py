@@ -41,7 +41,7 @@ def build_student(
     config, weights = _student_config(teacher.config, list(layers)), MergedWeights(teacher)
     table = weights.parameters[TOKEN_TABLE]
     student = Decoder(config, dtype=table.dtype if dtype is None else dtype, device=table.device)
-    student.tokenizer, student.origin = teacher.tokenizer, teacher.origin
+    student.tokenizer, student._origin = teacher.tokenizer, teacher._origin
 
     sources = {name: _snapshot(weights, name) for name in weights.parameters}
     for layer in range(config.num_hidden_layers):
@@ -102,7 +102,7 @@ def _delta_sources(
     def matrix(letter: str) -> HostArray:
         source, shape = stored[letter]
         values = source(0, shape[0] * shape[1]).reshape(shape)
-        return values if config.matrix_layout == "out_in" else values.T
+        return values if config.weight_layout == "out_in" else values.T
 
     def zeros(start: int, stop: int) -> HostArray:
         return np.zeros(stop - start)

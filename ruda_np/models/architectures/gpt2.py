@@ -58,7 +58,7 @@ class Gpt2(Architecture[DecoderConfig]):
     traits: ClassVar[Table] = {
         "positions": "learned",
         "norm": "layer",
-        "matrix_layout": "in_out",
+        "weight_layout": "in_out",
         "qkv_bias": True,
         "attention_output_bias": True,
         "qk_norm": False,
