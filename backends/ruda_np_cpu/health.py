@@ -1,0 +1,62 @@
+"""What `ruda-np doctor` shows of this backend: its threads, its processor and its kernel cache."""
+
+import os
+from collections.abc import Iterator
+
+import numba
+from llvmlite.binding import get_host_cpu_name
+
+from ruda_np.backend.findings import Finding
+from ruda_np_cpu import threads
+from ruda_np_cpu.runtime.caching import KernelCache
+
+
+def examine() -> Iterator[Finding]:
+    yield _threads()
+    yield _compiler()
+    yield _kernel_cache()
+
+
+def _threads() -> Finding:
+    try:
+        count = threads.thread_count()
+    except ValueError as error:
+        problem, _, remedy = str(error).partition("; ")
+        return Finding("threads", problem, "broken", remedy)
+
+    ranks, own, job = threads.local_ranks(), threads.allowed_cpus(0), int(threads.job_cpus())
+    text = f"{count} a process, {ranks} process{'es' * (ranks > 1)} on this node's {job} CPUs"
+    variable = threads.THREADS_VARIABLE
+    if own < job // ranks:
+        return Finding(
+            "threads",
+            f"{text}; the launcher pinned each to {own}, so the rest are idle",
+            "warning",
+            "start it with `mpirun --bind-to none`, or with one rank for each core",
+        )
+    if ranks > job:
+        remedy = f"start at most {job} ranks on this node"
+        return Finding("threads", f"{text}, which they must share", "warning", remedy)
+    if count > min(own, job // ranks):
+        return Finding("threads", f"{text}, which they must share", "warning", f"unset {variable}")
+    return Finding("threads", text + f", by {variable}" * bool(os.environ.get(variable)))
+
+
+def _compiler() -> Finding:
+    if numba.config.DISABLE_JIT:
+        return Finding("compiler", "Numba is switched off", "broken", "unset NUMBA_DISABLE_JIT")
+    processor = numba.config.CPU_NAME or get_host_cpu_name()
+    return Finding("compiler", f"Numba {numba.__version__}, for {processor}")
+
+
+def _kernel_cache() -> Finding:
+    try:
+        # Each folder of kernels has its own cache, found by the rule that finds this file's.
+        return Finding("kernel cache", KernelCache(examine).cache_path)
+    except (RuntimeError, OSError):
+        return Finding(
+            "kernel cache",
+            "no folder can be written, so every process compiles its kernels again",
+            "warning",
+            "set NUMBA_CACHE_DIR to a folder that you can write",
+        )
