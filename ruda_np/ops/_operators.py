@@ -18,14 +18,14 @@ def _reflected(op: Callable[[Any, Any], Operand]) -> Callable[[Tensor, Any], Ope
     return lambda self, other: op(other, self)
 
 
-def _with_loose_sizes(op: Callable[[Tensor, Any], Operand]) -> Callable[..., Operand]:
-    """Takes `x.reshape(2, 3)` as well as `x.reshape((2, 3))`."""
+def _reshape(self: Tensor, *shape: Any) -> Operand:
+    """`ops.reshape`, as `x.reshape(2, 3)` or `x.reshape((2, 3))`."""
+    return layout.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def method(self: Tensor, *sizes: Any) -> Operand:
-        return op(self, sizes[0] if len(sizes) == 1 else sizes)
 
-    method.__doc__ = op.__doc__
-    return method
+def _permute(self: Tensor, *dims: Any) -> Operand:
+    """`ops.permute`, as `x.permute(1, 0)` or `x.permute((1, 0))`."""
+    return layout.permute(self, dims[0] if len(dims) == 1 else dims)
 
 
 @dataclass
@@ -100,8 +100,8 @@ _METHODS: dict[str, Any] = {
     "__abs__": elementary.abs,
     "__getitem__": indexing.index,
     "to": _to,
-    "reshape": _with_loose_sizes(layout.reshape),
-    "permute": _with_loose_sizes(layout.permute),
+    "reshape": _reshape,
+    "permute": _permute,
     "flatten": layout.flatten,
     "squeeze": layout.squeeze,
     "unsqueeze": layout.unsqueeze,
