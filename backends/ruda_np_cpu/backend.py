@@ -3,12 +3,13 @@
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 import numpy as np
 
 from ruda_np.backend import FLOAT64, Array, DType, ReferenceBackend, is_float, is_half
+from ruda_np.backend.findings import Finding
 from ruda_np_cpu.buffers import BUFFERS, SMALLEST_POOLED_BYTES
 
 _LEAST_COPIED = 1 << 15
@@ -69,6 +70,9 @@ class CpuBackend(ReferenceBackend):
         if out is None and dtype is None and a.dtype == b.dtype and not is_half(a.dtype):
             return a @ b
         return super().matmul(a, b, dtype=dtype, out=out, accumulate=accumulate)
+
+    def examine(self) -> Iterable[Finding]:
+        return _compiled("health").examine()
 
 
 def _is_single_or_half(array: Array) -> bool:

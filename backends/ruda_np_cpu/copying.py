@@ -4,30 +4,30 @@ from ruda_np.backend import Array
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
+    fetch_tile,
     parallel,
-    read,
     read_tile,
     scratch,
     span_count,
-    target,
     target_tile,
     transpose,
-    write,
     write_tile,
 )
-from ruda_np_cpu.runtime.rows import fetch, has_contiguous_rows
+from ruda_np_cpu.runtime.rows import has_contiguous_rows
 
 _SQUARE = 64
-_LEAST_WIDTH = 8  # a row costs about as much as this many elements do in NumPy
+_LEAST_WIDTH = 4  # NumPy is quicker on narrower rows
 
 
 def copy_into(out: Array, source: Array) -> None:
     """Fill a C-ordered array from another of its shape."""
     if source.flags.c_contiguous:
-        _copy.run(span_count(out.size), SPAN, Rows.flat(source), Rows.flat(out))
+        _copy.run(span_count(out.size), SPAN, Rows.flat(source), Rows.flat(out), 1)
     elif has_contiguous_rows(source) and source.shape[-1] >= _LEAST_WIDTH:
         rows = Rows(source)
-        _copy.run(rows.count * span_count(rows.width), min(rows.width, SPAN), rows, Rows(out))
+        height, strip = source.shape[-2], max(SPAN // rows.width, 1)
+        items = rows.count // height * -(-height // strip) * span_count(rows.width)
+        _copy.run(items, out.size // items, rows, Rows(out), height)
     elif (
         source.ndim > 1
         and has_contiguous_rows(source.mT)
@@ -41,16 +41,22 @@ def copy_into(out: Array, source: Array) -> None:
 
 
 @parallel
-def _copy(start: int, stop: int, source: Rows, out: Rows) -> None:
-    buffer = scratch(SPAN, out.dtype)
-    spans = -(-out.width // SPAN)
+def _copy(start: int, stop: int, source: Rows, out: Rows, height: int) -> None:
+    """An item is a tile of about `SPAN` elements, within a matrix of `height` rows."""
+    strip, span = max(SPAN // out.width, 1), min(SPAN, out.width)
+    down, across = -(-height // strip), -(-out.width // span)
+    buffer = scratch((strip, span), out.dtype)
     for item in range(start, stop):
-        row, first = item // spans, item % spans * SPAN
-        part = buffer[: min(SPAN, out.width - first)]
+        matrix, top, left = (
+            item // (down * across),
+            item // across % down * strip,
+            item % across * span,
+        )
+        row, part = matrix * height + top, buffer[: height - top, : out.width - left]
         if out.storage:
-            write(out, row, read(source, row, part, first), first)
+            write_tile(out, row, read_tile(source, row, part, left), left)
         else:
-            fetch(source, row, target(out, row, part, first), first)
+            fetch_tile(source, row, target_tile(out, row, part, left), left)
 
 
 @parallel

@@ -28,13 +28,16 @@ def thread_count() -> int:
                 "unset it to use this process's share of the CPUs"
             )
         return int(requested)
-    own = _allowed_cpus(0)
     # A rank that its launcher has bound to some CPUs shares out the launcher's, not its own.
-    job = min(max(own, _allowed_cpus(os.getppid())), _cpu_quota())
-    return max(1, min(own, int(job / _local_ranks())))
+    return max(1, min(allowed_cpus(0), int(job_cpus() / local_ranks())))
 
 
-def _allowed_cpus(process: int) -> int:
+def job_cpus() -> float:
+    """The CPUs that all the ranks on this node may use between them."""
+    return min(max(allowed_cpus(0), allowed_cpus(os.getppid())), _cpu_quota())
+
+
+def allowed_cpus(process: int) -> int:
     try:
         return len(os.sched_getaffinity(process))
     except AttributeError:  # macOS has no affinity
@@ -52,7 +55,7 @@ def _cpu_quota() -> float:
         return math.inf
 
 
-def _local_ranks() -> int:
+def local_ranks() -> int:
     for name in _LOCAL_RANKS_VARIABLES:
         # Slurm writes a list such as "4(x2),3", largest first.
         count = os.environ.get(name, "").replace("(", ",").partition(",")[0]

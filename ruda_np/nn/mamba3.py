@@ -13,13 +13,14 @@ from ruda_np.nn.linear import Linear
 from ruda_np.nn.module import Module
 from ruda_np.nn.norms import RMSNorm
 from ruda_np.ops import _checks as check
+from ruda_np.ops._mamba3_config import check_config, column_widths
 from ruda_np.ops.mamba3 import AngleMap, Mamba3Result, Mamba3State, Pairing
 
 _DT_RANGE, _LEAST_DT = (1e-3, 1e-1), 1e-4
 
 
 class Mamba3(Module):
-    """u [B, L, D] → in_proj → `ops.mamba3_preprocess` → scan → out_proj → [B, L, D].
+    """x [B, L, D] → in_proj → `ops.mamba3_preprocess` → scan → out_proj → [B, L, D].
 
     There are expand·D/head_dim heads, and ⌊⌊N·rope_fraction⌋/2⌋ rotary angles. The scan is MIMO if
     `mimo_rank` is above 1, or if `mimo` says so; `pairing` defaults to that scan's own. Defaults,
@@ -69,7 +70,7 @@ class Mamba3(Module):
         self.config = ops.Mamba3Config(
             inner, state_size, heads, angles, num_groups, mimo_rank, eps, a_floor, dt_limit, a_map
         )
-        self.config.check("Mamba3")
+        check_config("Mamba3", self.config)
         self.mimo = mimo_rank > 1 if mimo is None else mimo
         if mimo_rank > 1 and not self.mimo:
             raise ValueError(f"Mamba3: mimo_rank is {mimo_rank}, expected 1 with mimo=False")
@@ -94,7 +95,7 @@ class Mamba3(Module):
                 init.constant((heads, mimo_rank, head_dim), value, **where) if self.mimo else None
             )
 
-        self.in_proj = projection(hidden_size, sum(self.config.widths))
+        self.in_proj = projection(hidden_size, sum(column_widths(self.config)))
         self.dt_bias = init.drawn([heads], _draw_dt_bias, **where)
         self.B_bias = init.constant((heads, mimo_rank, state_size), 1, **where)
         self.C_bias = init.constant((heads, mimo_rank, state_size), 1, **where)
@@ -111,26 +112,26 @@ class Mamba3(Module):
 
     def forward(
         self,
-        u: Operand,
+        x: Operand,
         *,
         state: Mamba3State | None = None,
         return_state: bool = False,
         cu_seqlens: Any = None,
     ) -> Any:
         """The output or, with `return_state`, (output, state). `cu_seqlens` needs B = 1."""
-        check.float_dtype("Mamba3", u=u)
-        check.shape("Mamba3", "u", u, ("B", "L", self.hidden_size))
-        config, tokens = self.config, u.shape[:2]
+        check.float_dtype("Mamba3", x=x)
+        check.shape("Mamba3", "x", x, ("B", "L", self.hidden_size))
+        config, tokens = self.config, x.shape[:2]
         b_weight, c_weight, norm_weight = (
             None if norm is None else norm.weight for norm in (self.B_norm, self.C_norm, self.norm)
         )
-        parts = ops.mamba3_preprocess(self.in_proj(u), self.dt_bias, config, b_weight, c_weight)
+        parts = ops.mamba3_preprocess(self.in_proj(x), self.dt_bias, config, b_weight, c_weight)
         keys, values = (
             (config.mimo_rank * config.num_groups, config.state_size),
             (config.num_heads, self.head_dim),
         )
         c, b = (ops.reshape(part, (*tokens, *keys)) for part in (parts.c, parts.b))
-        x, z = (ops.reshape(part, (*tokens, *values)) for part in (parts.x, parts.z))
+        value, z = (ops.reshape(part, (*tokens, *values)) for part in (parts.x, parts.z))
         gates = parts.adt, parts.dt, parts.trap, parts.angle
         options: dict[str, Any] = {
             "angle_map": self.angle_map,
@@ -151,25 +152,27 @@ class Mamba3(Module):
                 self.mimo_o,
                 weight,
             )
-            result = ops.mamba3_mimo(c, b, x, z, *gates, *weights, norm_eps=config.eps, **options)
+            result = ops.mamba3_mimo(
+                c, b, value, z, *gates, *weights, norm_eps=config.eps, **options
+            )
         else:
             c_bias, b_bias = (
                 ops.reshape(bias, (config.num_heads, config.state_size))
                 for bias in (self.C_bias, self.B_bias)
             )
             gate = z if norm_weight is None else None
-            result = ops.mamba3_siso(c, b, x, gate, *gates, c_bias, b_bias, self.D, **options)
+            result = ops.mamba3_siso(c, b, value, gate, *gates, c_bias, b_bias, self.D, **options)
         y = result.output if return_state else result
         if norm_weight is not None and not self.mimo:
             y = ops.rms_norm_gated(y, norm_weight, None, z, config.eps)
         output = self.out_proj(ops.reshape(y, (*tokens, config.inner_size)))
         return Mamba3Result(output, result.state) if return_state else output
 
-    def step(self, u: Operand, state: Mamba3State | None = None) -> Mamba3Result:
+    def step(self, x: Operand, state: Mamba3State | None = None) -> Mamba3Result:
         """One token [B, 1, D] → (output, new state). None is the state before the first token."""
-        check.float_dtype("Mamba3.step", u=u)
-        check.shape("Mamba3.step", "u", u, ("B", 1, self.hidden_size))
-        return self(u, state=state, return_state=True)
+        check.float_dtype("Mamba3.step", x=x)
+        check.shape("Mamba3.step", "x", x, ("B", 1, self.hidden_size))
+        return self(x, state=state, return_state=True)
 
     def extra_repr(self) -> str:
         config = self.config

@@ -148,24 +148,29 @@ class Scan(Node):
                 else backend.widen(array).reshape(shape)
             )
 
+        keys = batch, tokens, rank, given.c.shape[2] // rank, size
+        biases, scales = (heads, rank, size), (heads, rank, width)
         inputs = Inputs(
-            *(x.reshape(batch, tokens, rank, x.shape[2] // rank, size) for x in (given.c, given.b)),
-            given.x,
-            given.z,
-            given.angle if given.angle.ndim == 4 else given.angle[:, :, None],
-            backend.widen(given.adt),
-            dt,
-            own,
-            own + following,
-            *(parameter(x, (heads, rank, size)) for x in (given.c_bias, given.b_bias)),
-            parameter(given.d, (heads, 1, 1)),
-            *(
-                parameter(x, (heads, rank, width), 1)
-                for x in (given.mimo_x, given.mimo_z, given.mimo_o)
-            ),
-            None if given.norm_weight is None else parameter(given.norm_weight, (heads, 1, width)),
-            self._own(given.ssm, (ends.count, heads, width, size)),
-            self._own(given.theta, (ends.count, heads, angles)),
+            c=given.c.reshape(keys),
+            b=given.b.reshape(keys),
+            x=given.x,
+            z=given.z,
+            angle=given.angle if given.angle.ndim == 4 else given.angle[:, :, None],
+            adt=backend.widen(given.adt),
+            dt=dt,
+            own=own,
+            lasting=own + following,
+            c_bias=parameter(given.c_bias, biases),
+            b_bias=parameter(given.b_bias, biases),
+            d=parameter(given.d, (heads, 1, 1)),
+            mimo_x=parameter(given.mimo_x, scales, 1),
+            mimo_z=parameter(given.mimo_z, scales, 1),
+            mimo_o=parameter(given.mimo_o, scales, 1),
+            norm_weight=None
+            if given.norm_weight is None
+            else parameter(given.norm_weight, (heads, 1, width)),
+            ssm=self._own(given.ssm, (ends.count, heads, width, size)),
+            theta=self._own(given.theta, (ends.count, heads, angles)),
         )
         if given.k is not None:
             k, v = (x[ends.live] for x in self._previous_token(given, inputs))

@@ -8,6 +8,7 @@ from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array
 from ruda_np.backend.portable.special import sigmoid
 from ruda_np.ops import _checks as check
+from ruda_np.ops._mamba3_config import check_config, column_widths
 from ruda_np.ops._shapes import unbroadcast
 
 
@@ -24,41 +25,6 @@ class Mamba3Config(NamedTuple):
     a_floor: float = 1e-4
     dt_limit: tuple[float, float] | None = None
     a_map: Literal["heavy_tail", "softplus"] = "heavy_tail"
-
-    @property
-    def widths(self) -> list[int]:
-        """Of the projection's columns, in order: z, x, b, c, dt, a, trap, angle."""
-        keys = self.mimo_rank * self.num_groups * self.state_size
-        return [*[self.inner_size] * 2, keys, keys, *[self.num_heads] * 3, self.num_rope_angles]
-
-    def check(self, op: str) -> None:
-        """Raise ValueError, in the name of `op`, unless the values fit together."""
-        for name in "inner_size", "state_size", "num_heads", "num_groups", "mimo_rank":
-            check.integer(op, name, getattr(self, name))
-        if (
-            2 * check.integer(op, "num_rope_angles", self.num_rope_angles, minimum=0)
-            > self.state_size
-        ):
-            raise ValueError(
-                f"{op}: num_rope_angles is {self.num_rope_angles}, expected at most half of "
-                f"state_size {self.state_size}"
-            )
-        for whole, part in ("inner_size", "num_heads"), ("num_heads", "num_groups"):
-            if getattr(self, whole) % getattr(self, part):
-                raise ValueError(
-                    f"{op}: {whole} is {getattr(self, whole)}, expected a multiple of {part} "
-                    f"{getattr(self, part)}"
-                )
-        check.positive(op, "eps", self.eps)
-        check.positive(op, "a_floor", self.a_floor)
-        check.option(op, "a_map", self.a_map, ("heavy_tail", "softplus"))
-        limit = self.dt_limit
-        if limit is not None and not (
-            isinstance(limit, tuple | list) and len(limit) == 2 and 0 < limit[0] <= limit[1]
-        ):
-            raise ValueError(
-                f"{op}: dt_limit is {limit!r}, expected None or (low, high) with 0 < low ≤ high"
-            )
 
 
 class Mamba3Inputs(NamedTuple):
@@ -116,7 +82,7 @@ class _Mamba3Preprocess(Node):
         )
 
     def _columns(self, array: Array) -> list[Array]:
-        edges = itertools.accumulate(self.config.widths, initial=0)
+        edges = itertools.accumulate(column_widths(self.config), initial=0)
         return [array[..., start:stop] for start, stop in itertools.pairwise(edges)]
 
     def _step_size(self, raw: Array) -> tuple[Array, Array]:
@@ -182,11 +148,11 @@ def mamba3_preprocess(
     op = "mamba3_preprocess"
     if not isinstance(config, Mamba3Config):
         raise ValueError(f"{op}: config is a {type(config).__name__}, expected a Mamba3Config")
-    config.check(op)
+    check_config(op, config)
     weights = {"b_norm_weight": b_norm_weight, "c_norm_weight": c_norm_weight}
     check.float_dtype(op, dt_bias=dt_bias)
     check.float_dtype(op, projected=projected, dt_bias=dt_bias, **weights)
-    check.shape(op, "projected", projected, (..., "rows", sum(config.widths)))
+    check.shape(op, "projected", projected, (..., "rows", sum(column_widths(config))))
     check.shape(op, "dt_bias", dt_bias, (config.num_heads,))
     for name, weight in weights.items():
         check.shape(op, name, weight, (config.state_size,))

@@ -9,7 +9,7 @@ from ruda_np_cpu import threads
 def count_with(monkeypatch, tmp_path):
     def count(own, launcher, quota="max 100000", **variables):
         monkeypatch.setattr(os, "environ", variables)
-        monkeypatch.setattr(threads, "_allowed_cpus", lambda process: launcher if process else own)
+        monkeypatch.setattr(threads, "allowed_cpus", lambda process: launcher if process else own)
         monkeypatch.setattr(threads, "_CPU_QUOTA", tmp_path / "cpu.max")
         (tmp_path / "cpu.max").write_text(quota)
         try:

@@ -207,5 +207,5 @@ def test_the_layer_refuses_bad_sizes(options, message):
 
 
 def test_a_step_takes_one_token():
-    with pytest.raises(ValueError, match=r"u has shape \[1, 2, 8\], expected \[B, 1, 8\]"):
+    with pytest.raises(ValueError, match=r"x has shape \[1, 2, 8\], expected \[B, 1, 8\]"):
         small_layer().step(np.zeros((1, 2, 8)))

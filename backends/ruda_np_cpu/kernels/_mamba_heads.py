@@ -1,7 +1,8 @@
 """The Mamba-3 scans as range kernels. An item is a team of heads of one group, in one sequence.
 
 Forward saves the state and θ once a segment, which is a few chunks. Backward replays a segment
-into scratch tiles and then walks it in reverse.
+into scratch tiles and then walks it in reverse. The heads take turns segment by segment, so the b
+and c that they share stay in the cache.
 """
 
 import math
@@ -25,7 +26,7 @@ from ruda_np_cpu.kernels._mamba_chunk import (
     read_out_backward,
 )
 from ruda_np_cpu.kernels._rotary import advance_angles, rotate, rotate_backward
-from ruda_np_cpu.kernels._scan_tiles import clear, copy_tile, load_padded, row_dot
+from ruda_np_cpu.kernels._scan_tiles import clear, copy_tile, load_padded, prefetch, row_dot
 from ruda_np_cpu.runtime import (
     Rows,
     fetch_tile,
@@ -71,6 +72,22 @@ class _Place(NamedTuple):
     team_row: int
     angle_row: int
     saved: int
+
+
+class _Head(NamedTuple):
+    """All that a head reads."""
+
+    c: Rows
+    b: Rows
+    x: Rows
+    z: Rows
+    angle: Rows
+    gates: Array
+    biases: Array
+    scales: Array
+    plan: Plan
+    gate: Gate
+    place: _Place
 
 
 @inline
@@ -149,12 +166,9 @@ def _load_keys(tile: Array, source: Rows, row: int, bias: Array) -> None:
 
 
 @routine
-def _scan_chunk(
-    chunk: Chunk, theta: Array, spare: Spare, inputs: Any, gates: Array, biases: Array,
-    scales: Array, plan: Plan, gate: Gate, place: _Place, t: int, n: int,
-) -> None:  # fmt: skip
+def _scan_chunk(chunk: Chunk, theta: Array, spare: Spare, head: _Head, t: int, n: int) -> None:
     """Load n tokens from t on, move θ past them, and find their reads."""
-    c, b, x, z, angle = inputs
+    c, b, x, z, angle, gates, biases, scales, plan, gate, place = head
     m, rate = n * plan.rank, chunk.rate[:n]
     for kind in range(len(gates)):
         for i in range(n):
@@ -172,6 +186,8 @@ def _scan_chunk(
     _load_keys(chunk.k[:m], b, place.key_row + t * plan.rank, biases[1])
     rotate(chunk.q[:m], chunk.cos, chunk.sin, plan.rank, angle.width, plan.pair_gap)
     rotate(chunk.k[:m], chunk.cos, chunk.sin, plan.rank, angle.width, plan.pair_gap)
+    prefetch(x, place.value_row + t + n, n)
+    prefetch(z, place.value_row + t + n, n)
     attend(chunk, spare, scales, n)
     normalise(chunk, m, gate)
 
@@ -182,6 +198,19 @@ def _load_state(state: Array, given: Array) -> None:
     transpose(state[: given.shape[1], : given.shape[0]], given)
 
 
+@routine
+def _scan(y: Rows, chunk: Chunk, theta: Array, spare: Spare, head: _Head, first: int) -> None:
+    """The segment that starts at token `first`."""
+    plan, place = head.plan, head.place
+    for t in range(first, min(first + plan.segment, place.tokens), plan.chunk):
+        n = min(plan.chunk, place.tokens - t)
+        prefetch(y, place.value_row + t, n)
+        _scan_chunk(chunk, theta, spare, head, t, n)
+        read_out(chunk.x[:n], chunk, head.scales, head.gate)
+        write_tile(y, place.value_row + t, chunk.x[:n, : y.width], 0)
+        advance(chunk.state, chunk, spare, n * plan.rank)
+
+
 @parallel
 def forward(
     start: int, stop: int, plan: Plan, gate: Gate, first_token: HostArray, first_saved: HostArray,
@@ -190,39 +219,22 @@ def forward(
 ) -> None:  # fmt: skip
     """`ssm` and `thetas` go from the initial states to the final ones."""
     chunk, spare = _pick(_chunk_stack(1, plan, gates), 0), _spare(plan, x.dtype)
-    state = chunk.state
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
-        for head in range(first_head, last_head):
-            place, theta = (
-                _locate(item, head, plan, first_token, first_saved),
-                thetas[sequence, head],
-            )
-            _load_state(state, ssm[sequence, head])
-            for t in range(0, place.tokens, plan.chunk):
-                if len(saved_states) and not t % plan.segment:
-                    copy_tile(saved_states[place.saved + t // plan.segment], state)
+        for segment in range(first_saved[sequence + 1] - first_saved[sequence]):
+            for head in range(first_head, last_head):
+                place = _locate(item, head, plan, first_token, first_saved)
+                theta, slot = thetas[sequence, head], place.saved + segment
+                _load_state(chunk.state, ssm[sequence, head])
+                if len(saved_states):
+                    copy_tile(saved_states[slot], chunk.state)
                     for j in range(len(theta)):
-                        saved_thetas[place.saved + t // plan.segment, j] = theta[j]
-                n = min(plan.chunk, place.tokens - t)
-                _scan_chunk(
-                    chunk,
-                    theta,
-                    spare,
-                    (c, b, x, z, angle),
-                    gates,
-                    biases[head],
-                    scales[head],
-                    plan,
-                    gate,
-                    place,
-                    t,
-                    n,
+                        saved_thetas[slot, j] = theta[j]
+                source = _Head(
+                    c, b, x, z, angle, gates, biases[head], scales[head], plan, gate, place
                 )
-                read_out(chunk.x[:n], chunk, scales[head], gate)
-                write_tile(y, place.value_row + t, chunk.x[:n, : y.width], 0)
-                advance(state, chunk, spare, n * plan.rank)
-            transpose(ssm[sequence, head], state[: c.width, : x.width])
+                _scan(y, chunk, theta, spare, source, segment * plan.segment)
+                transpose(ssm[sequence, head], chunk.state[: c.width, : x.width])
 
 
 @routine
@@ -270,21 +282,47 @@ def _angles_backward(
 
 
 @routine
-def _store_gradients(
-    outputs: Any, d_gates: Array, d_biases: Array, grads: Gradients, chunk: Chunk, rank: int,
-    gated: bool, adds: bool, place: _Place, t: int, n: int,
+def _replay(stack: Chunk, theta: Array, spare: Spare, head: _Head, dy: Rows, first: int) -> None:
+    """Fill the stack with the segment that starts at token `first`."""
+    plan, last = head.plan, min(first + head.plan.segment, head.place.tokens)
+    for i, t in enumerate(range(first, last, plan.chunk)):
+        chunk, n = _pick(stack, i), min(plan.chunk, last - t)
+        _scan_chunk(chunk, theta, spare, head, t, n)
+        prefetch(dy, head.place.value_row + t, n)
+        if t + n < last:
+            copy_tile(stack.state[i + 1], chunk.state)
+            advance(stack.state[i + 1], chunk, spare, n * plan.rank)
+
+
+@routine
+def _unwind(
+    outputs: Any, adds: bool, d_state: Array, d_theta: Array, grads: Gradients, stack: Chunk,
+    spare: Spare, head: _Head, dy: Rows, first: int,
 ) -> None:  # fmt: skip
-    dc, db, dx, dz, d_angle = outputs
-    m, row = n * rank, place.value_row + t
-    _store_key_gradient(dc, d_biases[0], grads.q[:m], place.team_row + t * rank, adds, chunk.q)
-    _store_key_gradient(db, d_biases[1], grads.k[:m], place.team_row + t * rank, adds, chunk.k)
-    write_tile(dx, row, grads.x[:n, : dx.width], 0)
-    if gated:
-        write_tile(dz, row, grads.z[:n, : dz.width], 0)
-    write_tile(d_angle, row, grads.rate[:n, : d_angle.width], 0)
-    for kind in range(len(d_gates)):
-        for i in range(n):
-            d_gates[kind, place.gate_row, place.time + t + i] = grads.gates[kind, i]
+    """Go backward through the segment in the stack."""
+    dc, db, dx, dz, d_angle, d_gates, d_biases, d_scales = outputs
+    plan, place = head.plan, head.place
+    last = min(first + plan.segment, place.tokens)
+    for i in range((last - first - 1) // plan.chunk, -1, -1):
+        chunk, t = _pick(stack, i), first + i * plan.chunk
+        n, row = min(plan.chunk, last - t), place.value_row + t
+        m, key_row = n * plan.rank, place.team_row + t * plan.rank
+        load_padded(grads.x[:n], dy, row, 0, dy.width)
+        prefetch(dx, row, n)
+        prefetch(dz, row, n)
+        read_out_backward(grads, d_scales, chunk, head.scales, n, head.gate)
+        attend_backward(d_state, grads, d_scales, chunk, spare, head.scales, n)
+        _angles_backward(d_theta, grads, chunk, plan, d_angle.width, n)
+
+        _store_key_gradient(dc, d_biases[0], grads.q[:m], key_row, adds, chunk.q)
+        _store_key_gradient(db, d_biases[1], grads.k[:m], key_row, adds, chunk.k)
+        write_tile(dx, row, grads.x[:n, : dx.width], 0)
+        if head.gate.gated:
+            write_tile(dz, row, grads.z[:n, : dz.width], 0)
+        write_tile(d_angle, row, grads.rate[:n, : d_angle.width], 0)
+        for kind in range(len(d_gates)):
+            for j in range(n):
+                d_gates[kind, place.gate_row, place.time + t + j] = grads.gates[kind, j]
 
 
 @parallel
@@ -308,45 +346,23 @@ def backward(
     d_state, theta = g.state, scratch(plan.angle_width, np.float64)
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
-        for head in range(first_head, last_head):
-            place = _locate(item, head, plan, first_token, first_saved)
-            head_scales, d_head_scales = scales[head], d_scales[sequence, head]
-            _load_state(d_state, d_ssm[sequence, head])
-            for segment in range(-(-place.tokens // plan.segment) - 1, -1, -1):
-                first = segment * plan.segment
-                chunks = -(-min(plan.segment, place.tokens - first) // size)
-                copy_tile(stack.state[0], saved_states[place.saved + segment])
+        for segment in range(first_saved[sequence + 1] - first_saved[sequence] - 1, -1, -1):
+            for head in range(first_head, last_head):
+                place = _locate(item, head, plan, first_token, first_saved)
+                source = _Head(
+                    c, b, x, z, angle, gates, biases[head], scales[head], plan, gate, place
+                )
+                first, slot, at = segment * plan.segment, place.saved + segment, (sequence, head)
+                copy_tile(stack.state[0], saved_states[slot])
                 for j in range(len(theta)):
-                    theta[j] = saved_thetas[place.saved + segment, j]
-                for i in range(chunks):
-                    chunk, t = _pick(stack, i), first + i * size
-                    n = min(size, place.tokens - t)
-                    _scan_chunk(
-                        chunk,
-                        theta,
-                        spare,
-                        (c, b, x, z, angle),
-                        gates,
-                        biases[head],
-                        head_scales,
-                        plan,
-                        gate,
-                        place,
-                        t,
-                        n,
-                    )
-                    if i + 1 < chunks:
-                        copy_tile(stack.state[i + 1], chunk.state)
-                        advance(stack.state[i + 1], chunk, spare, n * plan.rank)
-                for i in range(chunks - 1, -1, -1):
-                    chunk, t = _pick(stack, i), first + i * size
-                    n = min(size, place.tokens - t)
-                    load_padded(grads.x[:n], dy, place.value_row + t, 0, dy.width)
-                    read_out_backward(grads, d_head_scales, chunk, head_scales, n, gate)
-                    attend_backward(d_state, grads, d_head_scales, chunk, spare, head_scales, n)
-                    _angles_backward(d_thetas[sequence, head], grads, chunk, plan, angle.width, n)
-                    _store_gradients(
-                        (dc, db, dx, dz, d_angle), d_gates, d_biases[sequence, head], grads, chunk,
-                        plan.rank, gate.gated, head > first_head, place, t, n,
-                    )  # fmt: skip
-            transpose(d_ssm[sequence, head], d_state[: c.width, : x.width])
+                    theta[j] = saved_thetas[slot, j]
+                _replay(stack, theta, spare, source, dy, first)
+                _load_state(d_state, d_ssm[at])
+                outputs, adds = (
+                    (dc, db, dx, dz, d_angle, d_gates, d_biases[at], d_scales[at]),
+                    head > first_head,
+                )
+                _unwind(
+                    outputs, adds, d_state, d_thetas[at], grads, stack, spare, source, dy, first
+                )
+                transpose(d_ssm[at], d_state[: c.width, : x.width])

@@ -52,7 +52,7 @@ def _lane_shuffle(order: Any) -> Any:
         def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> Any:
             halves = picks[: a.lanes], picks[a.lanes :]
             return context.make_tuple(
-                builder, pair, [shuffle(builder, *raws, half) for half in halves]
+                builder, pair, [shuffle(builder, raws[0], raws[1], half) for half in halves]
             )
 
         return pair(a, b), emit

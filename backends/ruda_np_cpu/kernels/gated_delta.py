@@ -31,10 +31,12 @@ from ruda_np_cpu.kernels._scan_tiles import (
     copy_tile,
     load_padded,
     padded,
+    prefetch,
 )
 from ruda_np_cpu.runtime import Rows, fetch, inline, parallel, routine, scratch, write, write_tile
 
-_CHUNK = 16
+# Longer chunks pass over the state less often, but add work among their own tokens.
+_CHUNK, _WIDE_HEAD_CHUNK, _WIDE_HEAD = 16, 32, 64 * 128
 _LARGEST_CHUNK = 128  # a larger one would only be slower
 _SEGMENT = 64
 
@@ -139,7 +141,8 @@ def _plan(inputs: Inputs, options: Options) -> tuple[_Plan, Sequences]:
     batch, key_heads, tokens, key_size = inputs.key.shape
     count, heads, _, value_size = state_shape(inputs, options)
     dtype = work_dtype(inputs.value.dtype)
-    chunk = min(options.chunk_size or _CHUNK, _LARGEST_CHUNK, tokens)
+    usual = _CHUNK if key_size * value_size < _WIDE_HEAD else _WIDE_HEAD_CHUNK
+    chunk = min(options.chunk_size or usual, _LARGEST_CHUNK, tokens)
     segment = chunk * max(1, min(_SEGMENT, tokens) // chunk)
     parts, part_width = column_parts(count * heads, value_size, dtype)
     widths = padded(chunk, dtype), padded(key_size, dtype), part_width
@@ -239,6 +242,26 @@ def _load_chunk(
     normalise(keys, chunk.gates[KEY_FACTOR], 1.0, l2norm)
 
 
+@routine
+def _scan(
+    output: Rows, saved: Array, chunk: Chunk, spare: Spare, inputs: Any, plan: _Plan,
+    place: _Place, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    for t in range(0, place.tokens, plan.chunk):
+        if len(saved) and not t % plan.segment:
+            copy_tile(saved[place.saved + t // plan.segment], chunk.state)
+        n = min(plan.chunk, place.tokens - t)
+        _load_chunk(chunk, inputs, place, t, n, scale, l2norm)
+        prefetch(output, place.value_row + t, n)
+        prefetch(inputs[0], place.key_row + t + n, n)
+        solve(chunk, spare, n, True)
+        prefetch(inputs[1], place.key_row + t + n, n)
+        read_out(chunk, spare, n)
+        write_tile(output, place.value_row + t, spare.reads[:n, : place.width], place.left)
+        prefetch(inputs[2], place.value_row + t + n, n)
+        advance(chunk.state, chunk, spare, n)
+
+
 @parallel
 def _forward(
     start: int, stop: int, plan: _Plan, first_token: HostArray, first_saved: HostArray,
@@ -246,20 +269,11 @@ def _forward(
     initial_state: Rows, given: bool, saved: Array, output: Rows, final_state: Rows,
 ) -> None:  # fmt: skip
     chunk, spare = _pick(_chunk_stack(1, plan, q.dtype), 0), _spare(plan, q.dtype)
-    state = chunk.state
     for item in range(start, stop):
         place = _locate(item, plan, first_token, first_saved, k.width, v.width)
-        _load_state(state, initial_state, given, place, k.width)
-        for t in range(0, place.tokens, plan.chunk):
-            if len(saved) and not t % plan.segment:
-                copy_tile(saved[place.saved + t // plan.segment], state)
-            n = min(plan.chunk, place.tokens - t)
-            _load_chunk(chunk, (q, k, v, beta, g), place, t, n, scale, l2norm)
-            solve(chunk, spare, n, True)
-            read_out(chunk, spare, n)
-            write_tile(output, place.value_row + t, spare.reads[:n, : place.width], place.left)
-            advance(state, chunk, spare, n)
-        write_tile(final_state, place.state_row, state[: k.width, : place.width], place.left)
+        _load_state(chunk.state, initial_state, given, place, k.width)
+        _scan(output, saved, chunk, spare, (q, k, v, beta, g), plan, place, scale, l2norm)
+        write_tile(final_state, place.state_row, chunk.state[: k.width, : place.width], place.left)
 
 
 @routine
@@ -282,6 +296,45 @@ def _store_gradients(
     write_tile(dv, place.value_row + t, grads.value[:n, : place.width], place.left)
     write(d_beta, row // dg.width, grads.gates[BETA, :n], place.time + t)
     write(dg, row // dg.width, grads.gates[LOG_DECAY, :n], place.time + t)
+
+
+@routine
+def _replay(
+    stack: Chunk, spare: Spare, inputs: Any, d_output: Rows, plan: _Plan, place: _Place,
+    first: int, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    """Fill the stack with the segment that starts at token `first`."""
+    last = min(first + plan.segment, place.tokens)
+    for i, t in enumerate(range(first, last, plan.chunk)):
+        chunk, n = _pick(stack, i), min(plan.chunk, last - t)
+        _load_chunk(chunk, inputs, place, t, n, scale, l2norm)
+        following = t + n if t + n < last else first - plan.segment
+        prefetch(inputs[0], place.key_row + following, n)
+        prefetch(inputs[1], place.key_row + following, n)
+        solve(chunk, spare, n, False)
+        prefetch(inputs[2], place.value_row + following, n)
+        prefetch(d_output, place.value_row + t, n)
+        if t + n < last:
+            copy_tile(stack.state[i + 1], chunk.state)
+            advance(stack.state[i + 1], chunk, spare, n)
+
+
+@routine
+def _unwind(
+    outputs: Any, d_state: Array, grads: Gradients, stack: Chunk, spare: Spare, d_output: Rows,
+    plan: _Plan, place: _Place, first: int, scale: float, l2norm: bool,
+) -> None:  # fmt: skip
+    """Go backward through the segment in the stack."""
+    last = min(first + plan.segment, place.tokens)
+    for i in range((last - first - 1) // plan.chunk, -1, -1):
+        chunk, t = _pick(stack, i), first + i * plan.chunk
+        n = min(plan.chunk, last - t)
+        load_padded(grads.stacked[:n], d_output, place.value_row + t, place.left, place.width)
+        prefetch(outputs[0], place.partial_row + t, n)
+        prefetch(outputs[1], place.partial_row + t, n)
+        prefetch(outputs[2], place.value_row + t, n)
+        chunk_backward(d_state, grads, chunk, spare, n)
+        _store_gradients(outputs, grads, chunk, place, t, n, scale, l2norm)
 
 
 @parallel
@@ -313,23 +366,11 @@ def _backward(
         place = _locate(item, plan, first_token, first_saved, k.width, v.width)
         _load_state(d_state, d_final_state, given, place, k.width)
         for segment in range(-(-place.tokens // plan.segment) - 1, -1, -1):
-            first = segment * plan.segment
-            chunks = -(-min(plan.segment, place.tokens - first) // size)
             copy_tile(stack.state[0], saved[place.saved + segment])
-            for i in range(chunks):
-                chunk, t = _pick(stack, i), first + i * size
-                n = min(size, place.tokens - t)
-                _load_chunk(chunk, (q, k, v, beta, g), place, t, n, scale, l2norm)
-                solve(chunk, spare, n, False)
-                if i + 1 < chunks:
-                    copy_tile(stack.state[i + 1], chunk.state)
-                    advance(stack.state[i + 1], chunk, spare, n)
-            for i in range(chunks - 1, -1, -1):
-                chunk, t = _pick(stack, i), first + i * size
-                n = min(size, place.tokens - t)
-                load_padded(
-                    grads.stacked[:n], d_output, place.value_row + t, place.left, place.width
-                )
-                chunk_backward(d_state, grads, chunk, spare, n)
-                _store_gradients((dq, dk, dv, d_beta, dg), grads, chunk, place, t, n, scale, l2norm)
+            first = segment * plan.segment
+            _replay(stack, spare, (q, k, v, beta, g), d_output, plan, place, first, scale, l2norm)
+            outputs = dq, dk, dv, d_beta, dg
+            _unwind(
+                outputs, d_state, grads, stack, spare, d_output, plan, place, first, scale, l2norm
+            )
         write_tile(d_initial_state, place.state_row, d_state[: k.width, : place.width], place.left)

@@ -15,7 +15,7 @@ from ruda_np_cpu.kernels._scan_tiles import Sequences, padded
 from ruda_np_cpu.runtime import Rows
 from ruda_np_cpu.threads import thread_count
 
-_CHUNK_ROWS = 16
+_CHUNK_ROWS = 32
 _SEGMENT_ROWS = 128
 _LEAST_PART_WIDTH = 16
 _SCALES = {
@@ -196,7 +196,7 @@ class _Scan:
         dc, db = (self._sum(x, 2)[:, :, 0].swapaxes(1, 2).reshape(inputs.c.shape) for x in (dc, db))
         d_angle = (d_angle if plan.angle_heads == heads else self._sum(d_angle, 1)).swapaxes(1, 2)
         d_biases, d_scales = d_biases.sum(axis=0)[..., :size], d_scales.sum(axis=0)[..., :width]
-        return Inputs(
+        return Inputs._make((
             dc, db, dx, dz, d_angle,
             *d_gates.reshape(4, batch, heads, tokens).swapaxes(2, 3),
             d_biases[:, 0], d_biases[:, 1],
@@ -204,7 +204,7 @@ class _Scan:
             d_scales[:, MIMO_X], d_scales[:, MIMO_Z], d_scales[:, MIMO_O],
             d_scales[:, NORM_WEIGHT].sum(axis=1, keepdims=True),
             d_ssm, d_theta[..., :angles].astype(dtype),
-        )  # fmt: skip
+        ))  # fmt: skip
 
     def _padded_angles(self, theta: Array) -> Array:
         result = np.zeros((*theta.shape[:2], self.plan.angle_width))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np import ops
+from ruda_np.ops._mamba3_config import column_widths
 from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import normal, uniform
 
@@ -148,7 +149,7 @@ def _step_record(function: Callable[..., Any], rank: int) -> OpRecord:
 _CONFIG = ops.Mamba3Config(
     inner_size=12, state_size=5, num_heads=4, num_rope_angles=2, num_groups=2, mimo_rank=3
 )
-_WIDTH = sum(_CONFIG.widths)
+_WIDTH = sum(column_widths(_CONFIG))
 _PROJECTION = Case(
     "plain",
     {
