@@ -59,9 +59,18 @@ def is_terminal() -> bool:
         return True
     # Open MPI gives each rank a pseudo-terminal, even when its own output goes to a file.
     with suppress(OSError):
-        launcher_output = Path(f"/proc/{os.getppid()}/fd/1").readlink()
-        return str(launcher_output).startswith(("/dev/pts/", "/dev/tty"))
+        return _launcher_output().startswith(("/dev/pts/", "/dev/tty"))
     return False
+
+
+def _launcher_output() -> str:
+    """The output of the nearest ancestor that does not share this process's. Linux only."""
+    process = Path("/proc/self")
+    own = (process / "fd/1").readlink()
+    while (target := (process / "fd/1").readlink()) == own:
+        _state, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
+        process = Path("/proc", parent.decode())
+    return str(target)
 
 
 class _Notes(logging.Handler):

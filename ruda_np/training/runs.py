@@ -48,10 +48,6 @@ class OpenedModel(NamedTuple):
     settings: Settings | None = None
     """Those of the run, if it is one."""
 
-    @property
-    def tokenizer(self) -> Any:
-        return self.model.tokenizer
-
 
 def open_model(
     name: str,

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from ruda_np import distributed as dist
-from ruda_np.cli import _errors
+from ruda_np.cli import _errors, main
 from ruda_np.training import passes
 from tests.cli.support import TINY, column, run_cli, succeed
 from tests.support.mpi import mpirun, run_on_ranks
@@ -107,8 +107,6 @@ def fail_on_rank_1(folder, is_bug):
 
     if dist.world().rank == 1:
         _errors._PATIENCE_SECONDS, passes.accumulate_gradients = 0.1, fail
-    from ruda_np.cli import main
-
     main(["train", "--out", folder, *map(str, TINY)])
 
 
@@ -118,7 +116,9 @@ def fail_on_rank_1(folder, is_bug):
 )
 def test_a_failure_on_one_rank_ends_the_job(tmp_path, is_bug, message):
     program = f"from {__name__} import fail_on_rank_1; fail_on_rank_1({str(tmp_path)!r}, {is_bug})"
-    job = mpirun(2, "-c", program, check=False)
+    job = mpirun(2, "-c", program, check=False, TERM="xterm")
     assert job.returncode != 0
     assert message in job.stderr
+    assert "Model: " in job.stdout
+    assert "\x1b" not in job.stdout
     assert ("Traceback" in job.stderr) == is_bug
