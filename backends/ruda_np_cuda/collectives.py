@@ -32,7 +32,7 @@ def choose_transport(backend: Backend, host: MpiTransport) -> Transport:
     place = (socket.gethostname(), cupy.cuda.Device().pci_bus_id)
     table[host.rank] = [*offer, *(zlib.crc32(text.encode()) for text in place)]
     host.all_reduce(table.reshape(-1), "sum")
-    by_nccl, by_mpi, by_staging = table[:, : len(offer)].all(axis=0)
+    by_nccl, by_mpi, by_staging = (column.all() for column in table.T[: len(offer)])
     gpus_are_distinct = len(np.unique(table[:, len(offer) :], axis=0)) == host.size
 
     if by_nccl and gpus_are_distinct:  # NCCL refuses two ranks on one GPU

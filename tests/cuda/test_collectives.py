@@ -42,7 +42,7 @@ def check_collectives(comm):
     counts = [list(map(len, messages)) for messages in (outgoing, incoming)]
     sent = backend.asarray(np.concatenate(outgoing))
     expect(comm.all_to_all(sent, *counts), np.concatenate(incoming), "float64")
-    spoilt = backend.asarray(np.array([np.nan if comm.rank == 1 else 1.0]))
+    spoilt = backend.asarray(np.array([np.nan if comm.rank == comm.size - 1 else 1.0]))
     expect(comm.all_reduce(spoilt, "max"), np.array([np.nan]), "float64")
 
 
@@ -85,7 +85,7 @@ def on_imitated_machines():
     assert log == []
 
     def mpi_says(answer):
-        return mock.patch.object(collectives, "mpi_reads_device_memory", lambda: answer)
+        return mock.patch.object(collectives, "mpi_reads_device_memory", return_value=answer)
 
     with mpi_says(False), mock.patch.object(cuda.Device, "current", 0):
         assert transport_in_use() == "PinnedTransport", "ranks share a GPU"

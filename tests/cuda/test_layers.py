@@ -66,7 +66,7 @@ LAYERS = {
     "Linear": (lambda: nn.Linear(8, 3), SEQUENCE),
     "LoRALinear": (lambda: nn.LoRALinear(nn.Linear(8, 3), 2, 4.0, dropout=0.1), SEQUENCE),
     "MLP": (lambda: nn.MLP(8, 16, bias=True), SEQUENCE),
-    "Mamba3": (lambda: nn.Mamba3(8, d_state=8, headdim=4), SEQUENCE),
+    "Mamba3": (lambda: nn.Mamba3(8, state_size=8, head_dim=4), SEQUENCE),
     "MaxPool2d": (lambda: nn.MaxPool2d(2, return_indices=True), IMAGE),
     "MoE": (
         lambda: Call(nn.MoE(8, 4, 3, 2), lambda f, x: f(x, return_balance_loss=True)),

@@ -46,6 +46,14 @@ def under(sanitizer, function, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+def check(op, name):
+    assert_matches_float64(*record_and_case(op, name), "bfloat16", device="cuda")
+
+
+def check_family(name):
+    assert disagreement(workloads.families()[name].example, get_backend("cuda"), BFLOAT16) == ""
+
+
 def run_workloads(family_names, cases):
     with mock.patch.object(Family, "is_trusted", return_value=True):  # it would repeat the work
         for name in family_names:

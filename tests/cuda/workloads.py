@@ -139,4 +139,4 @@ def record_and_case(op, name):
 
 def little_shared_memory():
     """As on compute capability 8.6 and 8.9, where pipelines have one stage."""
-    return mock.patch("ruda_np_cuda.kernels._tiles.device_attribute", lambda _: 99 * 1024)
+    return mock.patch("ruda_np_cuda.kernels._tiles.device_attribute", return_value=99 * 1024)

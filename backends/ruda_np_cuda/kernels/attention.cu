@@ -86,7 +86,7 @@ struct Owner {
 
     DEVICE int row(int side) const { return start + strip_start() + lane_row() + 8 * side; }
     DEVICE int other_start(int step) const { return (first_tile + step) * TILE; }
-    DEVICE bool pairs(int side, int other) const { return first[side] <= other && other < stop[side]; }
+    DEVICE bool pairs(int side, int j) const { return first[side] <= j && j < stop[side]; }
 
     template <class Stored>
     DEVICE Window<Stored> window(Heads<Stored> array, int columns) const {
@@ -169,7 +169,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_forward(
         const Floats<2> levels = map(level_of, peaks);
         const Floats<2> shrinks = map([](float gap) { return __expf(gap); }, earlier - levels);
         totals = shrinks * totals;
-        scores.each([&](Position at, float& x) { totals[at.side] += x = __expf(x - levels[at.side]); });
+        scores.each([&](Position at, float& x) {
+            x = __expf(x - levels[at.side]);
+            totals[at.side] += x;
+        });
         result.scale(shrinks);
         result.add(scores.rounded(), stage.values);
     };
@@ -181,8 +184,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_forward(
     result.scale({1.0f / totals[0], 1.0f / totals[1]});
     result.store_in(owner.window(y, shape.value_size));
     UNROLL for (int side = 0; side < 2; ++side) {
-        if (lane_column() > 0 || owner.row(side) >= shape.queries) continue;
-        *lse.at(owner.batch, owner.head, owner.row(side)) = level_of(peaks[side]) + logf(totals[side]);
+        const int row = owner.row(side);
+        if (lane_column() > 0 || row >= shape.queries) continue;
+        *lse.at(owner.batch, owner.head, row) = level_of(peaks[side]) + logf(totals[side]);
     }
 }
 
@@ -222,7 +226,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_query_gradient(
     UNROLL for (int side = 0; side < 2; ++side) {
         const int row = owner.row(side);
         if (row < shape.queries) lses[side] = *lse.at(owner.batch, owner.head, row);
-        if (lane_column() == 0) kept.lse[row % TILE] = lses[side], kept.level[row % TILE] = levels[side];
+        if (lane_column() > 0) continue;
+        kept.lse[row % TILE] = lses[side];
+        kept.level[row % TILE] = levels[side];
     }
 
     Result<SLICES> result;
@@ -277,7 +283,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_key_gradients(
 
     const int first_slice = blockIdx.y * SHARE;
     Result<SHARE> key_grad, value_grad;
-    pipeline(shared.stages, owner.tiles * shape.group, fetch, [&](const QueryStage& stage, int step) {
+    const int steps = owner.tiles * shape.group;
+    pipeline(shared.stages, steps, fetch, [&](const QueryStage& stage, int step) {
         const int first_query = owner.other_start(step / shape.group);
         Sums<TILE> weights = shared.keys.dot(stage.queries);
         weights.each([&](Position at, float& x) {

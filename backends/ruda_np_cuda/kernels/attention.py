@@ -1,4 +1,4 @@
-"""Launches attention.cu, for half precision without dropout. The rest is blocked cuBLAS products."""
+"""Launches attention.cu, for half precision without dropout. The rest takes the portable forms."""
 
 from typing import Any, NamedTuple
 

@@ -22,7 +22,8 @@ extern "C" __global__ void gated_delta_normalize(
     if (at.batch >= batches) return;
     const Team warp{lane_index(), WARP_SIZE, size};
     const Row row = warp.load_row(x.at(at.batch, at.head, at.token));
-    warp.store_row(y.at(at.batch, at.head, at.token), inverse_length(warp_sum(dot(row, row))) * row);
+    const float rho = inverse_length(warp_sum(dot(row, row)));
+    warp.store_row(y.at(at.batch, at.head, at.token), rho * row);
 }
 
 // ȳ is the sum of `count` consecutive heads of `terms`. x̄ = ρ(ȳ − (y·ȳ)y), or ȳ without l2norm.

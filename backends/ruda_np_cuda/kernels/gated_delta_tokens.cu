@@ -153,13 +153,14 @@ DEVICE ValueVector write(State& state, const Token& token) {
     return error;
 }
 
-// A null initial_state is zero. Unless `checkpoints` is null, it gets the state before each segment.
+// A null initial_state is zero. `checkpoints`, unless null, gets the state before each segment.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) gated_delta_tokens_forward(
     Heads<const Stored> query, Heads<const Stored> key, Heads<const Stored> value,
     Heads<const float> beta, Heads<const float> log_decay, const Span* sequences, Sizes sizes,
     float query_scale, bool l2norm, const float* initial_state, Heads<Stored> output,
     float* final_state, float* checkpoints) {
-    const Sequence sequence{query, key, value, beta, log_decay, sizes, query_scale, l2norm, sequences};
+    const Sequence sequence{query, key, value, beta, log_decay,
+                            sizes, query_scale, l2norm, sequences};
     State state;
     if (initial_state) state.load(initial_state + sequence.state_offset(), sizes);
 
@@ -236,7 +237,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) gated_delta_tokens_bac
     Heads<float> log_decay_grad, float* initial_state_grad) {
     // Tokens use the two sets in turn, so that one barrier a token is enough.
     auto& term_sets = static_shared<WarpTerms[2][MAX_THREADS / WARP_SIZE]>();
-    const Sequence sequence{query, key, value, beta, log_decay, sizes, query_scale, l2norm, sequences};
+    const Sequence sequence{query, key, value, beta, log_decay,
+                            sizes, query_scale, l2norm, sequences};
     const Replay replay{scratch, scratch_tokens};
     const Span span = sequence.span;
 

@@ -21,7 +21,8 @@ DEVICE float mass_of(float target, int kind) { return kind == LOG_MASSES ? expf(
 // Calls visit(first column) for this thread's vectors among `count` columns.
 template <class Visit>
 DEVICE void each_vector(int count, Visit visit) {
-    for (int first = threadIdx.x * VECTOR; first < count; first += blockDim.x * VECTOR) visit(first);
+    const int step = blockDim.x * VECTOR;
+    for (int first = threadIdx.x * VECTOR; first < count; first += step) visit(first);
 }
 
 // Row k of statistics [n, R].
@@ -135,7 +136,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) row_divergence(
             const Contribution part = contribution(divergence, z[i] - levels[0] - levels[1],
                                                    t[i] - levels[2] - levels[3], teacher_share);
             terms += part.term;
-            coefficients += t[i] = part.coefficient;
+            coefficients += part.coefficient;
+            t[i] = part.coefficient;
         }
         store(teacher[row] + first, t);
     });

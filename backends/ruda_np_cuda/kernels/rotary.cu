@@ -40,7 +40,11 @@ extern "C" __global__ void rotate(
 
     const Stored* head = x.at(batch, token, row % heads);
     const float *cosines = cos.at(batch, token, 0), *sines = sin.at(batch, token, 0);
-    store(y + element, column >= 2 * pairs ? load<VECTOR>(head + column)
-                       : interleaved       ? turn_neighbours(head, column, cosines, sines, sign)
-                                           : turn_halves(head, column, cosines, sines, pairs, sign));
+    if (column >= 2 * pairs) {
+        store(y + element, load<VECTOR>(head + column));
+    } else if (interleaved) {
+        store(y + element, turn_neighbours(head, column, cosines, sines, sign));
+    } else {
+        store(y + element, turn_halves(head, column, cosines, sines, pairs, sign));
+    }
 }

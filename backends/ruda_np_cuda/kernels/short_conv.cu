@@ -87,7 +87,9 @@ extern "C" __global__ void short_conv_forward(
         store(walk.at(y, t), with_silu ? silu(z) : z);
     }
     if (walk.stop < walk.sequence.length) return;
-    UNROLL for (int k = 0; k < HISTORY; ++k) store(walk.in_state(final_state, k), inputs.taps[k + 1]);
+    UNROLL for (int k = 0; k < HISTORY; ++k) {
+        store(walk.in_state(final_state, k), inputs.taps[k + 1]);
+    }
 }
 
 // An input's gradient is complete HISTORY steps later, so the walk goes that far beyond its piece.

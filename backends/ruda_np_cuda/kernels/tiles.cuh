@@ -156,7 +156,8 @@ struct alignas(16) Tile {
         const int row = 8 * (block / PIECES), column = 8 * (block % PIECES);
         const Half* own = source.block(row, column) + 8 * row_in_block;
         UNROLL for (int below = 0; below < ROWS; below += STEP) {
-            start_copy(&items[row + row_in_block + below][column], own + below * source.columns, true);
+            Half* target = &items[row + row_in_block + below][column];
+            start_copy(target, own + below * source.columns, true);
         }
     }
 

@@ -22,7 +22,7 @@ DEVICE void write(Element* array, const Vector& values) {
     if (array) store(array + first_element(), values);
 }
 
-// θ ← keep·θ − rate·m / (root_correction·√v + eps). The rests are 1 − β, formed in double precision.
+// θ ← keep·θ − rate·m / (root_correction·√v + eps). The rests are 1 − β, formed in float64.
 extern "C" __global__ void __launch_bounds__(THREADS) adamw_update(
     Stored* weight, Working* working, const Gradient* grad, const double* grad_scale,
     Stored* exp_avg, Stored* exp_avg_sq, Stored* max_exp_avg_sq, Index size, float beta1,
@@ -73,7 +73,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_squares(
     const Gradient* grad, Index size, double* terms) {
     auto& by_thread = static_shared<double[THREADS]>();
     double total = 0.0;
-    for (Index first = first_element(); first < size; first += Index(gridDim.x) * THREADS * VECTOR) {
+    const Index step = Index(gridDim.x) * THREADS * VECTOR;
+    for (Index first = first_element(); first < size; first += step) {
         const Vector g = load<VECTOR>(grad + first);
         UNROLL for (int i = 0; i < VECTOR; ++i) total += double(g[i]) * g[i];
     }

@@ -23,7 +23,8 @@ const auto FLOAT16_VALUES = [] {
 }();
 
 float widen(unsigned bits, Format format) {
-    return format == FLOAT16 ? FLOAT16_VALUES[bits & 0xffff] : __builtin_bit_cast(float, bits << 16);
+    if (format == FLOAT16) return FLOAT16_VALUES[bits & 0xffff];
+    return __builtin_bit_cast(float, bits << 16);
 }
 
 int lane() { return threadIdx.x % 32; }

@@ -29,7 +29,7 @@ def method_signature(name):
 
 def binding_signature(library, name):
     """Of a cuBLAS or NCCL binding. Importing one needs the library, so its file is read."""
-    found = re.search(re.escape(name).encode() + rb"\(([\w ,=]*)\)", _binary(library))
+    found = re.search(rb"\0" + re.escape(name).encode() + rb"\(([\w ,=]*)\)", _binary(library))
     assert found, f"CuPy's {library} module has no {name}"
     return _parse(found[1].decode())
 
