@@ -18,9 +18,7 @@ class Gradients:
 
     def __init__(self, parameters: Sequence[Parameter], factor: float = 1.0) -> None:
         self.backend: Backend = backend_for(parameters[0].device)
-        self.groups = [
-            parameter.placement and parameter.placement.group for parameter in parameters
-        ]
+        self.groups = [p.placement.group if p.placement else None for p in parameters]
         self.arrays = [self._flat(parameter) for parameter in parameters]
         self.factors = self.backend.xp.full(len(parameters), factor, FLOAT64)
         self.total_norm: Array | None = None
