@@ -51,13 +51,6 @@ class BufferPool:
             self._peak_lent_bytes = max(self._peak_lent_bytes, self._lent_bytes)
         return array
 
-    def release(self) -> None:
-        """Free every idle block."""
-        with self._lock:
-            self._collect()
-            self._idle.clear()
-            self.held_bytes = self._peak_lent_bytes = self._lent_bytes
-
     def renew_lock(self) -> None:
         """For a forked child, in which the thread that held the lock may not exist."""
         self._lock = threading.RLock()

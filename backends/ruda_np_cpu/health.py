@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import numba
 from llvmlite.binding import get_host_cpu_name
@@ -32,7 +33,7 @@ def _threads() -> Finding:
             "threads",
             f"{text}; the launcher pinned each to {own}, so the rest are idle",
             "warning",
-            "start it with `mpirun --bind-to none`, or with one rank for each core",
+            "use `mpirun --bind-to none`, `srun --cpus-per-task N`, or one rank for each core",
         )
     if ranks > job:
         remedy = f"start at most {job} ranks on this node"
@@ -52,7 +53,7 @@ def _compiler() -> Finding:
 def _kernel_cache() -> Finding:
     try:
         # Each folder of kernels has its own cache, found by the rule that finds this file's.
-        return Finding("kernel cache", KernelCache(examine).cache_path)
+        folder = Path(KernelCache(examine).cache_path)
     except (RuntimeError, OSError):
         return Finding(
             "kernel cache",
@@ -60,3 +61,5 @@ def _kernel_cache() -> Finding:
             "warning",
             "set NUMBA_CACHE_DIR to a folder that you can write",
         )
+    where = "the __pycache__ folders" if folder.name == "__pycache__" else "the folders"
+    return Finding("kernel cache", f"{where} under {folder.parent}")

@@ -24,8 +24,7 @@ class Mamba3(Module):
 
     There are expand·D/head_dim heads, and ⌊⌊N·rope_fraction⌋/2⌋ rotary angles. The scan is MIMO if
     `mimo_rank` is above 1, or if `mimo` says so; `pairing` defaults to that scan's own. Defaults,
-    and the names and shapes of parameters, are those of state-spaces/mamba, whose weights load as
-    they are.
+    and the names and shapes of parameters, follow state-spaces/mamba.
 
     `bc_norm_weights=False` leaves b and c normalised but unscaled. `init_skip` is the first value
     of D, and `init_projections="xavier"` draws the projections within ±√(6/(in + out)).

@@ -25,8 +25,6 @@ def test_memory_stays_flat_over_varying_shapes():
         arrays = [pool.take(int(size), FLOAT32) for size in rng.integers(MEGA, 20 * MEGA, 4)]
         assert pool.held_bytes <= (4 * 30 + 32) << 20
         del arrays
-    pool.release()
-    assert pool.held_bytes == 0
 
 
 def test_blocks_that_stay_idle_are_freed(monkeypatch):
