@@ -1,4 +1,7 @@
-"""A training step and the collectives, against answers that do not depend on them."""
+"""A training step and the collectives, against answers that do not depend on them.
+
+The upper layers are imported as they are used, so that a missing package is a finding too.
+"""
 
 import functools
 import warnings
@@ -7,21 +10,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 import ruda_np as rn
-from ruda_np import distributed as dist
-from ruda_np import models, optim
 from ruda_np.backend import Backend, HostArray, get_backend, to_host
 from ruda_np.backend.findings import Finding
 from ruda_np.parallel import Communicator
-from ruda_np.reference.evaluation import relative_error
 
 # Relative to each tensor's largest value. Muon can magnify a rounding error some hundred times.
 _TOLERANCE = 1e-3
 _TF32_TOLERANCE = 1e-1
 _TIME_LIMIT_SECONDS = 300
-_CONFIG = models.DecoderConfig(
-    hidden_size=64, intermediate_size=96, layer_types=("linear_attention", "full_attention")
-)
-_TOKENS = np.random.default_rng(0).integers(_CONFIG.vocab_size, size=(3, 70))
+_LAYERS = ("linear_attention", "full_attention")
+_TOKENS = np.random.default_rng(0).integers(256, size=(3, 70))
 _REPORT = "please report this, with the whole output"
 
 
@@ -72,6 +70,8 @@ def _collectives(backend: Backend, comm: Communicator) -> Finding:
 
 
 def _judge(subject: str, what: str, backend: Backend, comm: Communicator) -> Finding:
+    from ruda_np.reference.evaluation import relative_error
+
     found = _step(backend, comm)
     errors = {name: relative_error(found[name], due) for name, due in _expected().items()}
     worst = max(errors, key=errors.__getitem__)
@@ -88,9 +88,13 @@ def _expected() -> dict[str, HostArray]:
 
 def _step(backend: Backend, comm: Communicator, dtype: str = "float32") -> dict[str, HostArray]:
     """The loss, whole gradients and new weights of a small model of the default kind."""
+    from ruda_np import distributed as dist
+    from ruda_np import models, optim
+
+    config = models.DecoderConfig(hidden_size=64, intermediate_size=96, layer_types=_LAYERS)
     with rn.use_backend(backend.name if backend.device == "cpu" else "reference"):
         rn.manual_seed(0)
-        model = models.Decoder(_CONFIG, dtype=dtype, device=backend.device)
+        model = models.Decoder(config, dtype=dtype, device=backend.device)
         dist.fully_shard(model, comm)
         # With the usual epsilon, AdamW's first step is the gradient's sign, which rounding flips.
         optimizer = optim.MuonAdamW(*models.muon_split(model), lr=0.1, adamw_eps=1.0)
