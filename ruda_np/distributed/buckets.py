@@ -60,6 +60,15 @@ class WholeWeight(Parameter):
         )
 
     @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.shard.requires_grad = wanted
+        self.follow_shard()
+
+    @property
     def version(self) -> int:
         return self.shard.version
 

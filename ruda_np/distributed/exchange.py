@@ -1,9 +1,9 @@
 """Exchange: keeps the gathers and reductions of sharded modules in step, whatever the ranks do.
 
-Ranks may take different paths through a model. So before each collective they vote, with one
-integer on the host, on which bucket to move next, and all of them join in: a rank that does not
-need a gather drops it, and one without gradients adds zeros. A rank that has finished its pass
-goes on serving the others until all have.
+Ranks may take different paths through a model. So before each collective they vote, on the host,
+on which bucket to move next, and all of them join in: a rank that does not need a gather drops
+it, and one without gradients adds zeros. A rank that has finished its pass goes on serving the
+others until all have.
 """
 
 import functools
@@ -95,6 +95,10 @@ class Exchange:
         if not self._forward_tapes:
             self._end_pass()
 
+    @property
+    def _in_pass(self) -> bool:
+        return bool(self._forward_tapes or self._backward_passes)
+
     def _begin_backward(self) -> None:
         self._backward_passes += 1
 
@@ -122,29 +126,35 @@ class Exchange:
 
     def _make_way(self) -> None:
         """Before a collective of the model's own, serve the ranks that have not reached it yet."""
-        if not self._serving and (self._forward_tapes or self._backward_passes):
+        if not self._serving and self._in_pass:
             self._serve_until(_IDLE)
 
     def _serve_until(self, wanted: int) -> None:
         self._serving = True
         try:
-            while (winner := self.comm._vote(wanted)) != _IDLE:
+            while True:
+                winner, all_in_pass = self.comm._vote(wanted, self._in_pass)
+                if winner == _IDLE:
+                    return
                 number, reduce = _decode(winner)
                 if number not in self._buckets:
                     raise CommunicationError(
                         "the ranks are out of step: all of them must call a sharded module, and "
                         "backward, equally often. RUDA_NP_DEBUG_COLLECTIVES=1 shows where they part"
                     )
+                bucket = self._buckets[number]
                 if reduce:
-                    self._buckets[number].reduce()
+                    bucket.reduce()
                 else:
-                    self._serve_gather(self._buckets[number], winner, keep=winner == wanted)
+                    self._serve_gather(bucket, keep=winner == wanted)
+                    if bucket.prefetches and all_in_pass:
+                        self._prefetch_after(bucket, winner)
                 if winner == wanted:
                     return
         finally:
             self._serving = False
 
-    def _serve_gather(self, bucket: Bucket, request: int, *, keep: bool) -> None:
+    def _serve_gather(self, bucket: Bucket, *, keep: bool) -> None:
         if self._prefetch and self._prefetch[0] is bucket:
             finish = self._prefetch[1]
         else:
@@ -152,13 +162,14 @@ class Exchange:
             finish = bucket.start_gather()
         self._prefetch = None
         finish(keep)
-        if bucket.prefetches and (self._forward_tapes or self._backward_passes):
-            # All ranks have served the same gathers, so all of them make the same guess.
-            route = (request, self._last_gather and self._last_gather[0].number)
-            self._learn_successor(bucket)
-            self._last_gather = (bucket, route)
-            if successor := bucket.successors.get(route):
-                self._prefetch = (successor, successor.start_gather())
+
+    def _prefetch_after(self, bucket: Bucket, request: int) -> None:
+        """All ranks have served the same gathers, so all of them make the same guess."""
+        route = (request, self._last_gather and self._last_gather[0].number)
+        self._learn_successor(bucket)
+        self._last_gather = (bucket, route)
+        if successor := bucket.successors.get(route):
+            self._prefetch = (successor, successor.start_gather())
 
     def _learn_successor(self, successor: Bucket | None) -> None:
         if self._last_gather:

@@ -12,6 +12,7 @@ from ruda_np import ops
 from ruda_np.autograd import Parameter, Tape, Tensor, current_tape, is_replaying, trees
 from ruda_np.autograd.record import Record
 from ruda_np.backend import DType, is_float
+from ruda_np.distributed.anchoring import call_anchored
 from ruda_np.distributed.buckets import Bucket, WholeWeight
 from ruda_np.nn import Module
 
@@ -113,6 +114,8 @@ class ShardedCalls:
     def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.compute_dtype is not None and (self.is_root or not _in_cast_call.get()):
             call = functools.partial(_call_in_dtype, self.compute_dtype, call)
+        if self.is_root:
+            call = functools.partial(call_anchored, self.module, call)
         if self.buckets:
             call = functools.partial(self._call_block, call)
         if any(scope.covers(self.module) for scope in _open_scopes):

@@ -69,6 +69,7 @@ def fully_shard(
         raise ValueError(f"fully_shard: comm is {comm}, expected the context's own communicator")
     dtype = None if compute_dtype is None else as_float_dtype(compute_dtype)
     grad_dtype = None if grad_dtype is None else as_float_dtype(grad_dtype)
+    _require_no_hidden_parameters(module)
     groups = _group_parameters(module, _default_blocks(module) if blocks is None else blocks)
     placements = {id(p): _flat_placement(p, comm) for _, group in groups for p in group}
     tied = [whole_weights[id(p)] for p in module.parameters() if id(p) not in placements]
@@ -100,6 +101,31 @@ def fully_shard(
     if context is not None:
         context._modules.append(module)
     return module
+
+
+def _require_no_hidden_parameters(root: Module) -> None:
+    """In a container, a sharded parameter would stay a slice, and another would go unsummed."""
+    modules, sharded = set(map(id, root.modules())), set(map(id, root.parameters()))
+
+    def is_misplaced(item: object) -> bool:
+        if isinstance(item, Module):
+            return id(item) not in modules and any(p.requires_grad for p in item.parameters())
+        if isinstance(item, Parameter):
+            return item.requires_grad or id(item) in sharded
+        return holds_one(item)
+
+    def holds_one(value: object) -> bool:
+        items = list(value.values()) if isinstance(value, dict) else value
+        return isinstance(items, list | tuple | set) and any(map(is_misplaced, items))
+
+    for module in root.modules():
+        for name, value in vars(module).items():
+            if holds_one(value):
+                raise ValueError(
+                    f"fully_shard: {type(module).__name__}.{name} is a {type(value).__name__} with "
+                    "parameters in it, which can be neither gathered nor summed over ranks; make "
+                    "each an attribute of a module, or use nn.ModuleList, and read it from there"
+                )
 
 
 def _default_blocks(module: Module) -> Iterator[Module]:

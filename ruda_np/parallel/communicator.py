@@ -65,11 +65,9 @@ class Communicator:
     """Whether to check that the ranks agree on each collective. Set it on all or on none."""
 
     def __init__(self, mpi_comm: Any = None) -> None:
-        if mpi_comm is not None and not hasattr(mpi_comm, "Dup"):
-            raise ValueError(
-                f"Communicator: mpi_comm is a {type(mpi_comm).__name__}, expected an mpi4py "
-                "communicator; dist.world() gives all the ranks of the job"
-            )
+        if mpi_comm is not None:
+            _require_mpi_communicator(mpi_comm)
+            faults.abort_on_uncaught_errors()
         self.rank: int = 0 if mpi_comm is None else mpi_comm.Get_rank()
         self.size: int = 1 if mpi_comm is None else mpi_comm.Get_size()
         self.traffic = Traffic()
@@ -79,9 +77,10 @@ class Communicator:
         self._before_collective: Callable[[], None] | None = None
         self._transports: dict[str, Transport] = {}
         if self.size > 1:
-            faults.abort_on_uncaught_errors()
             with Watchdog("the construction of a Communicator", self.time_limit):
                 self._host = MpiTransport(mpi_comm.Dup(), get_backend("reference"))
+                # Apart, so that MPI cannot pair a vote with the data of a rank that is out of step.
+                self._ballots = MpiTransport(mpi_comm.Dup(), self._host.backend)
             self._ledger = Ledger(self._host.mpi_comm)
 
     def rows(self, count: int) -> range:
@@ -236,12 +235,12 @@ class Communicator:
     def __repr__(self) -> str:
         return f"Communicator(rank={self.rank}, size={self.size})"
 
-    def _vote(self, request: int) -> int:
-        """The lowest of the ranks' requests. It is counted apart from the all-reduces of data."""
-        buffer = np.array([request], np.int64)
+    def _vote(self, *choices: int) -> list[int]:
+        """The ranks' lowest of each choice. It is counted apart from the all-reduces of data."""
+        buffer = np.array(choices, np.int64)
         with self._issue(_Call("vote", option="on fully_shard's next block"), buffer.nbytes):
-            self._host.all_reduce(buffer, "min")
-        return int(buffer[0])
+            self._ballots.all_reduce(buffer, "min")
+        return buffer.tolist()
 
     def _includes_root_of(self, comm: "Communicator") -> bool:
         if self.size == 1 or comm.size == 1:
@@ -277,7 +276,8 @@ class Communicator:
             self._before_collective()
         self.traffic.calls[call.name] += 1
         self.traffic.bytes[call.name] += size_in_bytes
-        self._ledger.issued += 1
+        # The debug check reports a mismatch itself, by an error that can be caught.
+        self._ledger.record(None if self.debug else call)
         watchdog = Watchdog(call, self.time_limit, self._ledger)
         if self.debug:
             with watchdog:
@@ -320,6 +320,21 @@ def require_communicator(caller: str, comm: object) -> None:
             f"{caller}: comm is a {type(comm).__name__}, expected a Communicator, such as "
             "dist.world(), mesh.data, mesh.tensor or dist.Communicator(mpi_comm)"
         )
+
+
+def _require_mpi_communicator(mpi_comm: Any) -> None:
+    if not hasattr(mpi_comm, "Dup"):
+        found = f"a {type(mpi_comm).__name__}"
+    elif not mpi_comm:
+        found = "COMM_NULL, so this rank is in no such group"
+    elif mpi_comm.Is_inter():
+        found = "an intercommunicator"
+    else:
+        return
+    raise ValueError(
+        f"Communicator: mpi_comm is {found}, expected an mpi4py communicator of one group; "
+        "dist.world() gives all the ranks of the job"
+    )
 
 
 def _adopt(value: Operand, *, summed: bool = False) -> tuple[Backend, Array]:

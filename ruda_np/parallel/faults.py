@@ -50,8 +50,9 @@ class _AbortingHook:
 def abort_on_uncaught_errors() -> None:
     from mpi4py import MPI
 
-    if not isinstance(sys.excepthook, _AbortingHook):
-        sys.excepthook = _AbortingHook(MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
+    size = MPI.COMM_WORLD.Get_size()
+    if size > 1 and not isinstance(sys.excepthook, _AbortingHook):
+        sys.excepthook = _AbortingHook(MPI.COMM_WORLD.Get_rank(), size)
 
 
 def describe_error(error: Exception) -> dict[str, Any]:

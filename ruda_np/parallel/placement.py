@@ -1,5 +1,6 @@
 """Placement: which part of a whole tensor a parameter holds, and which ranks hold the rest."""
 
+import functools
 from dataclasses import dataclass
 
 from ruda_np.autograd import FlatSource, Parameter
@@ -7,7 +8,8 @@ from ruda_np.backend import Array, HostArray, Shape, backend_of
 from ruda_np.parallel.communicator import Communicator
 from ruda_np.parallel.partition import Partition
 
-_ALONE = Communicator()
+# Not made at import, since a Communicator can refuse the environment's settings.
+_alone = functools.cache(Communicator)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Placement:
 
 def placement_of(parameter: Parameter) -> Placement:
     """A parameter's placement. One that is not divided is whole in a group of one."""
-    return parameter.placement or Placement(Partition(parameter.shape), _ALONE)
+    return parameter.placement or Placement(Partition(parameter.shape), _alone())
 
 
 def divide(parameter: Parameter, partition: Partition, part: int) -> None:

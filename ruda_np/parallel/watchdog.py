@@ -1,44 +1,80 @@
-"""Ending the job when a collective waits too long, or waits for a rank that has exited."""
+"""Ending the job when a collective waits too long, or for a rank that will never join it."""
 
 import atexit
 import os
 import threading
 import time
+from collections import deque
 from typing import Any
-
-import numpy as np
 
 from ruda_np.parallel.faults import abort_job
 
 _PATROL_SECONDS = 0.25
 _FAREWELL_SECONDS = 2.0
-_FAREWELL_TAG = 1
+_NOTE_TAG = 1
+_NOTE_BYTES = 1024
+_REMEMBERED_CALLS = 64
 
 
 class Ledger:
-    """Counts a communicator's collectives. A rank that exits tells the next rank its count.
+    """Numbers a communicator's collectives, and compares them with the previous rank's.
 
-    `sys.exit` and the end of a script pass no exception hook, so the others would wait on.
+    A rank tells the next one which collective it is in if it waits long, and its count if it
+    exits: `sys.exit` and the end of a script pass no exception hook.
     """
 
     def __init__(self, mpi_comm: Any) -> None:
         self.issued = 0
+        self.sends: list[Any] = []
+        self.neighbours_last: int | None = None
+        """The previous rank's count, once it has exited."""
         self._mpi_comm = mpi_comm
         rank, size = mpi_comm.Get_rank(), mpi_comm.Get_size()
-        self.previous_rank, self._next_rank = (rank - 1) % size, (rank + 1) % size
-        self._received: int | None = None
+        self._previous_rank, self._next_rank = (rank - 1) % size, (rank + 1) % size
+        self._recent: deque[tuple[int, object]] = deque(maxlen=_REMEMBERED_CALLS)
+        self._neighbours_wait = (0, "")
+        self._told = 0
         _ledgers.append(self)
 
-    def count_of_exited_neighbour(self) -> int | None:
-        if self._received is None and self._mpi_comm.Iprobe(self.previous_rank, _FAREWELL_TAG):
-            count = np.empty(1, np.int64)
-            self._mpi_comm.Recv(count, self.previous_rank, _FAREWELL_TAG)
-            self._received = int(count[0])
-        return self._received
+    def record(self, call: object) -> None:
+        """Count a collective. One given as None is not compared."""
+        self.issued += 1
+        self._recent.append((self.issued, call))
 
-    def send_count(self) -> Any:
-        count = np.array([self.issued], np.int64)
-        return self._mpi_comm.Isend(count, self._next_rank, _FAREWELL_TAG)
+    def obstacle(self, number: int, call: object) -> str | None:
+        """Why that collective, in which this rank waits, can never end."""
+        if number != self._told:
+            self._told = number
+            self.send_note(number, str(call))
+        self.read_notes()
+        neighbour = f"rank {self._previous_rank} of its group"
+        if self.neighbours_last is not None and self.neighbours_last < number:
+            return f"waits in {call}, but {neighbour} has exited without joining it"
+        their_number, theirs = self._neighbours_wait
+        ours = dict(self._recent.copy()).get(their_number)
+        if ours is not None and str(ours) != theirs:
+            return (
+                f"issued {ours} where {neighbour} issued {theirs}. All ranks must make the same "
+                "collectives, and the same calls of a sharded module and of backward. They are out "
+                "of step"
+            )
+        return None
+
+    def send_note(self, number: int, call: str = "") -> None:
+        """Without a call, the note says that this rank exits."""
+        self.sends = [request for request in self.sends if not request.Test()]
+        note = f"{number} {call}".encode()
+        self.sends.append(self._mpi_comm.Isend(note, self._next_rank, _NOTE_TAG))
+
+    def read_notes(self) -> None:
+        while self._mpi_comm.Iprobe(self._previous_rank, _NOTE_TAG):
+            note = bytearray(_NOTE_BYTES)
+            self._mpi_comm.Recv(note, self._previous_rank, _NOTE_TAG)
+            number, _, call = note.rstrip(b"\0").decode().partition(" ")
+            if call:
+                self._neighbours_wait = (int(number), call)
+            else:
+                self.neighbours_last = int(number)
 
 
 class Watchdog:
@@ -69,12 +105,8 @@ class Watchdog:
                 "sets the limit in seconds, and RUDA_NP_DEBUG_COLLECTIVES=1 finds mismatches"
             )
         if self.ledger and may_call_mpi and waited > _PATROL_SECONDS:
-            count = self.ledger.count_of_exited_neighbour()
-            if count is not None and count < self.number:
-                return (
-                    f"waits in {self.what}, but rank {self.ledger.previous_rank} of its group has "
-                    "exited without joining it, which ends the job"
-                )
+            obstacle = self.ledger.obstacle(self.number, self.what)
+            return obstacle and f"{obstacle}, which ends the job"
         return None
 
 
@@ -93,11 +125,15 @@ def _say_farewell(process: int) -> None:
 
     if os.getpid() != process or MPI.Is_finalized():
         return
-    requests = [ledger.send_count() for ledger in _ledgers]
-    # Taking the neighbours' counts too leaves MPI no stray message to warn of.
+    for ledger in _ledgers:
+        ledger.send_note(ledger.issued)
+    requests = [request for ledger in _ledgers for request in ledger.sends]
+    # Taking the neighbours' notes too leaves MPI no stray message to warn of.
     deadline = time.monotonic() + _FAREWELL_SECONDS
     while time.monotonic() < deadline:
-        counts = [ledger.count_of_exited_neighbour() for ledger in _ledgers]
+        for ledger in _ledgers:
+            ledger.read_notes()
+        counts = [ledger.neighbours_last for ledger in _ledgers]
         if MPI.Request.Testall(requests) and None not in counts:
             return
         time.sleep(0.002)

@@ -177,5 +177,7 @@ def a_users_own_communicator(comm):
     if comm.size > 1:
         from mpi4py import MPI
 
+        with pytest.raises(ValueError, match="COMM_NULL"):
+            dist.Communicator(MPI.COMM_NULL)
         half = dist.Communicator(MPI.COMM_WORLD.Split(comm.rank % 2))
         assert half.all_reduce(comm.rank) == sum(range(comm.rank % 2, comm.size, 2))

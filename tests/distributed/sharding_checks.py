@@ -212,6 +212,72 @@ def a_loss_that_misses_the_model_on_some_ranks(comm):
     assert_same_gradients(sharded, dense)
 
 
+class Bypass(nn.Module):
+    def __init__(self):
+        self.gain, self.column = rn.Parameter(np.float64(0.7)), rn.Parameter(normal(2, 1))
+
+    def forward(self, x, used):
+        return ops.matmul(x, self.column) * self.gain if used else x[:, :1]
+
+
+@CHECKS.add
+def a_rank_that_uses_no_weight_at_all(comm):
+    x = normal(3, 2)
+    for call in (Bypass.__call__, rn.recompute):
+        sharded, dense = twins(Bypass)
+        dist.fully_shard(sharded, comm)
+        backward(lambda call=call, model=sharded: total(call(model, x, comm.rank == 0)))
+        backward(lambda model=dense: total(model(x, True)))
+        assert_same_gradients(sharded, dense)
+
+
+@CHECKS.add
+def a_replay_that_only_one_rank_needs(comm):
+    """That rank gathers before its backward pass reaches the call, while the others are in it."""
+    sharded, dense = twins(Stack)
+    dist.fully_shard(sharded, comm)
+    other = rn.Parameter(np.zeros((5, 4, 5)))
+
+    def on_rank_0(ids):
+        return (rn.recompute(lambda: ops.tanh(sharded(ids))), other)[comm.rank > 0]
+
+    for _ in range(3):
+        stack_step(sharded, range(5), on_rank_0)
+        stack_step(dense, range(5), lambda ids: ops.tanh(dense(ids)))
+        assert_same_gradients(sharded, dense)
+
+
+@CHECKS.add
+def groups_of_the_users_own_train_apart(comm):
+    if comm.size > 1:
+        from mpi4py import MPI
+
+        half = dist.Communicator(MPI.COMM_WORLD.Split(comm.rank % 2, -comm.rank))
+        sharded, dense = twins(Stack)
+        assert_same_stack(half, dist.fully_shard(sharded, half), dense, steps=1 + comm.rank % 2)
+
+
+@CHECKS.add
+def parameters_in_containers_are_refused(comm):
+    model = Bypass()
+    for hidden in ([model.gain], {"a": (rn.Parameter(normal(2)),)}, (nn.Linear(1, 1),)):
+        model.hidden = hidden
+        with pytest.raises(ValueError, match=r"Bypass\.hidden is a \w+ with parameters in it"):
+            dist.fully_shard(model, comm)
+    assert model.gain.placement is None
+    model.child = nn.Linear(1, 1)
+    model.hidden = (model.child, rn.Parameter(normal(2), requires_grad=False), "text")
+    dist.fully_shard(model, comm)
+
+
+@CHECKS.add
+def freezing_inside_a_gathered_block_lasts(comm):
+    model = dist.fully_shard(Bypass(), comm)
+    with dist.gathered(model):
+        model.gain.requires_grad = False
+    assert [parameter.requires_grad for parameter in model.parameters()] == [False, True]
+
+
 @CHECKS.add
 def frozen_weights(comm):
     sharded, dense = twins(Stack)
@@ -395,6 +461,9 @@ def whole_weights_go_in_and_out(comm):
     sharded, dense = dist.fully_shard(Stack(), comm), Stack()
     dist.load_full_state_dict(sharded, dense.state_dict())
     assert_same_weights(sharded, dense, 0)
+    other = dist.fully_shard(Stack(), comm)
+    other.load_state_dict(sharded.state_dict())
+    assert_same_weights(other, dense, 0)
     with pytest.raises(ValueError, match=r"table.weight has shape \[3, 5\], expected \[5, 3\]"):
         dist.load_full_state_dict(sharded, {"table.weight": np.zeros((3, 5))}, strict=False)
 

@@ -42,6 +42,25 @@ def test_a_rank_that_exits_early_ends_the_job():
     assert "waits in all_gather of int64[], but rank 1 of its group has exited" in stderr
 
 
+def test_a_sharded_call_on_some_ranks_only_ends_the_job():
+    stderr = failed_job(
+        "import numpy; from ruda_np import nn; model = dist.fully_shard(nn.Linear(2, 2), comm)\n"
+        f"{LAST_RANK}model(numpy.ones((1, 2), 'float32'))\n"
+        "comm.all_reduce([1.0, 2.0]); print('went on')"
+    )
+    assert "out of step" in stderr
+    assert "issued vote(on fully_shard's next block)" in stderr
+    assert "issued all_reduce(sum) of float64[2]" in stderr
+
+
+def test_an_exception_in_a_group_of_one_ends_the_job():
+    script = (
+        "from mpi4py import MPI; from ruda_np import distributed as dist\n"
+        "dist.Communicator(MPI.COMM_SELF); 1 / MPI.COMM_WORLD.rank; MPI.COMM_WORLD.Barrier()"
+    )
+    assert "rank 0 of 2 failed" in mpirun(2, "-c", script, check=False, timeout=120).stderr
+
+
 def test_ranks_may_finish_at_different_times():
     script = (
         "pair = comm.split(comm.rank // 2)\n"

@@ -45,7 +45,7 @@ HYBRID = models.DecoderConfig(
 LIKE_GPT2 = dataclasses.replace(
     HYBRID,
     layer_types=("full_attention",) * 2,
-    matrix_layout="in_out",
+    weight_layout="in_out",
     norm="layer",
     positions="learned",
     max_position_embeddings=7,
