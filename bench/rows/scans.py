@@ -46,7 +46,8 @@ def _mamba_inputs(rank: int, tokens: int, size: int, small: bool) -> tuple[Array
     """One group, and 8 heads of width 64. Rank 1 is SISO."""
     rng, heads, width = np.random.default_rng(0), 8, 64
     gates, ranks = (1, 128 if small else tokens, heads), [rank] * (rank > 1)
-    shapes = dict.fromkeys("cb", (*gates[:2], rank, size)) | dict.fromkeys("xz", (*gates, width))
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys("cb", (*gates[:2], rank, size))
+    shapes |= dict.fromkeys("xz", (*gates, width))
     shapes |= {"trap": gates, "angle": (*gates[:2], size // 4), "d": (heads,)}
     shapes |= dict.fromkeys(("c_bias", "b_bias"), (heads, *ranks, size))
     shapes |= dict.fromkeys(("mimo_x", "mimo_z", "mimo_o") * (rank > 1), (heads, rank, width))

@@ -200,7 +200,9 @@ def _check_arrays(op: str, given: Arguments, pairing: str) -> None:
     for name, operand in operands.items():
         if operand is None and name not in optional:
             raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")
-    check.float_dtype(op, **operands)
+    check.float_dtype(
+        op, **{n: x for n, x in operands.items() if x is not None or n not in optional}
+    )
 
     check.shape(op, "x", given.x, ("B", 1 if op.endswith("step") else "L", "H", "P"))
     batch, tokens, heads, width = given.x.shape

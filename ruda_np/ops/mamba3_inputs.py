@@ -150,8 +150,7 @@ def mamba3_preprocess(
         raise ValueError(f"{op}: config is a {type(config).__name__}, expected a Mamba3Config")
     check_config(op, config)
     weights = {"b_norm_weight": b_norm_weight, "c_norm_weight": c_norm_weight}
-    check.float_dtype(op, dt_bias=dt_bias)
-    check.float_dtype(op, projected=projected, dt_bias=dt_bias, **weights)
+    check.float_dtype(op, projected=projected, dt_bias=dt_bias, **check.given(**weights))
     check.shape(op, "projected", projected, (..., "rows", sum(column_widths(config))))
     check.shape(op, "dt_bias", dt_bias, (config.num_heads,))
     for name, weight in weights.items():

@@ -104,7 +104,7 @@ _BAD_INPUTS = [
     BadInput({"value": normal(2, 3, 6, 3)}, r"value has shape .* expected \[2, Hv, 7, V\]"),
     BadInput({"value": normal(2, 4, 7, 3)}, "value has 4 heads, expected a multiple of query's 3"),
     BadInput({"beta": normal(2, 7, 3)}, r"beta has shape \[2, 7, 3\], expected \[2, 3, 7\]"),
-    BadInput({"beta": None}, "beta is a NoneType"),
+    BadInput({"beta": None}, "beta is (a )?None"),
     BadInput({"log_decay": normal(1, 3, 7)}, r"log_decay has shape \[1, 3, 7\]"),
     BadInput({"initial_state": normal(2, 3, 3, 5)}, r"initial_state .* expected \[2, 3, 5, 3\]"),
     BadInput({"cu_seqlens": [0, 7]}, "batch of 2, expected 1 with cu_seqlens"),
