@@ -9,6 +9,7 @@ from ruda_np.backend import DTypeLike, as_float_dtype
 from ruda_np.distributed.buckets import Bucket, WholeWeight
 from ruda_np.distributed.exchange import exchange_of
 from ruda_np.distributed.gathering import ModuleT, ShardedCalls, whole_weights
+from ruda_np.distributed.split_linear import require_ties_split
 from ruda_np.nn import Module, ModuleList, Sequential
 from ruda_np.parallel import Communicator, Partition, Placement, placement_of
 from ruda_np.parallel.communicator import require_communicator
@@ -70,6 +71,7 @@ def fully_shard(
     dtype = None if compute_dtype is None else as_float_dtype(compute_dtype)
     grad_dtype = None if grad_dtype is None else as_float_dtype(grad_dtype)
     _require_no_hidden_parameters(module)
+    require_ties_split("fully_shard", module)
     groups = _group_parameters(module, _default_blocks(module) if blocks is None else blocks)
     placements = {id(p): _flat_placement(p, comm) for _, group in groups for p in group}
     tied = [whole_weights[id(p)] for p in module.parameters() if id(p) not in placements]

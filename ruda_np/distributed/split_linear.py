@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
-from ruda_np.nn import Linear, LoRALinear, Module
+from ruda_np.nn import Embedding, Linear, LoRALinear, Module
 from ruda_np.nn._substitution import substituted
 from ruda_np.parallel import (
     Communicator,
@@ -138,8 +138,23 @@ def require_unsplit(caller: str, module: Module, comm: Communicator) -> None:
     require_communicator(caller, comm)
     if any(placement_of(parameter).is_flat for parameter in module.parameters()):
         raise ValueError(f"{caller}: the {type(module).__name__} is sharded; call fully_shard last")
-    if any(getattr(part, "_is_split", False) for part in module.modules()):
+    if any(map(_is_split, module.modules())):
         raise ValueError(f"{caller}: the {type(module).__name__} is split already")
+
+
+def require_ties_split(caller: str, module: Module) -> None:
+    """A dense layer that is tied to a split one would take this rank's piece for the whole."""
+    for path, layer in module.named_modules():
+        is_dense = isinstance(layer, Embedding | Linear | LoRALinear) and not _is_split(layer)
+        if is_dense and any(placement_of(p).partition.split for p in layer.parameters()):
+            raise ValueError(
+                f"{caller}: the {type(layer).__name__} {path!r} is not split, but it is tied to a "
+                "layer that is; split both in the same way"
+            )
+
+
+def _is_split(module: Module) -> bool:
+    return getattr(module, "_is_split", False)
 
 
 def _with_copied_input(

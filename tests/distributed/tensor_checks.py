@@ -197,6 +197,17 @@ def local_logits_feed_the_sharded_loss(comm):
 
 
 @CHECKS.add
+def a_tie_that_is_split_on_one_side_is_refused(comm):
+    table = nn.Embedding(9, 2)
+    model = nn.Sequential(table, nn.TransformerHead(2, 9, tied_to=table.weight))
+    dist.vocab_parallel_embedding(table, comm)
+    with pytest.raises(ValueError, match=r"Linear '1\.projection' is not split"):
+        dist.fully_shard(model, dist.Communicator())
+    dist.vocab_parallel_head(model[1], comm)
+    dist.fully_shard(model, dist.Communicator())
+
+
+@CHECKS.add
 def wrong_splits_are_refused(comm):
     def linear():
         return nn.Linear(8, 8)
