@@ -1,13 +1,16 @@
 """Three steps of training on every mesh equal three steps on one process."""
 
 import dataclasses
+import shutil
+import tempfile
 
 import numpy as np
 
 import ruda_np as rn
+from ruda_np import checkpoint, losses, models, nn, optim
 from ruda_np import distributed as dist
-from ruda_np import losses, models, nn, optim
 from ruda_np.models.parallelize import parallelize, vocabulary_split
+from tests.checkpoint import support as runs
 from tests.distributed.harness import (
     EXACT,
     F64,
@@ -205,3 +208,15 @@ def an_encoder(comm):
             with rn.random_step(0, rows=rows):
                 backward(lambda m=model, ids=ids, c=cotangent: total(m(ids, ids > 1) * c))
         assert_same_gradients(divided, dense)
+
+
+@CHECKS.add
+def a_resume_on_the_same_ranks_is_bit_identical(comm):
+    folder = comm.run_on_root(tempfile.mkdtemp)
+    unbroken = runs.train(*runs.build(dtype="bfloat16", comm=comm))
+    checkpoint.save(folder, *unbroken, comm=comm)
+    expected = runs.bits(*runs.train(*unbroken))
+    resumed = runs.build(seed=9, dtype="bfloat16", comm=comm)
+    checkpoint.load(folder, *resumed, comm=comm)
+    assert runs.bits(*runs.train(*resumed)) == expected
+    comm.run_on_root(lambda: shutil.rmtree(folder))
