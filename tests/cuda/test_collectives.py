@@ -92,6 +92,8 @@ def on_imitated_machines():
     with mock.patch.object(nccl, "available", rank != 1):
         with mpi_says(rank != 2):
             assert transport_in_use() == "PinnedTransport"
+        with mpi_says(True), pytest.raises(AssertionError, match="an MPI that cannot read it"):
+            transport_in_use()
         with mpi_says(True), mock.patch.object(array, "mpi_is_cuda_aware", True):
             assert transport_in_use() == "MpiTransport"
 

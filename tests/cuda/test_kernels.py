@@ -11,6 +11,7 @@ import pytest
 from ruda_np import ops
 from ruda_np.backend import FLOAT16, FLOAT32, Kernel, portable, to_host
 from ruda_np.reference.evaluation import evaluate
+from ruda_np.reference.records import Case
 from tests.cuda import workloads
 from tests.cuda.support import emulated_only
 from tests.cuda.workloads import CASES, record_and_case
@@ -21,6 +22,14 @@ from tests.support.catalogue_checks import assert_matches_float64
 @pytest.mark.parametrize(("op", "name"), [(op, name) for op in CASES for name in CASES[op]])
 def test_matches_float64(op, name, dtype):
     assert_matches_float64(*record_and_case(op, name), dtype, device="cuda")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_strongly_decayed_state_keeps_its_gradient(dtype):
+    """It is near e^−28, which the float16 operand of a product cannot hold."""
+    record, _ = record_and_case("chunk_gated_delta_rule", "strong decay")
+    case = Case("with a state", workloads.with_decays(workloads.delta(70, 16, 16), -28.0))
+    assert_matches_float64(record, case, dtype, device="cuda")
 
 
 @pytest.fixture

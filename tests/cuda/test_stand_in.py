@@ -55,8 +55,6 @@ def test_refuses_what_cupy_gets_wrong_or_leaves_undefined():
         x[1:] = x[:-1]
     with pytest.raises(TypeError, match="batches of bfloat16"):
         batch @ batch
-    with pytest.raises(AssertionError, match="an MPI that cannot read it"):
-        x.__dlpack__(stream=-1)
 
 
 @emulated_only

@@ -75,19 +75,19 @@ DELTA = {
     "packed": delta(210, 16, 16, group=2, cu_seqlens=PACKED, l2norm=True),
     "one token": delta(1, 128, 128, batch=2),
     "no decay": with_decays(delta(200, 32, 16), 0.0),
-    "strong decay": with_decays(delta(70, 16, 16), -28.0),
+    "strong decay": with_decays(delta(70, 16, 16, initial_state=None), -28.0),
     "erased state": with_decays(delta(150, 16, 16), -np.inf, [0, 30, 63, 64]),
     "one steep decay": with_decays(delta(70, 16, 16), -9999.0, [3]),
 }
 
 ATTENTION = {
-    "small": attention(66, 130, 8),
+    "small": attention(66, 130, 8, query_offset=64),
     "causal": attention(),
     "heads of 128, grouped": attention(70, 70, 128, group=2),
     "heads of 256": attention(70, 70, 256, 136),
     "everything visible": attention(65, 130, 24, 72, causal=False),
-    "decoding": attention(1, 131, 16, batch=2),
-    "queries without keys": attention(140, 20, 8),
+    "decoding": attention(1, 131, 16, batch=2, query_offset=130),
+    "queries without keys": attention(140, 20, 8, window=10),
     "window": attention(200, 200, 8, window=40),
     "packed": attention(210, 210, 8, cu_seqlens=PACKED),
     "masked": attention(70, 70, 8, batch=2, key_mask=np.arange(70) % np.array([[3], [100]]) > 1),

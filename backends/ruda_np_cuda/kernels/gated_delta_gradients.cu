@@ -46,7 +46,8 @@ DEVICE void store_column_sums(float* target, const Sums<CHUNK>& strip) {
 // This lane's part of Σ a ⊙ b over 16 rows.
 DEVICE float strip_overlap(const ChunkTile& a, const ChunkTile& b, int row) {
     float sum = 0.0f;
-    UNROLL for (int column = 0; column < SLICE; column += 16) {
+#pragma unroll 1  // unrolled, its loads would crowd out the sums of the products around it
+    for (int column = 0; column < SLICE; column += 16) {
         auto left = widen(Operand<16>{a.square(row, column)});
         auto right = widen(Operand<16>{b.square(row, column)});
         left.each_with(right, [&](Position, float x, float y) { sum += x * y; });
@@ -143,8 +144,9 @@ struct Chunk {
 
         // J, and L̄ ⊙ L
         scores = times_keys(key);
+        const int first_row = recomputed(strip);  // or F's masks would be kept until now
         lower_grad.each_with(scores, [&](Position at, float& grad, float& term) {
-            const int i = strip + at.row, j = at.column;
+            const int i = first_row + at.row, j = at.column;
             grad = i > j ? -grad * shared.log_decays.between(i, j) : 0.0f;
             sums[at.side].beta_grad += grad * term;
             grad *= shared.gates.beta[i];
@@ -156,7 +158,7 @@ struct Chunk {
 
     // One slice of the columns of Q̄ and K̄, with all that it adds to β̄ and ḡ.
     DEVICE void key_gradients(int key_column, Heads<Half> query_grad, Heads<Half> key_grad) {
-        const int strip = strip_start();
+        const int strip = recomputed(strip_start());
 
         Sums<SLICE> x, y, z;
         for (int column = 0; column < sizes.value_size; column += SLICE) {
@@ -174,14 +176,6 @@ struct Chunk {
         refill_beside_keys(query, key_column);
         const ChunkTile &q = shared.first, &k = shared.second;
 
-        x.each([&](Position at, float& term) {
-            const int i = strip + at.row;
-            term *= query_scale * shared.gates.from_start[i];
-            sums[at.side].later += term * q(i, at.column);
-        });
-        add_product(x, shared.attention_grad.strip(strip), k);
-        store(own(query_grad, sizes.key_size).from(strip, key_column), x.rounded());
-
         z.each_with(y, [&](Position at, float& term, float reading) {
             const int i = strip + at.row;
             const float key = k(i, at.column);
@@ -196,6 +190,14 @@ struct Chunk {
         add_product(z, shared.overlap_grad.strip(strip), k);
         add_product(z, shared.overlap_grad.transposed_strip(strip), k);
         store(own(key_grad, sizes.key_size).from(strip, key_column), z.rounded());
+
+        x.each([&](Position at, float& term) {
+            const int i = strip + at.row;
+            term *= query_scale * shared.gates.from_start[i];
+            sums[at.side].later += term * q(i, at.column);
+        });
+        add_product(x, shared.attention_grad.strip(strip), k);
+        store(own(query_grad, sizes.key_size).from(strip, key_column), x.rounded());
     }
 
     // β̄ and ḡ, as one column each.
@@ -221,7 +223,7 @@ struct Chunk {
 };
 
 // query_grad and key_grad have one head for each value head.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) gated_delta_gradients(
+extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_gradients(
     Heads<const Half> query, Heads<const Half> key, Heads<const Half> value,
     Heads<const float> log_decay, Heads<const Half> output_grad, const Gates* gates,
     const Half* updates, const Half* error_grads, const Half* states,

@@ -275,7 +275,7 @@ DEVICE void store_pair(Half* target, unsigned pair) { *reinterpret_cast<unsigned
 
 template <int COLUMNS>
 DEVICE void store(Window<Half> target, const Operand<COLUMNS>& strip) {
-    const auto own = target.from(lane_row(), lane_column());
+    const auto own = target.from(recomputed(lane_row()), recomputed(lane_column()));
     each_block(strip, [&](int row, int column, unsigned block) {
         if (own.has(row, column)) store_pair(own.at(row, column), block);
     });

@@ -31,7 +31,7 @@ class KernelFault(RuntimeError):
 
 def _build(flags, text):
     """A shared library from C++ text. Several processes may build the same one at once."""
-    headers = "".join(path.read_text() for path in sorted(HERE.glob("*.[hc]*")))
+    headers = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))
     key = hashlib.sha256(repr((flags, text, headers)).encode()).hexdigest()[:24]
     library = CACHE / f"{key}.so"
     if not library.exists():
@@ -47,7 +47,7 @@ def _build(flags, text):
 
 @functools.cache
 def runtime():
-    text = '#include "runtime.cpp"\n#include "warps.cpp"\n'
+    text = "".join((HERE / name).read_text() for name in ("runtime.cpp", "warps.cpp"))
     library = ctypes.CDLL(_build(["-O2", "-Wl,-Bsymbolic-functions"], text), ctypes.RTLD_GLOBAL)
     library.emulator_launch.restype = ctypes.c_char_p
     return library

@@ -55,7 +55,7 @@ void (*kernel)(void**);
 void** arguments;
 std::size_t dynamic_bytes;
 bool reversed;
-char launch_end;
+long shared_allocation, launch_end;  // events, for the sanitizer
 char* barrier_events;
 Allocation allocations[8];
 int allocation_count;
@@ -189,16 +189,19 @@ const Offer* emulator_meet(const char* instruction, const Offer& offer) {
 
 void* emulator_shared(const void* identity, unsigned long bytes) {
     for (int i = 0; i < allocation_count; ++i) {
-        if (allocations[i].identity == identity) return allocations[i].memory;
+        if (allocations[i].identity != identity) continue;
+        observe(&shared_allocation);
+        return allocations[i].memory;
     }
     if (!identity && bytes > dynamic_bytes) fail("too little dynamic shared memory was reserved");
-    // As the scheduler, so that filling it is not this thread's access.
+    // As the scheduler, so that the sanitizer does not count it as this thread's write.
     if (seeking_races()) __tsan_switch_to_fiber(scheduler.sanitizer_fiber, 1);
     void* memory = std::malloc(bytes);
+    publish(&shared_allocation);
     if (seeking_races()) __tsan_switch_to_fiber(current().fiber.sanitizer_fiber, 1);
     for (unsigned long i = 0; i < bytes; ++i) static_cast<volatile char*>(memory)[i] = -1;
     allocations[allocation_count++] = {identity, memory};
-    return memory;
+    return emulator_shared(identity, bytes);
 }
 
 void emulator_queue_copy(Copy copy) {

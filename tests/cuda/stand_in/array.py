@@ -9,6 +9,7 @@ from ruda_np.backend import BFLOAT16
 from tests.cuda.stand_in import real, waits
 
 CUDA_DEVICE = (2, 0)  # as DLPack names it
+OWN_STREAM = 4096
 
 mpi_is_cuda_aware = False
 """Until a test says otherwise, handing an array to MPI fails, as it would crash a real job."""
@@ -143,9 +144,9 @@ class ndarray:
         return CUDA_DEVICE
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        if stream == -1:  # only mpi4py asks for no ordering
+        if stream != OWN_STREAM:  # the only reader beside the stand-in is mpi4py
             assert mpi_is_cuda_aware, "a device pointer reached an MPI that cannot read it"
-            return self.host.__dlpack__()
+            return self.host.__dlpack__(max_version=max_version)
         return Capsule(self.host)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ruda_np.backend import BFLOAT16
 from tests.cuda.stand_in import cuda, real, waits
-from tests.cuda.stand_in.array import CUDA_DEVICE, ndarray, unwrap, wrap
+from tests.cuda.stand_in.array import CUDA_DEVICE, OWN_STREAM, ndarray, unwrap, wrap
 
 # Their first argument is a shape, a number or a dtype.
 _CREATORS = {"arange", "empty", "eye", "full", "identity", "linspace", "ones", "tri", "zeros"}
@@ -175,7 +175,7 @@ def _asarray(a, dtype=None):
 def _from_dlpack(array):
     if array.__dlpack_device__() != CUDA_DEVICE:
         raise TypeError("CPU arrays cannot be directly imported to CuPy")
-    return ndarray(array.__dlpack__(stream=1, max_version=(1, 0), copy=None).host)
+    return ndarray(array.__dlpack__(stream=OWN_STREAM, max_version=(1, 0), copy=None).host)
 
 
 def _broadcast_to(array, shape):
