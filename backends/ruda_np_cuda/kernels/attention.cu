@@ -96,8 +96,8 @@ struct Owner {
     DEVICE Window<const Half> other_window(Heads<const Half> array, int other_head, int step,
                                            int other_length, int columns) const {
         const int first_row = other_start(step);
-        return {array.at(batch, other_head, first_row), int(array.token_stride),
-                other_length - first_row, columns};
+        return {array.at(recomputed(batch), recomputed(other_head), first_row),
+                recomputed(array.token_stride), other_length - first_row, columns};
     }
 };
 
@@ -281,7 +281,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_key_gradients(
         fetch_object(stage.statistics, statistics[index]);
     };
 
-    const int first_slice = blockIdx.y * SHARE;
+    const int first_slice = SHARE < SLICES ? blockIdx.y * SHARE : 0;
     Result<SHARE> key_grad, value_grad;
     const int steps = owner.tiles * shape.group;
     pipeline(shared.stages, steps, fetch, [&](const QueryStage& stage, int step) {

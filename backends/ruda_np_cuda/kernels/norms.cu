@@ -3,10 +3,10 @@
 //   x̂ = r·x, with r = (mean(x²) + eps)^−½ and x centred first for LayerNorm
 //   y = (x̂·(weight + offset) + bias)·silu(gate)
 //
-// Bias and gate may be null. Weight and bias are [groups, width], and row i uses their row
+// The bias may be null. Weight and bias are [groups, width], and row i uses their row
 // i mod groups. A block takes every gridDim.x-th row; gridDim.x is a multiple of groups.
 //
-// Defined by the launcher: Stored and Weight.
+// Defined by the launcher: Stored, Weight, and GATED, which is 0 without a gate.
 
 #include "rows.cuh"
 
@@ -39,7 +39,7 @@ struct Norm {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_forward(
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_forward(
     Rows<const Stored> x, const Weight* weight, const Weight* bias, Rows<const Stored> gate,
     Index rows, int width, int groups, bool centred, float eps, float offset, Rows<Stored> y) {
     const Team block{int(threadIdx.x), int(blockDim.x), width};
@@ -48,10 +48,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_forward(
 
     for (Index i = blockIdx.x; i < rows; i += gridDim.x) {
         Row row = block.load_row(x[i]);
-        const Row gates = gate.data ? block.load_row(gate[i]) : Row{};
+        const Row gates = GATED ? block.load_row(gate[i]) : Row{};
         norm.normalize(row);
         row = row * scale + shift;
-        block.store_row(y[i], gate.data ? row * silu(gates) : row);
+        block.store_row(y[i], GATED ? row * silu(gates) : row);
     }
 }
 
@@ -62,21 +62,22 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_backward(
     float offset, Rows<Stored> dx, Rows<Stored> dgate, float* terms) {
     const Team block{int(threadIdx.x), int(blockDim.x), width};
     const Norm norm{block, centred, eps};
-    const Row scale = offset + norm.parameter(weight, groups);
+    // Read again from the cache wherever it is needed: wide rows leave no registers for it.
+    const auto scale = [&] { return offset + norm.parameter(weight, groups); };
 
     Row dweight = {}, dbias = {};
     for (Index i = blockIdx.x; i < rows; i += gridDim.x) {
         Row unit = block.load_row(x[i]), upstream = block.load_row(grad[i]);
         const float r = norm.normalize(unit);
-        if (gate.data) {
+        if (GATED) {
             const Row gates = block.load_row(gate[i]);
-            const Row ungated = unit * scale + norm.parameter(bias, groups);
+            const Row ungated = unit * scale() + norm.parameter(bias, groups);
             block.store_row(dgate[i], upstream * ungated * silu_slope(gates));
             upstream = upstream * silu(gates);
         }
         dweight = dweight + upstream * unit;
         dbias = dbias + upstream;
-        block.store_row(dx[i], norm.input_gradient(upstream * scale, unit, r));
+        block.store_row(dx[i], norm.input_gradient(upstream * scale(), unit, r));
     }
     block.store_row(terms + Index(2 * blockIdx.x) * width, dweight);
     block.store_row(terms + Index(2 * blockIdx.x + 1) * width, dbias);

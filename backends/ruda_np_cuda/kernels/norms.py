@@ -77,7 +77,9 @@ class _Norm:
     def _launch(self, name: str, **arguments: Array) -> None:
         vector = vector_length(self.x, self.gate, self.weight, self.bias, arguments.get("grad"))
         definitions = {"Stored": self.x.dtype, "Weight": self.weight.dtype, "VECTOR": vector}
-        launcher("norms.cu", name, ITEMS=self.items, **definitions)(
+        launcher(
+            "norms.cu", name, ITEMS=self.items, GATED=int(self.gate is not None), **definitions
+        )(
             self.blocks,
             self.threads,
             x=self.x,

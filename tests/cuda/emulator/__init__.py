@@ -18,7 +18,7 @@ SANITIZER_VARIABLE = "RUDA_NP_TEST_SANITIZER"
 
 _COMMON_FLAGS = ["-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions"]
 # The runtime handles these two checks itself, so no library of the compiler's is linked.
-_KERNEL_FLAGS = ["-Og", "-fsanitize=alignment,bounds", "-nostdlib", "-Wno-unknown-pragmas"]
+_KERNEL_FLAGS = ["-Og", "-fsanitize=alignment,bounds-strict", "-nostdlib", "-Wno-unknown-pragmas"]
 _HARDWARE = re.compile(r'#line 1 "hardware.cuh".*?(?=#line)', re.DOTALL)
 
 # Every other launch runs its blocks and warps in reverse, unless `order` says otherwise.
