@@ -9,6 +9,7 @@ from ruda_np.backend import DTypeLike
 from ruda_np.nn import init
 from ruda_np.nn.module import Module
 from ruda_np.ops import _checks as check
+from ruda_np.ops._masks import drop_rate
 
 
 class _Recurrent(Module):
@@ -58,7 +59,7 @@ class _Cell(_Recurrent):
     def forward(self, x: Operand, hidden: Operand | None = None) -> Tensor:
         """x [B, input_size] and the state [B, hidden_size], zeros by default → the next state."""
         layer = type(self).__name__
-        check.float_dtype(layer, x=x, hidden=hidden)
+        check.float_dtype(layer, x=x, **check.given(hidden=hidden))
         check.shape(layer, "x", x, ("B", self.input_size))
         check.shape(layer, "hidden", hidden, (len(x), self.hidden_size))
         return self._states("", x[:, None], hidden).squeeze(1)
@@ -93,9 +94,7 @@ class _Stack(_Recurrent):
         super().__init__(input_size, hidden_size, bias)
         layer = type(self).__name__
         self.num_layers = check.integer(layer, "num_layers", num_layers)
-        self.dropout = check.finite(layer, "dropout", dropout)
-        if not 0 <= dropout < 1:
-            raise ValueError(f"{layer}: dropout is {dropout!r}, expected at least 0 and below 1")
+        self.dropout = drop_rate(layer, "dropout", dropout)
         self.batch_first, self.bidirectional = batch_first, bidirectional
         self._directions = ("", "_reverse") if bidirectional else ("",)
         for depth in range(num_layers):
@@ -110,7 +109,7 @@ class _Stack(_Recurrent):
         [num_layers·D, B, H]. Without `batch_first`, x and the states are [S, B, ...].
         """
         layer, leading = type(self).__name__, ("B", "S") if self.batch_first else ("S", "B")
-        check.float_dtype(layer, x=x, h0=h0)
+        check.float_dtype(layer, x=x, **check.given(h0=h0))
         check.shape(layer, "x", x, (*leading, self.input_size))
         x = x if self.batch_first else ops.transpose(x, 0, 1)
         scans = self.num_layers * len(self._directions)

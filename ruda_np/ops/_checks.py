@@ -20,16 +20,20 @@ from ruda_np.backend import (
     to_host,
 )
 
+_HEAD_BIASES = ("bias", "student_bias", "teacher_bias")  # optional wherever they appear
+
 
 def float_dtype(op: str, **operands: Operand | None) -> DType:
-    """The one float dtype that the operands share. Any but the first may be None, if optional."""
+    """The one float dtype that the operands share. Pass optional ones through `given`."""
     first_name, first = next(iter(operands)), None
     for name, operand in operands.items():
-        if operand is None and first is not None:
+        if operand is None and name in _HEAD_BIASES:
             continue
         dtype = getattr(operand, "dtype", None)
         if dtype is None or not is_float(dtype):
             if not isinstance(dtype, np.dtype):
+                if operand is None:
+                    raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")
                 raise ValueError(
                     f"{op}: {name} is a {type(operand).__name__}, expected a Tensor or an array; "
                     "wrap it with rn.tensor"
@@ -46,10 +50,13 @@ def float_dtype(op: str, **operands: Operand | None) -> DType:
     return first
 
 
+def given(**optional: Operand | None) -> dict[str, Operand]:
+    """The optional operands that were not left out: `float_dtype(op, x=x, **given(bias=bias))`."""
+    return {name: operand for name, operand in optional.items() if operand is not None}
+
+
 def alike(op: str, **operands: Operand) -> None:
-    """Float operands of one dtype and one shape. None of them may be left out."""
-    for name, operand in operands.items():
-        float_dtype(op, **{name: operand})
+    """Float operands of one dtype and one shape."""
     float_dtype(op, **operands)
     first = next(iter(operands.values()))
     for name, operand in operands.items():

@@ -40,6 +40,20 @@ def any_dtype(op: str, name: str, operand: Operand) -> DType:
     return dtype if is_float(dtype) else supported(op, f"{name} has dtype", dtype)
 
 
+def first_of(op: str, name: str, xs: Sequence[Operand]) -> Operand:
+    """The first array of a list whose arrays have one dtype."""
+    if not isinstance(xs, list | tuple) or not xs:
+        found = repr(xs) if isinstance(xs, list | tuple | None) else f"a {type(xs).__name__}"
+        raise ValueError(f"{op}: {name} is {found}, expected a list of at least one array")
+    for position, x in enumerate(xs):
+        if any_dtype(op, f"{name}[{position}]", x) != xs[0].dtype:
+            raise ValueError(
+                f"{op}: {name}[{position}] has dtype {x.dtype}, expected {xs[0].dtype} like "
+                f"{name}[0]; cast one of them with .to(dtype)"
+            )
+    return xs[0]
+
+
 def in_one_dtype(op: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
     """Two arrays in a common dtype: that of the floats, if there are any."""
     first, second = any_dtype(op, "a", a), any_dtype(op, "b", b)
@@ -113,10 +127,3 @@ def fraction(op: str, name: str, value: float) -> float:
 def position(op: str, name: str, value: int, size: int) -> None:
     if not isinstance(value, numbers.Integral) or not 0 <= int(value) < size:
         raise IndexError(f"{op}: {name} is {value!r}, expected 0 to {size - 1}")
-
-
-def present(op: str, **given: Operand | None) -> None:
-    """For operands that are not optional, since the other checks let None pass."""
-    for name, operand in given.items():
-        if operand is None:
-            raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")

@@ -109,7 +109,6 @@ def scaled_dot_product_attention(
     gives zeros.
     """
     op = "scaled_dot_product_attention"
-    operands.present(op, k=k, v=v)
     check.float_dtype(op, q=q, k=k, v=v)
     check.shape(op, "q", q, (..., "Sq", "D"))
     check.shape(op, "k", k, (*q.shape[:-2], "Sk", q.shape[-1]))

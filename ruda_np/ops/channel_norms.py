@@ -44,8 +44,7 @@ def channel_norm(
     x: Operand, weight: Operand, bias: Operand | None = None, eps: float = 1e-5, relu: bool = False
 ) -> Operand:
     """Layer norm over the channels of x [B, C, T], then ReLU if asked. weight and bias are [C]."""
-    operands.present("channel_norm", weight=weight)
-    check.float_dtype("channel_norm", x=x, weight=weight, bias=bias)
+    check.float_dtype("channel_norm", x=x, weight=weight, **check.given(bias=bias))
     check.shape("channel_norm", "x", x, ("B", "C", "T"))
     _check_channels("channel_norm", x, weight=weight, bias=bias)
     return _ChannelNorm(check.positive("channel_norm", "eps", eps), relu).apply(x, weight, bias)
@@ -119,13 +118,11 @@ def batch_norm2d(
     `unbiased_running_var`, and may have any float dtype. Evaluation uses them, as constants.
     """
     op = "batch_norm2d"
-    operands.present(op, weight=weight)
-    check.float_dtype(op, x=x, weight=weight, bias=bias)
+    check.float_dtype(op, x=x, weight=weight, **check.given(bias=bias))
     check.shape(op, "x", x, ("N", "C", "H", "W"))
     running = {"running_mean": running_mean, "running_var": running_var}
     tracks = not training or running_mean is not None or running_var is not None
     if tracks:
-        operands.present(op, **running)
         for name, statistic in running.items():
             check.float_dtype(op, **{name: statistic})
     _check_channels(op, x, weight=weight, bias=bias, **running)

@@ -151,7 +151,7 @@ def _convolution(
 
     if isinstance(padding, str):
         check.option(op, "padding", padding, ("valid", "same"))
-    if padding != "same":
+    if not isinstance(padding, str) or padding == "valid":
         pads = per_axis(op, "padding", 0 if isinstance(padding, str) else padding, rank, minimum=0)
         axes = [sliding(op, *axis) for axis in zip(*sizes, strides, pads, dilations, strict=True)]
     elif max(strides) == 1:
@@ -208,9 +208,8 @@ def _check_operands(
     op: str, rank: int, x: Operand, weight: Operand, bias: Operand | None, groups: int
 ) -> int:
     """What both kinds ask of their arrays. Returns `groups`."""
-    check.float_dtype(op, weight=weight)
     check_images(op, x, rank)
-    check.float_dtype(op, x=x, weight=weight, bias=bias)
+    check.float_dtype(op, x=x, weight=weight, **check.given(bias=bias))
     check.not_empty(op, "weight", weight)
     groups = check.integer(op, "groups", groups)
     if x.shape[1] % groups:

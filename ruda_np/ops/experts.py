@@ -50,8 +50,7 @@ def grouped_linear_m(
 def _grouped_linear(
     op: str, x: Operand, weight: Operand, bias: Operand | None, offsets: Operand
 ) -> Operand:
-    check.float_dtype(op, weight=weight)
-    check.float_dtype(op, x=x, weight=weight, bias=bias)
+    check.float_dtype(op, x=x, weight=weight, **check.given(bias=bias))
     check.shape(op, "x", x, ("R", "I"))
     check.shape(op, "weight", weight, ("E", "O", x.shape[1]))
     check.not_empty(op, "weight", weight)

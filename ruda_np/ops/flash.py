@@ -9,7 +9,6 @@ from ruda_np.autograd import Node, Operand, data_of
 from ruda_np.backend import Array, HostArray, backend_of, to_backend
 from ruda_np.backend.portable.attention import Pattern, flash_backward, flash_forward
 from ruda_np.ops import _checks as check
-from ruda_np.ops import _operands as operands
 from ruda_np.ops._masks import drop_rate, seed_and_offset
 
 _OP = "flash_attention"
@@ -46,7 +45,6 @@ class _FlashAttention(Node):
 
 
 def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
-    operands.present(_OP, k=k, v=v)
     check.float_dtype(_OP, q=q, k=k, v=v)
     check.shape(_OP, "q", q, ("B·H", "Sq", "D") if q.ndim < 4 else ("B", "H", "Sq", "D"))
     check.shape(_OP, "k", k, (*q.shape[:-3], "G", "Sk", q.shape[-1]))
@@ -59,10 +57,10 @@ def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
 
 
 def _visible_keys(
-    queries: int, keys: int, causal: bool, window: int | None, cu_seqlens: Any
+    queries: int, keys: int, offset: int, causal: bool, window: int | None, cu_seqlens: Any
 ) -> tuple[HostArray, HostArray]:
     """For each query, its first key and the one after its last."""
-    own = np.arange(keys - queries, keys)
+    own = np.arange(queries) + offset
     first, stop = np.zeros(queries, np.int64), np.full(queries, keys)
     if cu_seqlens is not None:
         if queries != keys:
@@ -72,8 +70,8 @@ def _visible_keys(
         edges = check.boundaries(_OP, "cu_seqlens", cu_seqlens, keys)
         first, stop = edges[:-1].repeat(np.diff(edges)), edges[1:].repeat(np.diff(edges))
     if window is not None:
-        window = min(check.integer(_OP, "window", window), queries + keys)
-        first, stop = np.maximum(first, own - window + 1), np.minimum(stop, own + window)
+        window = min(check.integer(_OP, "window", window), queries + keys + abs(offset))
+        first, stop = (own - window + 1).clip(first, stop), np.minimum(stop, own + window)
     if causal:
         stop = np.minimum(stop, own + 1)
     return first, np.maximum(stop, first)
@@ -99,6 +97,7 @@ def flash_attention(
     scale: float | None = None,
     *,
     causal: bool,
+    query_offset: int | None = None,
     cu_seqlens: Any = None,
     key_mask: Any = None,
     window: int | None = None,
@@ -112,7 +111,7 @@ def flash_attention(
     axes merged. G divides H, and head h reads key head h // (H/G). Transposed views of
     [B, S, H, D] arrays are read in place, and the result is then laid out as they are.
 
-    The queries are the last Sq of the Sk positions, as when decoding with a cache. A query sees
+    Query i stands at key i + `query_offset`, by default Sk − Sq, as with a cache. A query sees
     - with `causal`, no later key;
     - with `window`, only keys fewer than that many positions away;
     - with `cu_seqlens`, offsets that cut the sequence axis into documents, only its own;
@@ -124,7 +123,10 @@ def flash_attention(
     """
     _check_shapes(q, k, v)
     scale = q.shape[-1] ** -0.5 if scale is None else check.finite(_OP, "scale", scale)
-    visible = _visible_keys(q.shape[-2], k.shape[-2], causal, window, cu_seqlens)
+    offset = k.shape[-2] - q.shape[-2]
+    if query_offset is not None:
+        offset = check.integer(_OP, "query_offset", query_offset, minimum=0)
+    visible = _visible_keys(q.shape[-2], k.shape[-2], offset, causal, window, cu_seqlens)
     pattern = Pattern(*visible, _key_mask(key_mask, k), drop_rate(_OP, "dropout", dropout))
     first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)
     if pattern.dropout:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, Shape, backend_of, work_dtype
+from ruda_np.backend import Array, Shape, backend_of, is_float, work_dtype
 from ruda_np.ops import _checks as check
+from ruda_np.ops import _operands as operands
 from ruda_np.ops._shapes import unbroadcast
 
 
@@ -127,10 +128,9 @@ def flow_masked_mse(pred: Operand, target: Operand, mask: Operand) -> Operand:
     op = "flow_masked_mse"
     check.alike(op, pred=pred, target=target)
     check.not_empty(op, "pred", pred)
-    if getattr(getattr(mask, "dtype", None), "kind", None) not in ("b", "i", "u"):
-        check.float_dtype(op, mask=mask)
+    if is_float(operands.any_dtype(op, "mask", mask)):
         check.float_dtype(op, pred=pred, mask=mask)
-    _check_broadcasts(op, "mask", mask.shape, pred.shape)
+    operands.broadcasts_to(op, "mask", mask.shape, pred.shape)
     return _MaskedMse().apply(pred, target, mask)
 
 
@@ -141,18 +141,9 @@ def _linear_state(op: str, clean: Operand, noise: Operand, time: Operand | float
         backend = backend_of(data_of(clean))
         times = backend.asarray(check.finite(op, "time", float(time)), work_dtype(clean.dtype))
     else:
-        check.float_dtype(op, time=times)
         check.float_dtype(op, clean=clean, time=times)
     shape = times.shape
     if clean.ndim > 1 and shape == clean.shape[:1]:
         shape += (1,) * (clean.ndim - 1)
-    _check_broadcasts(op, "time", shape, clean.shape)
+    operands.broadcasts_to(op, "time", shape, clean.shape)
     return _LinearState(shape).apply(clean, noise, times)
-
-
-def _check_broadcasts(op: str, name: str, shape: Shape, target: Shape) -> None:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(
-            f"{op}: {name} has shape {list(shape)}, expected one that broadcasts to {list(target)}"
-        )

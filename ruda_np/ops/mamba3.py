@@ -197,9 +197,6 @@ def _check_arrays(op: str, given: Arguments, pairing: str) -> None:
     is_mimo = "mimo" in op
     optional = {"z", "d", "norm_weight"} | ({"mimo_z"} if given.z is None else set())
     operands = dict(zip(given._fields[: 15 if is_mimo else 11], given, strict=False))
-    for name, operand in operands.items():
-        if operand is None and name not in optional:
-            raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")
     check.float_dtype(
         op, **{n: x for n, x in operands.items() if x is not None or n not in optional}
     )

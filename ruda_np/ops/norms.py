@@ -7,7 +7,6 @@ from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array
 from ruda_np.backend.portable import norms as kernels
 from ruda_np.ops import _checks as check
-from ruda_np.ops import _operands as operands
 from ruda_np.ops._shapes import as_rows
 
 
@@ -45,7 +44,6 @@ def rms_norm(
 
     Qwen3.5 and Gemma store their weights around 0 and use an offset of 1.
     """
-    operands.present("rms_norm", weight=weight)
     check.float_dtype("rms_norm", x=x, weight=weight)
     check.shape("rms_norm", "weight", weight, (_width("rms_norm", x),))
     eps = check.positive("rms_norm", "eps", eps)
@@ -76,8 +74,7 @@ def layer_norm(
     x: Operand, weight: Operand, bias: Operand | None = None, eps: float = 1e-5
 ) -> Operand:
     """y = (x − mean)/√(variance + eps)·weight + bias, for x [..., D], weight and bias [D]."""
-    operands.present("layer_norm", weight=weight)
-    check.float_dtype("layer_norm", x=x, weight=weight, bias=bias)
+    check.float_dtype("layer_norm", x=x, weight=weight, **check.given(bias=bias))
     check.shape("layer_norm", "weight", weight, (_width("layer_norm", x),))
     check.shape("layer_norm", "bias", bias, weight.shape)
     return _LayerNorm(check.positive("layer_norm", "eps", eps)).apply(x, weight, bias)
@@ -119,8 +116,7 @@ def rms_norm_gated(
     flattened x uses their row i mod G. So x [B, T, H, D] with weight [H, D] is a norm per head.
     """
     op = "rms_norm_gated"
-    operands.present(op, weight=weight, gate=gate)
-    check.float_dtype(op, x=x, weight=weight, bias=bias, gate=gate)
+    check.float_dtype(op, x=x, weight=weight, gate=gate, **check.given(bias=bias))
     width, rows = _width(op, x), math.prod(x.shape[:-1])
     groups, left_over = divmod(weight.size, width)
     if left_over or not groups or rows % groups:

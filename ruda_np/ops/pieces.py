@@ -118,23 +118,9 @@ class _Join(Node):
         return tuple([grad[key] for key in self.keys])
 
 
-def _first_of(op: str, xs: Sequence[Operand]) -> Operand:
-    """The first array of a list whose arrays have one dtype."""
-    if not isinstance(xs, list | tuple) or not xs:
-        found = repr(xs) if isinstance(xs, list | tuple) else f"a {type(xs).__name__}"
-        raise ValueError(f"{op}: xs is {found}, expected a list of at least one array")
-    for position, x in enumerate(xs):
-        if operands.any_dtype(op, f"xs[{position}]", x) != xs[0].dtype:
-            raise ValueError(
-                f"{op}: xs[{position}] has dtype {x.dtype}, expected {xs[0].dtype} like xs[0]; "
-                "cast one of them with .to(dtype)"
-            )
-    return xs[0]
-
-
 def concat(xs: Sequence[Operand], dim: int) -> Operand:
     """The arrays joined along an axis that they have. Pieces may be empty."""
-    shape = _first_of("concat", xs).shape
+    shape = operands.first_of("concat", "xs", xs).shape
     axis = check.axis("concat", "dim", dim, len(shape))
     for position, x in enumerate(xs):
         check.shape("concat", f"xs[{position}]", x, (*shape[:axis], "any", *shape[axis + 1 :]))
@@ -144,7 +130,7 @@ def concat(xs: Sequence[Operand], dim: int) -> Operand:
 
 def stack(xs: Sequence[Operand], dim: int = 0) -> Operand:
     """Arrays of one shape, joined along a new axis."""
-    shape = _first_of("stack", xs).shape
+    shape = operands.first_of("stack", "xs", xs).shape
     axis = check.axis("stack", "dim", dim, len(shape) + 1)
     for position, x in enumerate(xs):
         check.shape("stack", f"xs[{position}]", x, shape)

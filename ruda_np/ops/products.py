@@ -69,7 +69,6 @@ def matmul(a: Operand, b: Operand) -> Operand:
 
     Leading axes broadcast. A vector counts as one row on the left, and as one column on the right.
     """
-    operands.present("matmul", b=b)
     check.float_dtype("matmul", a=a, b=b)
     check.shape("matmul", "a", a, (..., "K"))
     check.shape("matmul", "b", b, a.shape[-1:] if b.ndim == 1 else (..., a.shape[-1], "N"))
@@ -81,7 +80,6 @@ def matmul(a: Operand, b: Operand) -> Operand:
 
 def matmul_nt(a: Operand, b: Operand) -> Operand:
     """a·bᵀ: [M, K], [N, K] → [M, N]."""
-    operands.present("matmul_nt", b=b)
     check.float_dtype("matmul_nt", a=a, b=b)
     check.shape("matmul_nt", "a", a, ("M", "K"))
     check.shape("matmul_nt", "b", b, ("N", a.shape[1]))
@@ -89,7 +87,6 @@ def matmul_nt(a: Operand, b: Operand) -> Operand:
 
 
 def _batched(op: str, a: Operand, b: Operand, node: _Matmul) -> Operand:
-    operands.present(op, b=b)
     check.float_dtype(op, a=a, b=b)
     check.shape(op, "a", a, ("N", "K", "M") if node.flip_a else ("N", "M", "K"))
     count, inner = a.shape[0], a.shape[1 if node.flip_a else 2]

@@ -55,7 +55,7 @@ def linear(
     x [..., I] of rank 2 or more, weight [O, I], bias [O] → [..., O].
     With `layout="in_out"` the weight is [I, O] and is not transposed.
     """
-    check.float_dtype("linear", x=x, weight=weight, bias=bias)
+    check.float_dtype("linear", x=x, weight=weight, **check.given(bias=bias))
     check.option("linear", "layout", layout, ("out_in", "in_out"))
     check.shape("linear", "x", x, (..., "rows", "I"))
     stored_out_in, width = layout == "out_in", x.shape[-1]

@@ -134,8 +134,9 @@ def _cell(
     weight: Operand,
     bias: Operand | None,
 ) -> Operand:
-    check.float_dtype(op, hidden=hidden)
-    check.float_dtype(op, gates_i=gates, hidden=hidden, weight_hh=weight, bias_hh=bias)
+    check.float_dtype(
+        op, gates_i=gates, hidden=hidden, weight_hh=weight, **check.given(bias_hh=bias)
+    )
     _check_weights(op, node.blocks, weight, bias)
     check.shape(op, "gates_i", gates, ("B", len(weight)))
     check.shape(op, "hidden", hidden, (len(gates), weight.shape[1]))
@@ -150,7 +151,7 @@ def _scan(
     bias: Operand | None,
     h0: Operand | None,
 ) -> Operand:
-    check.float_dtype(op, gates_i=gates, weight_hh=weight, bias_hh=bias, h0=h0)
+    check.float_dtype(op, gates_i=gates, weight_hh=weight, **check.given(bias_hh=bias, h0=h0))
     _check_weights(op, node.blocks, weight, bias)
     check.shape(op, "gates_i", gates, ("B", "S", len(weight)))
     check.not_empty(op, "gates_i", gates, first_axis=1)
@@ -159,7 +160,6 @@ def _scan(
 
 
 def _check_weights(op: str, blocks: int, weight: Operand, bias: Operand | None) -> None:
-    check.float_dtype(op, weight_hh=weight)
     check.shape(op, "weight_hh", weight, ("H" if blocks == 1 else f"{blocks}H", "H"))
     check.not_empty(op, "weight_hh", weight)
     check.shape(op, "weight_hh", weight, (blocks * weight.shape[1], weight.shape[1]))

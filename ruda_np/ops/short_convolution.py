@@ -9,7 +9,6 @@ from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array, HostArray
 from ruda_np.backend.portable.short_conv import short_conv_backward, short_conv_forward
 from ruda_np.ops import _checks as check
-from ruda_np.ops import _operands as operands
 from ruda_np.ops._shapes import as_rows
 
 
@@ -65,8 +64,7 @@ def short_conv(
     not see each other, and the states have one row for each document.
     """
     op = "short_conv"
-    operands.present(op, weight=weight)
-    check.float_dtype(op, x=x, weight=weight, bias=bias, initial_state=initial_state)
+    check.float_dtype(op, x=x, weight=weight, **check.given(bias=bias, initial_state=initial_state))
     check.shape(op, "x", x, ("B" if cu_seqlens is None else 1, "T", "C"))
     check.not_empty(op, "x", x, first_axis=2)
     batch, length, channels = x.shape

@@ -5,14 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ruda_np.autograd import trees
-from ruda_np.backend import DTypeLike, HostArray, as_float_dtype
+from ruda_np.backend import DTypeLike, HostArray
 from ruda_np.reference import selection
 from ruda_np.reference.calling import NotApplicableError, name_results, plan_call
 from ruda_np.reference.catalogue import find_record
 from ruda_np.reference.diagnosis import matching_conventions
 from ruda_np.reference.evaluation import prefixed, unprefixed, with_arrays
 from ruda_np.reference.expectations import Expectation, expect
-from ruda_np.reference.frameworks import Arrays, Framework, as_host_array, get_framework
+from ruda_np.reference.frameworks import (
+    Arrays,
+    Framework,
+    as_host_array,
+    get_framework,
+    storage_dtype,
+)
 from ruda_np.reference.records import OpRecord
 from ruda_np.reference.report import CaseResult, Report
 from ruda_np.reference.verdicts import judge
@@ -38,7 +44,8 @@ def check(
 
     Arrays are passed by position unless keyword-only, and results are taken in our op's order. A
     case is reported as not run if it needs an argument that `fn` does not take, if `fn` raises
-    `NotImplementedError`, or if it refuses an empty array. Any other exception fails the case.
+    `NotImplementedError`, or if it refuses an empty array or an optional form, such as grouped
+    heads. Any other exception fails the case.
 
     framework: "numpy", "cupy", "torch" or "jax". `device` is a device of PyTorch or JAX.
     backward: used in place of the framework's autograd. `backward(cotangent, *args, **kwargs)`
@@ -50,7 +57,7 @@ def check(
     shapes, inputs: one case of your own instead, by argument name. Arrays are drawn at `shapes`;
         `inputs` gives arrays and options, and is rounded to `dtype`. They can be combined.
     """
-    record, storage = find_record(op_name), as_float_dtype(dtype)
+    record, storage = find_record(op_name), storage_dtype(dtype)
     candidate = _Candidate(record, fn, backward, get_framework(framework, device))
     with_gradients = gradients and (backward is not None or candidate.framework.has_autograd)
     if shapes is None and inputs is None:
@@ -65,7 +72,7 @@ def check(
         expectation = expect(
             record, case.name, arguments, storage, seed=seed, outputs=outputs, cotangents=cotangents
         )
-        results.append(candidate.judge(arguments, expectation))
+        results.append(candidate.judge(arguments, expectation, case.optional))
     return Report(results, with_gradients)
 
 
@@ -86,7 +93,9 @@ class _Candidate:
     backward: Callable[..., Any] | None
     framework: Framework
 
-    def judge(self, arguments: Mapping[str, Any], expectation: Expectation) -> CaseResult:
+    def judge(
+        self, arguments: Mapping[str, Any], expectation: Expectation, optional: bool
+    ) -> CaseResult:
         result = CaseResult(self.record.name, expectation.case, expectation.dtype.name)
         found: dict[str, HostArray] = {}
         try:
@@ -99,6 +108,8 @@ class _Candidate:
             raised = f"raised {type(error).__name__}: {first_line}"
             if not found and any(not array.size for array in trees.arrays(arguments).values()):
                 return replace(result, not_run=f"an input is empty, and the function {raised}")
+            if not found and optional:
+                return replace(result, not_run=f"the form is optional, and the function {raised}")
             result = replace(result, failure=raised)
             if not found:
                 return result

@@ -39,8 +39,9 @@ def expect(
     """Work out the answers with the reference backend. `outputs` names the results that count."""
     with use_backend("reference"):
         results = named_outputs(record.function(**widened(arguments)))
-        counted = [name for name in results if outputs is None or name in outputs]
-        if not counted:
+        wanted = {outputs} if isinstance(outputs, str) else results if outputs is None else outputs
+        counted = [name for name in results if name in wanted]
+        if not counted or set(counted) != set(wanted):
             raise ValueError(f"outputs is {outputs}, expected some of {', '.join(results)}")
         if cotangents is None:
             cotangents = {

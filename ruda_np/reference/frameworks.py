@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda_np.autograd import Tensor
-from ruda_np.backend import DType, HostArray, backend_for, to_host
+from ruda_np.backend import DType, HostArray, as_float_dtype, backend_for, to_host
 
 Arrays: TypeAlias = Mapping[str, Any]
 Pullback: TypeAlias = Callable[[Arrays], Arrays]
@@ -111,6 +111,12 @@ def get_framework(name: str, device: str | None = None) -> Framework:
         case "jax":
             return _Jax(device)
     raise ValueError(f"framework is {name!r}, expected 'numpy', 'cupy', 'torch' or 'jax'")
+
+
+def storage_dtype(dtype: Any) -> DType:
+    """A float dtype of any framework, or its name."""
+    is_torch = type(dtype).__module__ == "torch"
+    return as_float_dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)
 
 
 def as_host_array(value: Any) -> HostArray:

@@ -32,6 +32,9 @@ class Case:
     hard: bool = False
     """Chosen to break implementations: an edge, an extreme or an infinity."""
 
+    optional: bool = False
+    """A form that many kernels lack, such as grouped heads. Another stack may refuse it."""
+
     smooth: bool = True
     """False where finite differences mean nothing: on a kink, at a tie, or beside a NaN."""
 

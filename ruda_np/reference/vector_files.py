@@ -69,7 +69,15 @@ def encode_vector(arguments: Mapping[str, Any], expectation: Expectation, seed: 
         "time_axes": json.dumps(expectation.time_axes),
         "crc32": json.dumps({key: _checksum(array) for key, array in arrays.items()}),
     }
-    return safetensors.numpy.save(arrays, metadata)
+    return _with_sorted_header(safetensors.numpy.save(arrays, metadata))
+
+
+def _with_sorted_header(file: bytes) -> bytes:
+    """safetensors writes the metadata in a new order each time, which would change the bytes."""
+    end = 8 + int.from_bytes(file[:8], "little")
+    header = json.dumps(json.loads(file[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # keeps the arrays aligned
+    return len(header).to_bytes(8, "little") + header + file[end:]
 
 
 def read_arrays(path: Path, kinds: tuple[str, ...] = ("",)) -> tuple[dict[str, HostArray], Any]:

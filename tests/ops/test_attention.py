@@ -79,7 +79,7 @@ def test_decoding_step_by_step_equals_the_full_pass(backend, dtype, tolerance):
             y, state = ops.short_conv(x[:, start:stop], taps, initial_state=state)
             cache.append(rotated(y, start))
             keys = ops.concat(cache, 2)
-            outputs.append(causal(cache[-1], keys, keys, window=5))
+            outputs.append(causal(cache[-1], keys, keys, window=5, query_offset=start))
         return ops.concat(outputs, 2)
 
     with rn.use_backend(backend):
@@ -132,6 +132,17 @@ def test_a_long_sequence_with_one_head_is_divided_among_threads_correctly():
     q, k, v = arrays("float32", (1, 1100, 8), (1, 1100, 8), (1, 1100, 8))
     assert_same_function(
         causal, lambda *qkv: ops.scaled_dot_product_attention(*qkv, causal=True), (q, k, v), 1e-5
+    )
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 7), (7, 3)])
+def test_both_attentions_mean_the_same_by_causal_at_unequal_lengths(queries, keys):
+    inputs = normals((2, queries, 4), (2, keys, 4), (2, keys, 4))
+    assert_same_function(
+        lambda *qkv: causal(*qkv, query_offset=0),
+        lambda *qkv: ops.scaled_dot_product_attention(*qkv, causal=True),
+        inputs,
+        1e-13,
     )
 
 

@@ -105,6 +105,18 @@ def test_each_gradient_can_be_asked_for_alone(record):
         np.testing.assert_array_equal(pullback(together.cotangents)[0], expected, path)
 
 
+def test_a_required_array_given_as_none_or_floats_in_a_list_is_refused_by_name(record):
+    parameters = inspect.signature(record.function).parameters
+    arguments = record.arguments(record.cases[0])
+    for name, value in arguments.items():
+        if not trees.arrays(value) or name not in parameters:
+            continue
+        is_optional = "None" in str(parameters[name].annotation) or parameters[name].default is None
+        for bad in [[0.5]] if is_optional else [[0.5], None]:
+            with pytest.raises(ValueError, match=name):
+                record.function(**{**arguments, name: bad})
+
+
 def test_bad_inputs_are_refused_before_anything_is_recorded(record):
     for bad in record.bad_inputs:
         arguments = record.arguments(record.cases[0].but("bad", bad.arguments))

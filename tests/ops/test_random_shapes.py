@@ -174,6 +174,7 @@ def test_tuned_flash_attention(data):
         k=normal(batch, groups, keys, width),
         v=normal(batch, groups, keys, values),
         causal=data.draw(st.booleans()),
+        query_offset=data.draw(st.sampled_from([0, abs(keys - queries)])),
         window=maybe(data, data.draw(st.integers(3, 80))),
         cu_seqlens=offsets(data, keys) if keys == queries else None,
         key_mask=maybe(data, booleans(batch, keys, share=0.8)),
@@ -190,7 +191,8 @@ def test_flash_attention_equals_plain_attention_with_its_mask(data):
     mask = (np.abs(behind) < window) & ((behind >= 0) | (not causal))
     inputs = normals((2, queries, 3), (2, keys, 3), (2, keys, 2))
     found = value_and_gradients(
-        lambda *a: ops.flash_attention(*a, causal=causal, window=window), *inputs
+        lambda *a: ops.flash_attention(*a, causal=causal, window=window, query_offset=extra),
+        *inputs,
     )
     expected = value_and_gradients(lambda *a: ops.scaled_dot_product_attention(*a, mask), *inputs)
     for pair in zip(found, expected, strict=True):

@@ -50,6 +50,14 @@ def test_pytorch_passes(record, dtype):
     assert failed_cases(report) <= excused, report
 
 
+def test_a_plain_attention_kernel_passes_and_may_name_its_dtype_as_pytorch_does():
+    def attention(q, k, v, scale=None, *, causal):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+
+    report = reference.check("flash_attention", attention, framework="torch", dtype=torch.float32)
+    assert report.passed, report
+
+
 def jax_layer_norm(x, weight, bias=None, eps=1e-5):
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     y = jax.nn.standardize(wide, epsilon=eps, algorithm="stable") * weight

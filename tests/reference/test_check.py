@@ -65,6 +65,21 @@ def test_what_never_passes(function, message):
     assert message in str(report)
 
 
+def test_an_optional_form_may_be_refused_but_not_answered_wrongly():
+    def refuses(x, num_heads, head_dim):
+        if x.ndim == 4:
+            raise ValueError("no head axis")
+        return ops.rope(x, num_heads, head_dim)
+
+    def ignores(x, num_heads, head_dim):
+        return x if x.ndim == 4 else ops.rope(x, num_heads, head_dim)
+
+    report = check("rope", refuses, cases=["plain", "head_axis"])
+    assert report.passed
+    assert "optional" in report.cases[1].not_run
+    assert [case.case for case in check("rope", ignores).failures] == ["head_axis"]
+
+
 def test_a_missing_gradient_fails():
     report = check("linear", linear, backward=lambda *a: linear_backward(*a)[:2])
     assert [t.problem for t in report.cases[0].tensors if not t.passed] == ["is missing"]
@@ -132,6 +147,7 @@ def test_a_missing_result_fails_unless_it_is_left_out():
         ({"shapes": {"x": (3, 99)}}, "weight has shape"),
         ({"inputs": {"x": np.ones((2, 3))}}, "missing a required argument: 'weight'"),
         ({"outputs": ["y"]}, "expected some of output"),
+        ({"outputs": ["output", "state"]}, "expected some of output"),
     ],
 )
 def test_bad_input(options, message):

@@ -85,7 +85,7 @@ def test_every_op_exports_vectors_that_read_back(record, tmp_path):
 def test_a_seed_decides_the_vectors(exported, tmp_path):
     for seed in (0, 1):
         reference.export_vectors(tmp_path / str(seed), ["linear"], seed=seed)
-    np.testing.assert_equal(load_file(tmp_path / "0" / PLAIN), load_file(exported / PLAIN))
+    assert (tmp_path / "0" / PLAIN).read_bytes() == (exported / PLAIN).read_bytes()
     assert (load_file(tmp_path / "1" / PLAIN)["in.x"] != load_file(exported / PLAIN)["in.x"]).all()
 
 

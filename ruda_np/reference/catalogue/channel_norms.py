@@ -11,7 +11,6 @@ _CHANNEL = Case("plain", {"x": normal(2, 5, 11), **_VECTORS})
 _BATCH = Case("plain", {"x": normal(3, 5, 3, 7), **_VECTORS})
 _RUNNING = {"running_mean": normal(5), "running_var": uniform(5, low=0.5, high=2)}
 _BAD = [
-    BadInput({"weight": None}, "weight is None"),
     BadInput({"x": normal(5, 5)}, r"x has shape \[5, 5\]"),
     BadInput({"weight": normal(4)}, r"weight has shape \[4\], expected \[5\]"),
     BadInput({"bias": np.ones(5, np.float32)}, "bias has dtype float32"),

@@ -30,7 +30,6 @@ _BAD_OPTIONS = [
     BadInput({"bias": np.ones(5, np.float32)}, "bias has dtype float32"),
     BadInput({"x": normal(3, 7)}, r"x has shape \[3, 7\], expected \[N, C"),
     BadInput({"x": integers(2, 3, 7, below=2)}, "x has dtype int64"),
-    BadInput({"weight": None}, "weight is a NoneType"),
 ]
 _BAD_CONVOLUTIONS = [
     *_BAD_OPTIONS,
@@ -50,11 +49,15 @@ RECORDS = [
         [
             _LINE,
             _LINE.but("all_options", {"stride": 2, "padding": 3, "dilation": 2, "bias": None}),
-            _LINE.but("same_even_kernel", {"weight": normal(5, 3, 4), "padding": "same"}),
+            _LINE.but(
+                "same_even_kernel", {"weight": normal(5, 3, 4), "padding": "same"}, optional=True
+            ),
             _case("groups", (2, 4, 9), (6, 2, 3), 6, groups=2, padding=1),
             _case("long", (1, 9, 2100), (9, 9, 3), 9, padding=2, dilation=2),
             _LINE.but("windows_of_padding", {"padding": 5}, hard=True),
-            _LINE.but("one_window", {"x": normal(2, 3, 3), "padding": "valid"}, hard=True),
+            _LINE.but(
+                "one_window", {"x": normal(2, 3, 3), "padding": "valid"}, hard=True, optional=True
+            ),
             _LINE.but("empty_batch", {"x": normal(0, 3, 11)}, hard=True),
         ],
         [
@@ -81,7 +84,8 @@ RECORDS = [
                     "dilation": (1, 2),
                 },
             ),
-            _case("groups", (2, 4, 5, 5), (6, 2, 3, 3), 6, groups=2, padding="same"),
+            _case("groups", (2, 4, 5, 5), (6, 2, 3, 3), 6, groups=2, padding=1),
+            _IMAGE.but("same", {"padding": "same"}, optional=True),
             _case("depthwise", (2, 5, 9, 7), (5, 1, 3, 3), 5, groups=5, padding=1),
             _case("many_channels", (2, 17, 9, 19), (21, 17, 3, 3), 21, padding=1),
             _IMAGE.but("skipped_pixels", {"weight": normal(5, 3, 1, 1), "stride": 3}, hard=True),

@@ -17,12 +17,14 @@ def _case(
     hard: bool = False,
 ) -> Case:
     q, k, v = normal(*heads, queries, 6), normal(*groups, keys, 6), normal(*groups, keys, 5)
-    return Case(name, {"q": q, "k": k, "v": v, "causal": True}, hard=hard)
+    return Case(name, {"q": q, "k": k, "v": v, "causal": True}, hard=hard, optional=heads != groups)
 
 
 _PLAIN = _case("causal", (3,), (3,), 7, 7)
 _GROUPED = _case("grouped_heads", (2, 6), (2, 2), 7, 7)
 _LONG = _case("past_a_block", (1, 2), (1, 1), 131, 131, hard=True)
+_MORE_KEYS = _case("", (2, 2), (2, 2), 3, 7).but("more_keys", {"query_offset": 0})
+_MORE_QUERIES = _case("", (2,), (2,), 7, 3, hard=True).but("more_queries", {"query_offset": 0})
 
 RECORDS = [
     OpRecord(
@@ -37,9 +39,11 @@ RECORDS = [
             _PLAIN.but("packed_full", {"cu_seqlens": np.array([0, 3, 7]), "causal": False}),
             _LONG.but("window", {"window": 40}),
             _PLAIN.but("window_both_ways", {"window": 2, "causal": False}),
-            _case("decoding", (2, 6), (2, 2), 1, 70),
-            _case("more_keys", (2, 2), (2, 2), 3, 7),
-            _case("more_queries", (2,), (2,), 7, 3, hard=True),
+            _case("", (2, 6), (2, 2), 1, 70).but("decoding", {"query_offset": 69}),
+            _MORE_KEYS,
+            _MORE_KEYS.but("after_a_cache", {"query_offset": 4}),
+            _MORE_QUERIES,
+            _MORE_QUERIES.but("past_the_keys", {"window": 2}),
             _GROUPED.but("padding", {"key_mask": np.arange(7) < [[7], [4]], "causal": False}),
             _GROUPED.but("left_padding", {"key_mask": np.arange(7) >= [[3], [7]]}, hard=True),
             _GROUPED.but("dropout", {"dropout": 0.3, "seed": 5, "head_offset": 2, "window": 4}),
@@ -61,13 +65,14 @@ RECORDS = [
             BadInput({"q": normal(3, 2, 6), "cu_seqlens": [0, 7]}, "k has 7 positions"),
             BadInput({"key_mask": booleans(7)}, r"key_mask has shape \[7\], expected \[3, 7\]"),
             BadInput({"key_mask": normal(3, 7)}, "key_mask has dtype float64"),
+            BadInput({"query_offset": -1}, "query_offset is -1"),
             BadInput({"window": 0}, "window is 0"),
             BadInput({"dropout": 1.0}, "dropout is 1.0"),
         ],
         torch="F.scaled_dot_product_attention",
         differences=(
-            "`causal` is required, and aligns the last query with the last key, not the first "
-            "with the first. Masks are given by `cu_seqlens`, `window` and `key_mask`."
+            "`causal` is required, and aligns the last query with the last key; `query_offset=0` "
+            "aligns the first ones. Masks are given by `cu_seqlens`, `window` and `key_mask`."
         ),
         time_axes=dict.fromkeys(("q", "k", "v", "output"), -2),
     ),

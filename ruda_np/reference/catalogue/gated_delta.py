@@ -40,7 +40,7 @@ _CASES = [
     _LONG,
     _PLAIN.but("no_state", {"initial_state": None, "query_scale": -0.7}),
     _PLAIN.but("l2norm", {"key": normal(2, 3, 7, 5, scale=3.0), "l2norm": True}),
-    Case("grouped_heads", _arrays(2, 2, 19, 5, 3, group=3) | {"l2norm": True}),
+    Case("grouped_heads", _arrays(2, 2, 19, 5, 3, group=3) | {"l2norm": True}, optional=True),
     Case("packed", _arrays(1, 2, 75, 5, 3, states=4) | {"cu_seqlens": np.array([0, 3, 3, 70, 75])}),
     Case("one_token", _arrays(2, 3, 1, 5, 3)),
     Case("wide_heads", _arrays(1, 1, 37, 83, 101)),

@@ -21,7 +21,6 @@ _ERROR_CASES = [
 _BAD_PAIRS = [
     BadInput({"target": normal(5)}, r"target has shape \[5\], expected \[3, 5\]"),
     BadInput({"target": np.ones((3, 5), np.float32)}, "target has dtype float32"),
-    BadInput({"target": None}, "target is a NoneType"),
     BadInput({"pred": normal(0, 5), "target": normal(0, 5)}, "expected no empty axis"),
 ]
 _MEAN_ONLY = "The mean only. No broadcasting, and no gradient for the target."

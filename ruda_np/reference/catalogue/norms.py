@@ -10,7 +10,6 @@ _RMS = Case("plain", {"x": normal(2, 3, 21), "weight": normal(21)})
 _LAYER = _RMS.but("plain", {"bias": normal(21)})
 _GATED = _LAYER.but("plain", {"gate": normal(2, 3, 21)})
 _BAD = [
-    BadInput({"weight": None}, "weight is None"),
     BadInput({"weight": normal(4)}, r"weight has shape \[4\]"),
     BadInput({"weight": np.ones(21, np.float32)}, "weight has dtype float32"),
     BadInput({"x": normal(3, 0)}, "expected no empty axis"),

@@ -15,7 +15,7 @@ RECORDS = [
         [
             _PLAIN,
             _BATCHED,
-            _PLAIN.but("head_axis", {"x": normal(2, 5, 3, 42), "head_dim": 42}),
+            _PLAIN.but("head_axis", {"x": normal(2, 5, 3, 42), "head_dim": 42}, optional=True),
             _BATCHED.but("partial", {"rotary_dim": 4}),
             _BATCHED.but("interleaved", {"interleaved": True, "rotary_dim": 6}),
             _BATCHED.but("positions", {"positions": integers(2, 5, below=50)}),

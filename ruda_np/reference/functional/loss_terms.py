@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 from ruda_np import losses, ops
 from ruda_np.autograd import Operand
 from ruda_np.ops import _checks as check
+from ruda_np.ops._operands import first_of
 from ruda_np.parallel import Communicator
 
 Reduction: TypeAlias = Literal["none", "mean"]
@@ -115,7 +116,7 @@ def sharded_log_softmax(
 
     logits [R, w_r] for each rank → [R, w_r] for each rank. An invisible row is 0.
     """
-    whole, layout = _joined(logits, vocabulary_size)
+    whole, layout = _joined("logits", logits, vocabulary_size)
     result = losses.sharded_log_softmax(whole, layout, Communicator(), visible)
     return list(ops.split(result, [part.shape[-1] for part in logits], -1))
 
@@ -135,8 +136,8 @@ def sharded_cross_entropy_terms(
 
     logits [R, w_r] and class weights [w_r] for each rank, global labels [R] → [R].
     """
-    whole, layout = _joined(logits, vocabulary_size)
-    weights = class_weights and ops.concat(class_weights, -1)
+    whole, layout = _joined("logits", logits, vocabulary_size)
+    weights = None if class_weights is None else _columns("class_weights", class_weights)
     loss = losses.VocabParallelCrossEntropy(
         layout, label_smoothing, ignore_index, class_weights=weights
     )
@@ -156,10 +157,11 @@ def sharded_soft_cross_entropy_terms(
 
     logits and targets [R, w_r] and class weights [w_r] for each rank → [R].
     """
-    whole, layout = _joined(logits, vocabulary_size)
-    weights = class_weights and ops.concat(class_weights, -1)
+    whole, layout = _joined("logits", logits, vocabulary_size)
+    weights = None if class_weights is None else _columns("class_weights", class_weights)
     loss = losses.VocabParallelCrossEntropy(layout, label_smoothing, class_weights=weights)
-    return loss.forward_soft_terms(whole, ops.concat(targets, -1), Communicator(), visible).values
+    terms = loss.forward_soft_terms(whole, _columns("targets", targets), Communicator(), visible)
+    return terms.values
 
 
 def sharded_kl_terms(
@@ -174,9 +176,9 @@ def sharded_kl_terms(
 
     Log-probabilities and targets [R, w_r] for each rank → [R].
     """
-    whole, layout = _joined(predictions, vocabulary_size)
+    whole, layout = _joined("predictions", predictions, vocabulary_size)
     form = losses.KLDivLoss(log_target).forward_sharded_terms
-    return form(whole, ops.concat(targets, -1), layout, Communicator(), visible).values
+    return form(whole, _columns("targets", targets), layout, Communicator(), visible).values
 
 
 def sharded_kl_logits_terms(
@@ -191,14 +193,20 @@ def sharded_kl_logits_terms(
 
     logits and targets [R, w_r] for each rank → [R].
     """
-    whole, layout = _joined(logits, vocabulary_size)
+    whole, layout = _joined("logits", logits, vocabulary_size)
     form = losses.KLDivLoss(log_target).forward_sharded_logits_terms
-    return form(whole, ops.concat(targets, -1), layout, Communicator(), visible).values
+    return form(whole, _columns("targets", targets), layout, Communicator(), visible).values
+
+
+def _columns(name: str, parts: Sequence[Operand]) -> Operand:
+    first_of("sharded loss", name, parts)
+    return ops.concat(parts, -1)
 
 
 def _joined(
-    parts: Sequence[Operand], vocabulary_size: int
+    name: str, parts: Sequence[Operand], vocabulary_size: int
 ) -> tuple[Operand, losses.VocabParallelLossLayout]:
+    first_of("sharded loss", name, parts)
     ranks = losses.VocabParallelLossLayout([part.shape[-1] for part in parts], vocabulary_size)
     layout = losses.VocabParallelLossLayout([ranks.storage_size], vocabulary_size)
     return ops.concat(parts, -1), layout

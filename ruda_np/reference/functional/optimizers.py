@@ -15,6 +15,7 @@ def adamw_steps(weight: Array, gradients: Array, *, lr: float, **options: Any) -
     weight [...], gradients [steps, ...] → weight, exp_avg, exp_avg_sq and, with `amsgrad`,
     max_exp_avg_sq.
     """
+    _check_arrays("adamw_steps", weight, gradients)
     return _steps(weight, gradients, lambda params: optim.AdamW(params, lr, **options))
 
 
@@ -23,6 +24,7 @@ def muon_steps(weight: Array, gradients: Array, *, lr: float, **options: Any) ->
 
     weight [m, n], gradients [steps, m, n] → weight and momentum.
     """
+    _check_arrays("muon_steps", weight, gradients)
     return _steps(weight, gradients, lambda params: optim.Muon(params, lr, **options))
 
 
@@ -41,6 +43,7 @@ def fp32_master_steps(
     weight [...], gradients [steps, ...] → the rounded weight, and in float32 the master and the
     inner state. In float64 nothing is rounded, and the weight is its own master.
     """
+    _check_arrays("fp32_master_steps", weight, gradients)
     check.option("fp32_master_steps", "inner", inner, ("adamw", "muon"))
     kind = optim.AdamW if inner == "adamw" else optim.Muon
     clipping = None if max_norm is None else optim.ClipByNorm(max_norm)
@@ -55,11 +58,16 @@ def fp32_master_steps(
     )
 
 
+def _check_arrays(op: str, weight: Array, gradients: Array) -> None:
+    check.float_dtype(op, weight=weight)
+    check.float_dtype(op, gradients=gradients)
+    check.shape(op, "gradients", gradients, ("steps", *weight.shape))
+    check.not_empty(op, "gradients", gradients)
+
+
 def _steps(
     weight: Array, gradients: Array, build: Callable[[list[Parameter]], optim.Optimizer]
 ) -> dict[str, Array]:
-    check.shape("optimizer steps", "gradients", gradients, ("steps", *weight.shape))
-    check.not_empty("optimizer steps", "gradients", gradients)
     parameter = Parameter(weight)
     optimizer = build([parameter])
     for step in range(len(gradients)):

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from tests.support.splitmix import is_kept, output
 
 
-def _visible(queries, keys, causal, cu_seqlens, window):
-    own, key = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
+def _visible(queries, keys, offset, causal, cu_seqlens, window):
+    own, key = offset + torch.arange(queries)[:, None], torch.arange(keys)
     visible = (key <= own) | (not causal)
     if window is not None:
         visible &= (own - key).abs() < window
@@ -35,6 +35,7 @@ def flash_attention(
     scale=None,
     *,
     causal,
+    query_offset=0,
     cu_seqlens=None,
     key_mask=None,
     window=None,
@@ -45,7 +46,7 @@ def flash_attention(
     shape = (*q.shape[:-1], v.shape[-1])
     if q.ndim == 3:
         q, k, v = (x.unflatten(0, (len(k), -1)) for x in (q, k, v))
-    mask = visible = _visible(q.shape[2], k.shape[2], causal, cu_seqlens, window)
+    mask = visible = _visible(q.shape[2], k.shape[2], query_offset, causal, cu_seqlens, window)
     if key_mask is not None:
         mask = visible & key_mask[:, None, None].bool()
     if not dropout:
