@@ -24,7 +24,7 @@ def head_width(
 ) -> int:
     """Check a head and its input, whose names start with `prefix`, and give its column count."""
     names = [prefix + name for name in ("hidden", "weight", "bias")]
-    check.float_dtype(op, **dict(zip(names, (hidden, weight, bias), strict=True)))
+    check.float_dtype(op, **{names[0]: hidden, names[1]: weight}, **check.given(**{names[2]: bias}))
     check.option(op, "weight_layout", layout, ("out_in", "in_out"))
     check.shape(op, names[0], hidden, (..., "T", "H"))
     pattern = ("V", hidden.shape[-1])

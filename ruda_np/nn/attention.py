@@ -142,6 +142,7 @@ class Attention(Module):
             v,
             self.scale,
             causal=self.causal,
+            query_offset=k.shape[-2] - q.shape[-2],
             cu_seqlens=edges,
             key_mask=key_mask,
             dropout=self.dropout if self.training else 0.0,

@@ -20,15 +20,11 @@ from ruda_np.backend import (
     to_host,
 )
 
-_HEAD_BIASES = ("bias", "student_bias", "teacher_bias")  # optional wherever they appear
-
 
 def float_dtype(op: str, **operands: Operand | None) -> DType:
     """The one float dtype that the operands share. Pass optional ones through `given`."""
     first_name, first = next(iter(operands)), None
     for name, operand in operands.items():
-        if operand is None and name in _HEAD_BIASES:
-            continue
         dtype = getattr(operand, "dtype", None)
         if dtype is None or not is_float(dtype):
             if not isinstance(dtype, np.dtype):

@@ -97,7 +97,7 @@ def flash_attention(
     scale: float | None = None,
     *,
     causal: bool,
-    query_offset: int | None = None,
+    query_offset: int = 0,
     cu_seqlens: Any = None,
     key_mask: Any = None,
     window: int | None = None,
@@ -111,7 +111,7 @@ def flash_attention(
     axes merged. G divides H, and head h reads key head h // (H/G). Transposed views of
     [B, S, H, D] arrays are read in place, and the result is then laid out as they are.
 
-    Query i stands at key i + `query_offset`, by default Sk − Sq, as with a cache. A query sees
+    Query i stands at key i + `query_offset`; pass Sk − Sq to decode with a cache. A query sees
     - with `causal`, no later key;
     - with `window`, only keys fewer than that many positions away;
     - with `cu_seqlens`, offsets that cut the sequence axis into documents, only its own;
@@ -123,9 +123,7 @@ def flash_attention(
     """
     _check_shapes(q, k, v)
     scale = q.shape[-1] ** -0.5 if scale is None else check.finite(_OP, "scale", scale)
-    offset = k.shape[-2] - q.shape[-2]
-    if query_offset is not None:
-        offset = check.integer(_OP, "query_offset", query_offset, minimum=0)
+    offset = check.integer(_OP, "query_offset", query_offset, minimum=0)
     visible = _visible_keys(q.shape[-2], k.shape[-2], offset, causal, window, cu_seqlens)
     pattern = Pattern(*visible, _key_mask(key_mask, k), drop_rate(_OP, "dropout", dropout))
     first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)

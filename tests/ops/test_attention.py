@@ -139,7 +139,7 @@ def test_a_long_sequence_with_one_head_is_divided_among_threads_correctly():
 def test_both_attentions_mean_the_same_by_causal_at_unequal_lengths(queries, keys):
     inputs = normals((2, queries, 4), (2, keys, 4), (2, keys, 4))
     assert_same_function(
-        lambda *qkv: causal(*qkv, query_offset=0),
+        causal,
         lambda *qkv: ops.scaled_dot_product_attention(*qkv, causal=True),
         inputs,
         1e-13,

@@ -23,8 +23,8 @@ def _case(
 _PLAIN = _case("causal", (3,), (3,), 7, 7)
 _GROUPED = _case("grouped_heads", (2, 6), (2, 2), 7, 7)
 _LONG = _case("past_a_block", (1, 2), (1, 1), 131, 131, hard=True)
-_MORE_KEYS = _case("", (2, 2), (2, 2), 3, 7).but("more_keys", {"query_offset": 0})
-_MORE_QUERIES = _case("", (2,), (2,), 7, 3, hard=True).but("more_queries", {"query_offset": 0})
+_MORE_KEYS = _case("more_keys", (2, 2), (2, 2), 3, 7)
+_MORE_QUERIES = _case("more_queries", (2,), (2,), 7, 3, hard=True)
 
 RECORDS = [
     OpRecord(
@@ -71,8 +71,8 @@ RECORDS = [
         ],
         torch="F.scaled_dot_product_attention",
         differences=(
-            "`causal` is required, and aligns the last query with the last key; `query_offset=0` "
-            "aligns the first ones. Masks are given by `cu_seqlens`, `window` and `key_mask`."
+            "`causal` is required. Masks are given by `query_offset`, `cu_seqlens`, `window` and "
+            "`key_mask`."
         ),
         time_axes=dict.fromkeys(("q", "k", "v", "output"), -2),
     ),
