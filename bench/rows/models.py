@@ -136,7 +136,7 @@ def _activation_memory(small: bool) -> dict[str, float]:
         weights = {id(_owner(parameter.data)) for parameter in model.parameters()}
         held = {
             id(owner): owner.nbytes
-            for record in tape.entries
+            for record in tape._entries
             if isinstance(record, Record)
             for value in vars(record.node).values()
             for array in (value if isinstance(value, tuple | list) else [value])

@@ -41,7 +41,7 @@ def vjp(
 
     def pullback(cotangent: Any) -> tuple[Array | None, ...]:
         pairs = _paired(result, cotangent)
-        tape.backward_from([pair for pair in pairs if tape.made(pair[0])])
+        tape._backward_from([pair for pair in pairs if tape._made(pair[0])])
         return tuple(_gradient(leaf) for leaf in leaves)
 
     return trees.map_arrays(lambda _, output: data_of(output), result), pullback

@@ -85,7 +85,7 @@ class Node:
                     target = tape._target_of(value)
                     if self.constant_inputs and len(arrays) in self.constant_inputs:
                         target = None
-                    if value.refetch:
+                    if value._refetch:
                         can_refetch = True
                 value = value._data if type(value) is Tensor else value.data
             if type(value) is not _NDARRAY and value is not None:

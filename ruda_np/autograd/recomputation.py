@@ -31,7 +31,7 @@ def recompute(
     if tape is None or is_replaying():
         return function(*args, **kwargs)
 
-    first_entry, random_state, context = len(tape.entries), get_random_state(), copy_context()
+    first_entry, random_state, context = len(tape._entries), get_random_state(), copy_context()
     result = function(*args, **kwargs)
     records = _records(tape, first_entry)
 
@@ -40,7 +40,7 @@ def recompute(
         present_state = get_random_state()
         set_random_state(random_state)
         try:
-            with tape.twin() as twin:
+            with tape._twin() as twin:
                 function(*args, **kwargs)
         finally:
             set_random_state(present_state)
@@ -62,4 +62,4 @@ def recompute(
 
 
 def _records(tape: Tape, start: int) -> list[Record]:
-    return [entry for entry in tape.entries[start:] if isinstance(entry, Record)]
+    return [entry for entry in tape._entries[start:] if isinstance(entry, Record)]

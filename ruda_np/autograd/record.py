@@ -34,9 +34,9 @@ class Record:
         """Take from the node those saved inputs that can be fetched again, so they can be freed."""
         saved = vars(self.node)
         self.borrowed = [
-            (name, value.refetch)
+            (name, value._refetch)
             for value in inputs
-            if isinstance(value, Tensor) and value.refetch
+            if isinstance(value, Tensor) and value._refetch
             for name, array in saved.items()
             if array is value.data
         ]

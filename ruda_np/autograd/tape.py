@@ -57,7 +57,7 @@ class Tape:
     """
 
     def __init__(self, *, leaves: Sequence[Tensor] | None = None) -> None:
-        self.entries: list[Callable[[], None]] = []
+        self._entries: list[Callable[[], None]] = []
         self._identity = object()
         self._leaves = None if leaves is None else {id(leaf): leaf for leaf in leaves}
         self._versions: dict[int, tuple[Parameter, int]] = {}
@@ -94,14 +94,14 @@ class Tape:
                 f"root has shape {root.shape}, expected one element; reduce it with .sum() or "
                 ".mean(), or pass its gradient as seed"
             )
-        if not self.made(root):
+        if not self._made(root):
             raise TapeError(
                 "root was not produced on this tape; compute it inside the `with` block, from "
                 "something that requires a gradient"
             )
-        self.backward_from([(root, np.ones(root.shape) if seed is None else seed)])
+        self._backward_from([(root, np.ones(root.shape) if seed is None else seed)])
 
-    def backward_from(self, seeded_roots: Sequence[tuple[Tensor, Any]]) -> None:
+    def _backward_from(self, seeded_roots: Sequence[tuple[Tensor, Any]]) -> None:
         """The backward pass from several values of this tape, each with its gradient."""
         self._require_unconsumed()
         seeds = [_checked_seed(root, seed) for root, seed in seeded_roots]
@@ -115,26 +115,26 @@ class Tape:
         self._versions.clear()
         with np.errstate(all="ignore"), no_grad():
             for (root, _), seed in zip(seeded_roots, seeds, strict=True):
-                assert root.slot is not None
-                root.slot.add(backend_of(seed), seed, False)
+                assert root._slot is not None
+                root._slot.add(backend_of(seed), seed, False)
             # Popping an entry frees what its node saved.
-            while self.entries:
-                self.entries.pop()()
+            while self._entries:
+                self._entries.pop()()
 
-    def made(self, value: Tensor) -> bool:
+    def _made(self, value: Tensor) -> bool:
         """Whether a node on this tape produced the value."""
-        return value.slot is not None and value.slot.owner is self._identity
+        return value._slot is not None and value._slot.owner is self._identity
 
     def on_backward(self, callback: Callable[[], None]) -> None:
         """Call this when the backward pass comes back to the present point, whatever its root."""
-        self.entries.append(callback)
+        self._entries.append(callback)
 
-    def alias(self, stand_in: Tensor, leaf: Tensor) -> None:
+    def _alias(self, stand_in: Tensor, leaf: Tensor) -> None:
         """Want a gradient for `stand_in` if this tape wants one for `leaf`."""
         if self._leaves is not None and id(leaf) in self._leaves:
             self._leaves[id(stand_in)] = stand_in
 
-    def twin(self) -> "Tape":
+    def _twin(self) -> "Tape":
         """An empty tape that wants the same gradients as this one, for replaying part of it."""
         twin = Tape()
         twin._identity, twin._leaves = self._identity, self._leaves
@@ -142,7 +142,7 @@ class Tape:
 
     def _target_of(self, value: Tensor) -> Target:
         """Where an input's gradient will go. Notes the version of a parameter."""
-        slot = value.slot
+        slot = value._slot
         if slot is not None:
             return slot if slot.owner is self._identity and value._requires_grad else None
         if isinstance(value, Parameter) and id(value) not in self._versions:
@@ -159,11 +159,11 @@ class Tape:
             if output is not None and len(slots) not in node.constant_outputs:
                 array = output._data
                 if is_float(array.dtype):
-                    output.slot = slot = Slot(self._identity, array.shape, array.dtype)
+                    output._slot = slot = Slot(self._identity, array.shape, array.dtype)
                     output._requires_grad = True
             slots.append(slot)
         record = Record(node, targets, slots)
-        self.entries.append(record)
+        self._entries.append(record)
         return record
 
     def _require_unconsumed(self) -> None:

@@ -31,9 +31,9 @@ class WholeWeight(Parameter):
     ) -> None:
         self.shard, self.whole_shape, self.bucket = shard, shape, bucket
         self.placement, self.gathered_version = placement, -1
-        self.grad = self.slot = self._data = self._deferred = None
+        self.grad = self._slot = self._data = self._deferred = None
         is_view = bucket.exchange.comm.size == 1 and bucket.dtype is None
-        self.refetch = None if is_view else self.fetch
+        self._refetch = None if is_view else self.fetch
         self.follow_shard()
 
     def follow_shard(self) -> None:

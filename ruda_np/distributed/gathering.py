@@ -160,9 +160,9 @@ def _opened(
             stack.callback(_release_after_forward, {site.weight.bucket for site in swapped}, kept)
         if tape and buckets:
             for site in scope.sites:
-                tape.alias(site.weight, site.weight.shard)
-            first = len(tape.entries)
-            stack.callback(lambda: scope.reopen_in_replays(tape.entries[first:]))
+                tape._alias(site.weight, site.weight.shard)
+            first = len(tape._entries)
+            stack.callback(lambda: scope.reopen_in_replays(tape._entries[first:]))
         yield buckets, kept
 
 

@@ -101,7 +101,7 @@ def trace_model(model: Module, *inputs: Any, seed: int = 0, **keywords: Any) -> 
             undo.callback(module.wrap_calls(wrapper(name, module)))
         with Tape() as tape:
             result = model(*inputs, **keywords)
-        _, root = _first(result, lambda x: isinstance(x, Tensor) and tape.made(x))
+        _, root = _first(result, lambda x: isinstance(x, Tensor) and tape._made(x))
         if root is not None:
             trace.cotangent = samples.cotangent(root.shape, seed, "model").astype(root.dtype)
             tape.backward(root, trace.cotangent)

@@ -33,7 +33,7 @@ def test_nothing_is_recorded_outside_a_tape_or_under_no_grad():
     assert not square_sum(x).requires_grad
     with rn.Tape() as tape, rn.no_grad():
         assert not square_sum(x).requires_grad
-    assert tape.entries == []
+    assert tape._entries == []
 
 
 def test_only_the_innermost_tape_records():
@@ -57,7 +57,7 @@ def test_a_tape_belongs_to_its_thread():
         thread = threading.Thread(target=lambda: results.append(square_sum(x)))
         thread.start()
         thread.join()
-    assert tape.entries == []
+    assert tape._entries == []
     assert not results[0].requires_grad
 
 
@@ -204,7 +204,7 @@ def test_saved_arrays_are_freed_during_the_walk_and_unsaved_ones_at_once():
 
 def test_an_input_that_can_be_fetched_again_is_not_kept():
     x, weight = parameter(1, 2), rn.tensor([3.0, 4.0])
-    weight.refetch = lambda: np.array([3.0, 4.0])
+    weight._refetch = lambda: np.array([3.0, 4.0])
     with rn.Tape() as tape:
         root = Total().apply(Product().apply(x, weight))
     array = weakref.ref(weight.data)

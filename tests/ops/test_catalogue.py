@@ -126,4 +126,4 @@ def test_bad_inputs_are_refused_before_anything_is_recorded(record):
         }
         with rn.Tape() as tape, pytest.raises(bad.error, match=bad.message):
             record.function(**with_arrays(arguments, leaves))
-        assert tape.entries == []
+        assert tape._entries == []

@@ -41,7 +41,7 @@ def test_p_of_zero_returns_the_input_and_records_nothing():
     x = rn.tensor(ONES, requires_grad=True)
     with rn.Tape() as tape:
         assert ops.dropout(x, 0.0) is x
-    assert tape.entries == []
+    assert tape._entries == []
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

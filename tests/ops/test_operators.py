@@ -67,7 +67,7 @@ def test_comparisons_give_masks_and_record_nothing():
     with rn.Tape() as tape:
         masks = [x < 2, x <= 2, x > x[1].detach(), 2 <= x]  # noqa: SIM300
     assert [mask.tolist() for mask in masks] == [[1, 0, 0], [1, 1, 0], [0, 0, 1], [0, 1, 1]]
-    assert len(tape.entries) == 1  # the indexing
+    assert len(tape._entries) == 1  # the indexing
     assert masks[1].sum().item() == 2
     assert (x * masks[3]).tolist() == [0, 2, 3]
 

@@ -50,7 +50,7 @@ def assert_same_function(ours, theirs, shapes, tolerance=1e-10):
         found = as_tuple(ours(*our_inputs))
     expected = as_tuple(theirs(*their_inputs))
     cotangents = normals(*(output.shape for output in found), seed=1)
-    tape.backward_from(list(zip(found, cotangents, strict=True)))
+    tape._backward_from(list(zip(found, cotangents, strict=True)))
     torch.autograd.backward(expected, list(map(torch.tensor, cotangents)))
 
     def results(layer, inputs, outputs):
