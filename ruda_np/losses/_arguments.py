@@ -1,7 +1,7 @@
 """Checks of the arguments that several losses share."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,8 @@ def smoothing(op: str, value: float) -> float:
 def ignored_labels(op: str, ignore_index: int | None, pad_tokens: Any = ()) -> list[int]:
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, numbers.Integral | None):
         raise ValueError(f"{op}: ignore_index is {ignore_index!r}, expected an integer or None")
+    if not isinstance(pad_tokens, Iterable):
+        raise ValueError(f"{op}: pad_tokens is {pad_tokens!r}, expected a list of integers")
     padding = check.host_integers(op, "pad_tokens", list(pad_tokens)).tolist()
     return padding if ignore_index is None else [ignore_index, *padding]
 

@@ -29,6 +29,8 @@ class Objective:
     """float64 [w], on the device."""
 
     least_dtype: DType = FLOAT32
+    complaint: str | None = None
+    """What is wrong with this rank's class weights, for all ranks to raise."""
 
     def weighted(self, array: Array) -> Array:
         """ω·array, on the real columns."""
@@ -74,7 +76,7 @@ class LabelledRows:
             lambda dtype: self._measure(logits, dtype),
             work_dtype(logits.dtype, objective.least_dtype),
             may_disagree=may_disagree,
-            complaint=complaint,
+            complaint=complaint or objective.complaint,
         )
         self.label_weights = self.softmax.narrowed(self.softmax.extra[0])
 
@@ -152,7 +154,7 @@ class SoftCrossEntropy(Node):
             return softmax_statistics(backend, as_rows(logits), vocabulary.classes, a, dtype)
 
         dtype = work_dtype(logits.dtype, targets.dtype, objective.least_dtype)
-        self.softmax = vocabulary.softmax(backend, measure, dtype)
+        self.softmax = vocabulary.softmax(backend, measure, dtype, complaint=objective.complaint)
         return self.softmax.values().reshape(logits.shape[:-1])
 
     def backward(self, grad: Array) -> tuple[Array | None, ...]:

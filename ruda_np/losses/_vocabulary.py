@@ -111,7 +111,7 @@ class Vocabulary:
         """Combine the statistics that `measure(dtype)` gives on each rank, in two all-reduces.
 
         If the ranks `may_disagree`, the first also tells them whether any works in float64, and
-        whether any has a `complaint` about its labels, which they then all raise.
+        whether any has a `complaint` about its arguments, which they then all raise.
         """
         xp, local = backend.xp, measure(dtype)
         peak = local[0]
@@ -121,7 +121,7 @@ class Vocabulary:
             peak = largest[:-2]
             wide, refused = to_host(largest[-2:]) if may_disagree else (False, False)
             if refused:
-                raise ValueError(complaint or "another rank holds labels outside the vocabulary")
+                raise ValueError(complaint or "another rank's labels or class_weights are invalid")
             if wide and dtype != FLOAT64:
                 dtype, local = FLOAT64, measure(FLOAT64)
             local[1] *= xp.exp(local[0] - peak)

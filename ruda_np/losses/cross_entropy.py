@@ -90,15 +90,20 @@ class _CrossEntropy:
         self, axes: Sequence[str], logits: Operand, comm: Communicator | None
     ) -> Objective:
         backend, width = backend_of(data_of(logits)), logits.shape[axes.index("C")]
-        vocabulary, weights = (
-            Vocabulary.of(self._op, width, self._layout, comm),
-            self._class_weights,
+        vocabulary = Vocabulary.of(self._op, width, self._layout, comm)
+        weights, complaint = None, None
+        if (given := self._class_weights) is not None:
+            try:
+                check.shape(self._op, "class_weights", given, (width,))
+                arguments.require_weights(self._op, "class_weights", given[: vocabulary.classes])
+                weights = backend.asarray(given)
+            except ValueError as error:
+                if vocabulary.comm is None:
+                    raise
+                complaint = str(error)
+        return Objective(
+            backend, vocabulary, self._smoothing, weights, self._least_dtype, complaint
         )
-        if weights is not None:
-            check.shape(self._op, "class_weights", weights, (width,))
-            arguments.require_weights(self._op, "class_weights", weights[: vocabulary.classes])
-            weights = backend.asarray(weights)
-        return Objective(backend, vocabulary, self._smoothing, weights, self._least_dtype)
 
 
 def _from_probabilities(

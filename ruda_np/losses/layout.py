@@ -22,6 +22,8 @@ class VocabParallelLossLayout:
     vocabulary_size: int
 
     def __init__(self, widths: Iterable[int], vocabulary_size: int) -> None:
+        if not isinstance(widths, Iterable):
+            raise ValueError(f"{_NAME}: widths is {widths!r}, expected a width for each rank")
         widths = tuple(check.integer(_NAME, "a width", width) for width in widths)
         vocabulary_size = check.integer(_NAME, "vocabulary_size", vocabulary_size)
         if not vocabulary_size <= sum(widths) <= _LARGEST_SIZE:

@@ -40,8 +40,10 @@ class Agreement:
             vote = bool(group.all_reduce(np.array([vote], np.int64), "max")[0])
         return vote
 
-    def with_gradients(self, check: Callable[[], Result]) -> tuple[Result, list[bool]]:
-        """Run the local checks, and learn which parameters have a gradient on any rank.
+    def with_gradients(
+        self, check: Callable[[], Result], skip: bool = False
+    ) -> tuple[Result, list[bool], bool]:
+        """Run the local checks. Learn which parameters have a gradient, and `skip`, on any rank.
 
         If the checks fail on one rank, all ranks raise its error and none is left waiting.
         """
@@ -54,15 +56,17 @@ class Agreement:
         failed = error is not None
         for group, indices in self.groups.items():
             mark = self.fingerprints[group]
-            votes = group.all_reduce(np.array([failed, mark, -mark, *present[indices]]), "max")
+            ballot = np.array([failed, mark, -mark, skip, *present[indices]])
+            votes = group.all_reduce(ballot, "max")
             if votes[1] != -votes[2]:
                 error = ModelChanged(
                     "the ranks list different parameters, expected the same ones in the same order"
                 )
-            failed, present[indices] = bool(votes[0]) or error is not None, votes[3:]
+            failed = bool(votes[0]) or error is not None
+            skip, present[indices] = bool(votes[3]), votes[4:]
         if failed:
             raise self._shared(error)
-        return result, present.astype(bool).tolist()
+        return result, present.astype(bool).tolist(), skip
 
     def _shared(self, error: Exception | None) -> Exception:
         for group in self.groups:

@@ -27,7 +27,8 @@ class _Stacks(NamedTuple):
     @classmethod
     def of(cls, backend: Backend, updates: Sequence[Update], dtype: DType) -> "_Stacks":
         stacks = cls([], {})
-        for alike in grouped(updates, lambda u: (u.placement.shape, u.rule.iteration())).values():
+        kinds = grouped(updates, lambda u: (u.placement.shape, u.rule.iteration(dtype)))
+        for alike in kinds.values():
             batch = backend.empty((len(alike), *alike[0].placement.shape), dtype)
             stacks.batches.append((alike[0], batch))
             stacks.matrices.update((update, batch[i]) for i, update in enumerate(alike))
@@ -35,7 +36,7 @@ class _Stacks(NamedTuple):
 
     def orthogonalize(self, backend: Backend) -> None:
         for update, batch in self.batches:
-            orthogonalize_in_place(backend, batch, *update.rule.iteration())
+            orthogonalize_in_place(backend, batch, *update.rule.iteration(batch.dtype))
 
 
 def orthogonalized(backend: Backend, updates: Sequence[Update]) -> Iterator[tuple[Update, Array]]:
@@ -101,7 +102,7 @@ def _everywhere(backend: Backend, update: Update, dtype: DType) -> tuple[Update,
     direction = backend.empty(update.weight.shape, dtype)
     update.rule.advance(backend, update, direction)
     whole = update.placement.gather(direction)
-    orthogonalize_in_place(backend, whole[None], *update.rule.iteration())
+    orthogonalize_in_place(backend, whole[None], *update.rule.iteration(dtype))
     return update, update.placement.cut(whole).reshape(-1)
 
 

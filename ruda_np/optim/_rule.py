@@ -83,6 +83,11 @@ class Rule(ABC):
             object.__setattr__(self, name, value)
 
 
+def nonzero_in(dtype: DType, epsilon: float) -> float:
+    """An ε that the work dtype does not round to 0, which would turn zero gradients into NaN."""
+    return epsilon if dtype == FLOAT64 else max(epsilon, 2.0**-126)
+
+
 def require_in_range(what: str, value: float, dtype: DType) -> None:
     if value > (sys.float_info.max if dtype == FLOAT64 else LARGEST_FLOAT32):
         raise InvalidConfig(

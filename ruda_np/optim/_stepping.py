@@ -80,13 +80,15 @@ class Stepper:
         """Update every parameter that has a gradient on any rank. False if the step was skipped.
 
         `lr` replaces the optimizer's rate for this step, and each group keeps its ratio to it.
-        `adamw_lr` does so for the AdamW groups alone. With `skip`, nothing changes. All ranks that
-        share the parameters must call this alike. If it raises, it does so on all of them, and
-        before anything has changed.
+        `adamw_lr` does so for the AdamW groups alone. With `skip` on any rank, nothing changes on
+        any. All ranks that share the parameters must call this, with the same rates. If it raises,
+        it does so on all of them, and before anything has changed.
         """
-        if skip:
+        members, present, skipped = self._agreement.with_gradients(
+            lambda: [] if skip else self._checked(lr, adamw_lr), bool(skip)
+        )
+        if skipped:
             return False
-        members, present = self._agreement.with_gradients(lambda: self._checked(lr, adamw_lr))
         members = [member for member, used in zip(members, present, strict=True) if used]
         parameters, self.gradient_norm = [member.parameter for member in members], None
         gradients = Gradients(parameters, 1 / self.gradient_scale) if members else None

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ruda_np.backend import Backend
+from ruda_np.backend import Backend, DType
 from ruda_np.backend.portable.updates import AdamWStep, adamw_update
 from ruda_np.optim import _options as check
 from ruda_np.optim._groups import Params, make_groups
-from ruda_np.optim._rule import Rule, Update
+from ruda_np.optim._rule import Rule, Update, nonzero_in
 from ruda_np.optim.clipping import Clipping, checked_clipping
 from ruda_np.optim.optimizer import Optimizer
 
@@ -48,15 +48,15 @@ class AdamWRule(Rule):
                 update.buffer("exp_avg"),
                 update.buffer("exp_avg_sq"),
                 update.buffer("max_exp_avg_sq"),
-                update.rule.step_for(update.lr, update.state.step),
+                update.rule.step_for(update.lr, update.state.step, update.weight.dtype),
             )
 
-    def step_for(self, lr: float, count: int) -> AdamWStep:
+    def step_for(self, lr: float, count: int, dtype: DType) -> AdamWStep:
         beta1, beta2 = self.betas
         return AdamWStep(
             beta1,
             beta2,
-            self.eps,
+            nonzero_in(dtype, self.eps),
             keep=1 - lr * self.weight_decay,
             rate=lr / (1 - beta1**count),
             root_correction=1 / math.sqrt(1 - beta2**count),

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ruda_np.autograd import Parameter
+from ruda_np.autograd import Parameter, data_of
 from ruda_np.backend import FLOAT_DTYPES, Array, Backend, DTypeLike, as_dtype, work_dtype
 from ruda_np.backend.portable.updates import scale_in_place
 from ruda_np.optim import _options as check
-from ruda_np.optim._agreement import Agreement
+from ruda_np.optim._agreement import Agreement, grouped
 from ruda_np.optim._gradients import Gradients, check_gradient, common_backend
 from ruda_np.optim.errors import InvalidConfig
 
@@ -111,10 +111,15 @@ def clip_grad_norm(
             check_gradient(backend, parameter, FLOAT_DTYPES)
         return backend
 
-    backend, present = Agreement(parameters).with_gradients(check_all)
+    backend, present, _ = Agreement(parameters).with_gradients(check_all)
     chosen = [parameter for parameter, used in zip(parameters, present, strict=True) if used]
     if not chosen:
         return backend.asarray(0.0)
+    # An array that is the gradient of several parameters must not be scaled once for each.
+    for sharing in grouped(chosen, lambda parameter: id(parameter.grad)).values():
+        for parameter in sharing[1:]:
+            if parameter.grad is not None:
+                parameter.grad = backend.copy(data_of(parameter.grad))
     gradients = Gradients(chosen)
     clipping._apply(gradients, range(len(chosen)))
     for index, parameter in enumerate(chosen):

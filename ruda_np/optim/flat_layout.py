@@ -1,6 +1,7 @@
 """The geometry of a matrix in flat shards, for those who cut or join Muon's state themselves."""
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
 
 from ruda_np.backend import Array
@@ -18,8 +19,8 @@ class MuonFlatShardLayout:
     shape: tuple[int, int]
 
     def __post_init__(self) -> None:
-        if len(self.shape) != 2:
-            raise ExpectedMatrix(f"shape has {len(self.shape)} axes, expected 2")
+        if not isinstance(self.shape, Sized) or len(self.shape) != 2:
+            raise ExpectedMatrix(f"shape is {self.shape!r}, expected the sizes of 2 axes")
         object.__setattr__(self, "shape", tuple(check.integer("a size", n, 0) for n in self.shape))
         if 0 in self.shape:
             raise EmptyMatrix(f"shape is {list(self.shape)}, expected no empty axis")

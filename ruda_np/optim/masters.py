@@ -78,13 +78,13 @@ class Fp32MasterOptimizer(Optimizer):
     def _configuration(self) -> dict[str, Any]:
         return {
             **super()._configuration(),
-            "gradient_scale": None if self._growth_interval else self.gradient_scale,
+            "gradient_scale": None if self._growth_interval else float(self.gradient_scale),
             "growth_interval": self._growth_interval,
             "clipping": clipping_record(self._clipping),
         }
 
     def _progress(self) -> dict[str, Any]:
-        scaling = {"gradient_scale": self.gradient_scale, "good_steps": self._good_steps}
+        scaling = {"gradient_scale": float(self.gradient_scale), "good_steps": self._good_steps}
         return {**super()._progress(), **scaling}
 
     def _check_progress(self, progress: Mapping[str, Any]) -> None:

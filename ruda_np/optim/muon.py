@@ -11,7 +11,7 @@ from ruda_np.backend.portable.updates import MomentumStep, direction_update, mom
 from ruda_np.optim import _options as check
 from ruda_np.optim._exchange import orthogonalized
 from ruda_np.optim._groups import Group, Params, make_groups
-from ruda_np.optim._rule import Rule, Update, require_in_range
+from ruda_np.optim._rule import Rule, Update, nonzero_in, require_in_range
 from ruda_np.optim.clipping import Clipping, checked_clipping
 from ruda_np.optim.errors import (
     EmptyMatrix,
@@ -99,8 +99,9 @@ class MuonRule(Rule):
         momentum = update.buffer("momentum")
         momentum_update(backend, momentum, update.grad, update.grad_scale, direction, step)
 
-    def iteration(self) -> tuple[tuple[float, float, float], int, float, bool]:
-        return self.ns_coefficients, self.ns_steps, self.epsilon, self.stable_normalization
+    def iteration(self, dtype: DType) -> tuple[tuple[float, float, float], int, float, bool]:
+        epsilon = nonzero_in(dtype, self.epsilon)
+        return self.ns_coefficients, self.ns_steps, epsilon, self.stable_normalization
 
     def gain(self, shape: Shape) -> float:
         """κ, which adjusts the rate to a matrix's shape."""

@@ -153,3 +153,10 @@ def test_a_layout_must_match_the_ranks_and_the_columns():
         loss = losses.VocabParallelCrossEntropy(losses.VocabParallelLossLayout(widths, 3))
         with pytest.raises(ValueError, match=message):
             loss.forward_terms(np.zeros((1, 3)), [0], Communicator())
+
+
+def test_a_number_in_place_of_a_list_is_refused():
+    with pytest.raises(ValueError, match="widths is 3"):
+        losses.VocabParallelLossLayout(3, 3)
+    with pytest.raises(ValueError, match="pad_tokens is 0"):
+        losses.CrossEntropyLoss(pad_tokens=0)

@@ -222,6 +222,14 @@ def check_refusals(comm):
     logits = np.zeros((1, 2))
     with pytest.raises(ValueError, match="labels"):
         loss.forward_terms(logits, [3 if comm.rank == 1 else 0], comm)
+    layout = losses.VocabParallelLossLayout([2] * comm.size, 3)
+    for wrong in [-1, 1], [1, 1, 1]:
+        weights = wrong if comm.rank == 1 else [1, 1]
+        weighted = losses.VocabParallelCrossEntropy(layout, class_weights=weights)
+        with pytest.raises(ValueError, match="class_weights"):
+            weighted.forward_terms(logits, [0], comm)
+        with pytest.raises(ValueError, match="class_weights"):
+            weighted.forward_soft_terms(logits, logits, comm)
     comm.debug = True
     with pytest.raises(ValueError, match="the ranks differ in labels"):
         loss.forward_terms(logits, [comm.rank % 2], comm)

@@ -96,3 +96,10 @@ def test_the_separate_call_can_widen_and_takes_no_gradients():
     assert weight.grad.tolist() == pytest.approx([0.6, 0.8])
     assert optim.clip_grad_norm([parameter([1])], 1) == optim.clip_grad_norm([], 1) == 0
     assert optim.clip_grad_norm([parameter([1], [0])], 1, eps=0) == 0
+
+
+def test_an_array_that_is_two_gradients_is_scaled_once():
+    first, second = rn.Parameter(np.ones(2)), rn.Parameter(np.ones(2))
+    first.grad = second.grad = np.array([3.0, 4])
+    optim.clip_grad_norm([first, second], 2**0.5, eps=0)
+    np.testing.assert_allclose([first.grad, second.grad], [[0.6, 0.8]] * 2, 1e-14)

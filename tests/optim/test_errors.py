@@ -79,6 +79,7 @@ def test_a_bad_option_is_refused_by_name(options):
             optim.InvalidConfig,
         ),
         (lambda: optim.Fp32MasterOptimizer([matrix()]), optim.InvalidConfig),
+        (lambda: optim.MuonFlatShardLayout(3), optim.ExpectedMatrix),
         (lambda: optim.ClipByValue(0), optim.InvalidConfig),
         (lambda: optim.ClipByNorm(np.inf), optim.InvalidConfig),
         (lambda: optim.clip_grad_norm([matrix()], 1, eps=-1), optim.InvalidConfig),

@@ -146,6 +146,7 @@ def check_agreement(divide, comm):
         assert not optimizer.step()
 
     give_gradients(weights, 0)
+    assert not optimizer.step(skip=is_last)
     if is_last:
         weights[1].grad = np.ones(99)
     with pytest.raises(optim.ShapeMismatch, match=r"has shape \[99\]"):

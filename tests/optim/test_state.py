@@ -118,3 +118,9 @@ def test_flat_shard_layout():
     ]:
         with pytest.raises(error):
             call()
+
+
+def test_a_scale_set_to_a_numpy_number_is_saved():
+    optimizer = optim.Fp32MasterOptimizer(optim.AdamW([parameter([1])]))
+    optimizer.gradient_scale = np.float32(4)
+    assert optimizer.state_dict()["progress"]["gradient_scale"] == 4

@@ -194,3 +194,9 @@ def test_a_dynamic_scale_halves_on_overflow_and_grows_back():
 def test_schedules(options, expected):
     schedule = optim.WarmupDecay(2, 6, warmup_steps=2, **options)
     assert [schedule(step) for step in range(8)] == pytest.approx(expected)
+
+
+def test_an_epsilon_below_float32_keeps_zero_gradients_harmless():
+    weights = [parameter(np.ones((2, 2)), np.zeros((2, 2)), "float32") for _ in range(2)]
+    optim.MuonAdamW(weights[:1], weights[1:], 1, epsilon=1e-50, eps=1e-50, weight_decay=0).step()
+    assert all((weight.data == 1).all() for weight in weights)
