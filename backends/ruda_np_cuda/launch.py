@@ -113,13 +113,12 @@ def _check_array(name: str, dtype: DType, array: Array) -> None:
         raise TypeError(f"kernel argument {name} is {found}, expected a CuPy array of {dtype}")
 
 
-def _pointer(name: str, dtype: DType, array: Array | None) -> Array | None:
-    if array is not None:
-        _check_array(name, dtype, array)
-        if not array.flags.c_contiguous:
-            raise ValueError(
-                f"kernel argument {name} has strides {array.strides}, expected C order"
-            )
+def _pointer(name: str, dtype: DType, array: Array | None) -> Any:
+    if array is None:
+        return np.uintp(0)  # not every release of CuPy passes None as a null pointer
+    _check_array(name, dtype, array)
+    if not array.flags.c_contiguous:
+        raise ValueError(f"kernel argument {name} has strides {array.strides}, expected C order")
     return array
 
 

@@ -65,6 +65,13 @@ def test_a_kernel_refuses_a_python_number():
 
 
 @emulated_only
+def test_a_kernel_refuses_none_for_a_pointer():
+    code = sources.specialised("common.cuh") + '\nextern "C" __global__ void k(float* x) {}'
+    with pytest.raises(TypeError, match="None as a null pointer"):
+        cupy.RawKernel(code, "k")((1,), (32,), (None,))
+
+
+@emulated_only
 def test_counts_waits():
     from tests.cuda.stand_in import waits
 

@@ -76,8 +76,12 @@ class RawKernel:
 
 def _as_passed(argument):
     """Its kind and bytes. CuPy ignores strides, and passes Python's numbers in 64 bits."""
-    if argument is None or isinstance(argument, ndarray):
-        return "P", np.uintp(0 if argument is None else argument.data.ptr).tobytes()
+    if argument is None:
+        raise TypeError("not every release of CuPy passes None as a null pointer")
+    if isinstance(argument, ndarray):
+        argument = np.uintp(argument.data.ptr)
+    if isinstance(argument, np.uintp):
+        return "P", argument.tobytes()
     value = np.asarray(argument)
     if value.size != 1:
         raise TypeError("Only numpy.ndarrays of size one can be passed by value")
