@@ -79,13 +79,18 @@ def measure(row: Row, torch: Any, options: argparse.Namespace) -> Iterator[dict[
         }
         if has_peer:
             peer = peer_work(row, inputs, backward, torch, options.peer_device)
-            expected = [x.detach().float().cpu().numpy() for x in peer()]
-            result |= {
-                "peer": row.peer_name,
-                "peer_ms": milliseconds(peer, repeats),
-                "difference": max(map(relative_error, found, expected)),
-            }
+            result |= {"peer": row.peer_name, **compare(found, peer, repeats)}
         yield result
+
+
+def compare(found: list[HostArray], peer: Work, repeats: int) -> dict[str, Any]:
+    """The peer's time and its distance from our results, or why it did not run."""
+    try:
+        expected = [x.detach().float().cpu().numpy() for x in peer()]
+    except Exception as error:  # on Hopper, FLA refuses backward with some versions of Triton
+        return {"peer_error": f"{type(error).__name__}: {error}"}
+    differences = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
+    return {"peer_ms": milliseconds(peer, repeats), "difference": float(np.max(differences))}
 
 
 def usable_torch(device: str) -> Any:
@@ -98,7 +103,9 @@ def usable_torch(device: str) -> Any:
 
 def line_for(result: dict[str, Any]) -> str:
     line = f"{result['name']:<72}{result['ms']:9.3f} ms"
-    if "peer" in result:
+    if "peer_error" in result:
+        line += f"  {result['peer']} FAILED: {result['peer_error']}"
+    elif "peer" in result:
         line += f"{result['peer_ms'] / result['ms']:7.2f}x {result['peer']}"
         line += (
             "" if result["difference"] <= TOLERANCE else f"  DIFFERS by {result['difference']:.2g}"
@@ -126,7 +133,7 @@ def main() -> int:
             results.append(result)
     kind = "small-benchmarks" if options.small else "benchmarks"
     print(f"Recorded in {record.write(kind, results, options.out)}")
-    return int(any(not result.get("difference", 0) <= TOLERANCE for result in results))
+    return int(any("peer_error" in x or not x.get("difference", 0) <= TOLERANCE for x in results))
 
 
 if __name__ == "__main__":

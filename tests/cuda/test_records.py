@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from bench.gpu import record
+from bench.gpu.__main__ import compare, line_for
 from ruda_np_cuda import sources
 from tests.cuda.support import emulated_only, module_arguments
 from tests.support import mpi
@@ -19,6 +21,12 @@ def test_the_benchmarks_run_and_record_the_card_and_the_sources(tmp_path):
     found = json.loads((tmp_path / "small-benchmarks-stand-in.json").read_text())
     assert (found["card"], found["kernel_sources"]) == ("Stand-in", sources.fingerprint())
     assert min(result["ms"] for result in found["results"]) > 0
+
+
+def test_a_peer_that_fails_is_reported_and_the_run_goes_on():
+    peer = mock.Mock(side_effect=RuntimeError("wrong Triton"))
+    result = {"name": "row", "ms": 1.0, "peer": "FLA", **compare([], peer, 1)}
+    assert line_for(result).endswith("1.000 ms  FLA FAILED: RuntimeError: wrong Triton")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/gpu.md"])
