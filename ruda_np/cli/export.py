@@ -27,12 +27,18 @@ def command(
 ) -> None:
     """Write a trained model as a Hugging Face folder."""
     from ruda_np import distributed, models
-    from ruda_np.training.runs import open_model
+    from ruda_np.training.run_folder import RunFolder
+    from ruda_np.training.runs import needed_models, open_model
 
     comm = distributed.world()
     with bad_input():
+        if RunFolder.find(str(out)):
+            raise ValueError(f"{out} holds a run; choose another --out")
         # Half precision is rounded to once, as the files are written.
         opened = open_model(model, dtype="float64" if dtype == "float64" else None, comm=comm)
+        bases = [Path(base).resolve() for base in needed_models(model)[1:]]
+        if not adapter and out.expanduser().resolve() in bases:
+            raise ValueError(f"{out} is the base model that {model} needs; choose another --out")
         if adapter:
             models.save_adapter(
                 opened.model,

@@ -8,13 +8,18 @@ from ruda_np.cli._console import say, stream
 from ruda_np.cli._errors import InputError, bad_input
 from ruda_np.cli._options import Device, DType, ModelName
 
+_NEW_TOKENS = 128
+
 
 def command(
     model: ModelName,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
     max_new_tokens: Annotated[
-        int, typer.Option(metavar="N", min=0, help="The most tokens to add.")
-    ] = 128,
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="The most tokens to add.  [default: 128, or as many as fit]"
+        ),
+    ] = None,
     temperature: Annotated[
         float, typer.Option(metavar="X", min=0, help="0 always takes the likeliest token.")
     ] = 0.8,
@@ -45,6 +50,12 @@ def command(
     with bad_input():
         decoder = open_model(model, dtype=dtype, device=device).model
         require_language_model(decoder, model)
+        if max_new_tokens is None:
+            max_new_tokens = _NEW_TOKENS
+            if limit := decoder.config.max_length:
+                # One position is left for a start token.
+                used = len(decoder.tokenizer.encode(prompt, special_tokens=special_tokens)) + 1
+                max_new_tokens = max(1, min(max_new_tokens, limit - used))
         pieces = models.generate_text(
             decoder,
             prompt,

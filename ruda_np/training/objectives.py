@@ -1,6 +1,6 @@
 """What a run minimises, and the models that it needs for that."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +20,8 @@ class Objective:
 
     name: ClassVar[str] = "loss"
     model: models.Decoder
+    frozen_digest: str | None = field(default=None, kw_only=True)
+    """Of the LoRA base or the teacher."""
 
     @property
     def decoders(self) -> list[models.Decoder]:
@@ -79,10 +81,11 @@ def build_objective(settings: Settings, comm: Communicator, resumed: Path | None
         return Objective(
             _untrained(str(run.architecture) if run else settings.model, settings, comm)
         )
-    model = _pretrained(settings.model, settings, comm)
-    if settings.lora_rank:
-        attach_adapters(model, settings)
-    return Objective(model)
+    model, digest = _pretrained(settings.model, settings, comm)
+    if not settings.lora_rank:
+        return Objective(model)
+    attach_adapters(model, settings)
+    return Objective(model, frozen_digest=digest)
 
 
 def _byte_model(settings: TrainSettings) -> models.Decoder:
@@ -109,19 +112,22 @@ def _untrained(name: str, settings: Settings, comm: Communicator) -> models.Deco
     return model
 
 
-def _pretrained(name: str, settings: Settings, comm: Communicator) -> models.Decoder:
+def _pretrained(
+    name: str, settings: Settings, comm: Communicator
+) -> tuple[models.Decoder, str | None]:
     opened = open_decoder(name, dtype=settings.dtype, device=settings.device, comm=comm)
-    return opened.model.requires_grad_()
+    return opened.model.requires_grad_(), opened.digest
 
 
 def _distillation(
     settings: DistillSettings, comm: Communicator, resumed: Path | None
 ) -> Distillation:
-    teacher = _pretrained(settings.teacher, settings, comm).requires_grad_(False)
+    teacher, digest = _pretrained(settings.teacher, settings, comm)
+    teacher.requires_grad_(False)
     if resumed:
         student = _untrained(str(resumed), settings, comm)
     elif settings.student:
-        student = _pretrained(settings.student, settings, comm)
+        student, _ = _pretrained(settings.student, settings, comm)
         _require_same_vocabulary(student, teacher)
     elif settings.replace_layers:
         student = models.build_student(teacher, map(int, settings.replace_layers.split(",")))
@@ -134,7 +140,7 @@ def _distillation(
         for block, (kind, teachers) in zip(student.blocks, kinds, strict=True):
             if kind != teachers:
                 block.linear_attn.requires_grad_()
-    return Distillation(student, teacher, settings)
+    return Distillation(student, teacher, settings, frozen_digest=digest)
 
 
 def _require_same_vocabulary(student: models.Decoder, teacher: models.Decoder) -> None:

@@ -12,7 +12,7 @@ class RunFolder:
     """Rank 0 alone changes it, apart from the checkpoint's shards. Other files are left alone."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111
         self.settings_file = path / "settings.toml"
         self.metrics_file = path / "metrics.jsonl"
         self.architecture = path / "model"
@@ -22,10 +22,14 @@ class RunFolder:
 
     @classmethod
     def find(cls, name: str) -> Self | None:
-        """The run that a path names, by its folder or by its checkpoint's."""
-        path = Path(os.path.expanduser(name))  # noqa: PTH111
+        """The run that a path names, by its folder or by its checkpoint's.
+
+        A run that has saved comes before a Hugging Face model in the same folder.
+        """
+        path = cls(Path(name)).path
         for folder in (cls(path), cls(path.parent)):
-            named = path in (folder.path, folder.checkpoint) and not (path / "config.json").exists()
+            is_model = (path / "config.json").exists() and not folder.checkpoint.is_dir()
+            named = path in (folder.path, folder.checkpoint) and not is_model
             if name and named and folder.settings_file.is_file() and folder.architecture.is_dir():
                 return folder
         return None

@@ -1,5 +1,6 @@
 """Open a model by a hub name, a Hugging Face folder or the folder of a run."""
 
+import hashlib
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -7,6 +8,8 @@ from ruda_np import checkpoint, models, nn
 from ruda_np.parallel import Communicator
 from ruda_np.training.run_folder import RunFolder
 from ruda_np.training.settings import DistillSettings, Settings, TrainSettings
+
+_SAMPLED_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class RunState:
     settings: Settings
     step: int
     data_digest: str
+    frozen_digest: str | None = None
+    """Of the model that the run needs and does not hold: a LoRA base or a teacher."""
 
     def to_json(self) -> dict[str, Any]:
         return {"command": self.settings.command, **asdict(self)}
@@ -34,11 +39,20 @@ class RunState:
                 "settings": dict(values),
                 "step": int(step),
                 "data_digest": str(digest),
-            } if step >= 0:
+                **rest,
+            } if step >= 0 and isinstance(frozen := rest.get("frozen_digest"), str | None):
                 kind = TrainSettings if command == "train" else DistillSettings
                 given = {name: value for name, value in values.items() if value is not None}
-                return cls(kind.resolve(kind.check(given, str(source))), step, digest)
+                return cls(kind.resolve(kind.check(given, str(source))), step, digest, frozen)
         raise ValueError(f"{source} was not written by `ruda-np train` or `ruda-np distill`")
+
+    def require_same_frozen_model(self, digest: str | None) -> None:
+        if self.frozen_digest not in (None, digest):
+            name = lora_base(self.settings) or getattr(self.settings, "teacher", None)
+            raise ValueError(
+                f"{name} has other weights than when the run was trained with it; restore them, "
+                "or start a new run"
+            )
 
 
 class OpenedModel(NamedTuple):
@@ -47,6 +61,8 @@ class OpenedModel(NamedTuple):
     """What a LoRA run was fine-tuned from. Its adapters are attached to the model."""
     settings: Settings | None = None
     """Those of the run, if it is one."""
+    digest: str | None = None
+    """From `open_decoder`: it differs once the model has been trained further or replaced."""
 
 
 def open_model(
@@ -67,6 +83,7 @@ def open_decoder(name: str, *, dtype: str, device: str, comm: Communicator) -> O
     """A language model with a tokenizer. A run's adapters are merged into it."""
     opened = open_model(name, dtype=dtype, device=device, comm=comm)
     require_language_model(opened.model, name)
+    opened = opened._replace(digest=_digest(opened, comm))
     if opened.base:
         nn.merge_lora(opened.model)
     return opened
@@ -84,6 +101,17 @@ def lora_base(settings: Settings) -> str | None:
     return settings.model if isinstance(settings, TrainSettings) and settings.lora_rank else None
 
 
+def needed_models(name: str) -> list[str]:
+    """The model, and below a LoRA run its base, and so on."""
+    names = [name]
+    while folder := RunFolder.find(names[-1]):
+        base = lora_base(RunState.read(folder).settings) if folder.checkpoint.exists() else None
+        if base is None or base in names:
+            break
+        names.append(base)
+    return names
+
+
 def attach_adapters(model: models.Decoder, settings: TrainSettings) -> None:
     assert settings.lora_rank
     assert settings.lora_alpha
@@ -98,6 +126,23 @@ def attach_adapters(model: models.Decoder, settings: TrainSettings) -> None:
     )
 
 
+def _digest(opened: OpenedModel, comm: Communicator) -> str:
+    """A hash of the start of every weight, which any training changes and which is quick to read.
+
+    A LoRA run checks its own base, so only its adapters count: merged weights depend on rounding.
+    """
+
+    def compute() -> str:
+        digest = hashlib.sha256()
+        for name, parameter in sorted(dict(opened.model.named_parameters()).items()):
+            if not opened.base or name.endswith((".lora_a", ".lora_b")):
+                values = parameter.flat_source()(0, min(parameter.size, _SAMPLED_VALUES))
+                digest.update(values.astype("<f8").tobytes())
+        return digest.hexdigest()
+
+    return comm.run_on_root(compute)
+
+
 def _open(
     name: str, dtype: str | None, device: str, comm: Communicator, above: tuple[str, ...]
 ) -> OpenedModel:
@@ -105,14 +150,17 @@ def _open(
     if folder is None:
         return OpenedModel(models.load(name, dtype=dtype or "float32", device=device, comm=comm))
     with comm.shared_errors():
-        settings = RunState.read(folder).settings
+        state = RunState.read(folder)
+    settings = state.settings
     if (base := lora_base(settings)) is None:
         model = models.from_config(folder.architecture, dtype=settings.dtype, comm=comm)
     else:
         if base in above:
             raise ValueError(f"{name} is fine-tuned from itself, so its base weights are lost")
         assert isinstance(settings, TrainSettings)
-        model = _open(base, settings.dtype, "cpu", comm, (*above, base)).model
+        opened = _open(base, settings.dtype, "cpu", comm, (*above, base))
+        state.require_same_frozen_model(_digest(opened, comm))
+        model = opened.model
         attach_adapters(nn.merge_lora(model), settings)
     checkpoint.load(folder.checkpoint, model, comm=comm, base_id=base)
     return OpenedModel(model.to(dtype=dtype, device=device).eval(), base, settings)

@@ -217,6 +217,11 @@ class Settings:
                     f"{flag(setting.name)} is {now}, but the run to resume has {before}; leave "
                     "it out, or start a new run"
                 )
+        if bool(self.eval_data) != bool(earlier.eval_data):
+            raise ValueError(
+                "--eval-data cannot be added or removed on a resume, as that changes the text to "
+                "train on; score other text with `ruda-np eval --data`"
+            )
 
     def _check_together(self, given: Mapping[str, Any]) -> None:
         if not self.held_out and not self.eval_data:

@@ -21,7 +21,7 @@ from ruda_np.training.metrics import Metrics, MetricsLog
 from ruda_np.training.objectives import build_objective
 from ruda_np.training.optimizers import build_optimizer, build_schedule
 from ruda_np.training.run_folder import RunFolder
-from ruda_np.training.runs import RunState, lora_base
+from ruda_np.training.runs import RunState, lora_base, needed_models
 from ruda_np.training.settings import Settings
 from ruda_np.training.settings_file import to_toml
 from ruda_np.training.signals import SignalRequests
@@ -51,6 +51,8 @@ class Trainer:
         manual_seed(settings.seed)
         self.objective = build_objective(settings, comm, folder.architecture if resume else None)
         self.model = self.objective.model
+        if earlier:
+            earlier.require_same_frozen_model(self.objective.frozen_digest)
         for model in self.objective.decoders:
             require_length(model, settings.seq_len)
         self.windows, self.held_out = open_windows(settings, self.model, comm, folder.contents)
@@ -209,7 +211,8 @@ class Trainer:
         trained = (to_host(parameter.data) for parameter in self.optimizer.parameters)
         if not self.comm.all_reduce(np.array(all(np.isfinite(x).all() for x in trained)), "min"):
             raise TrainingFailed(f"the weights are not finite after step {self.step}; lower --lr")
-        state = RunState(self.settings, self.step, self.windows.corpus.digest)
+        digests = self.windows.corpus.digest, self.objective.frozen_digest
+        state = RunState(self.settings, self.step, *digests)
         with self._failing(f"step {self.step} cannot be saved"):
             with self.comm.shared_errors():
                 if self._log:
@@ -241,5 +244,11 @@ def _check_start(settings: Settings, folder: RunFolder, earlier: RunState | None
         return
     replaced = [path.resolve() for path in (folder.path, *folder.contents)]
     for name, value in asdict(settings).items():
-        if name in ("model", "teacher", "student") and value and Path(value).resolve() in replaced:
-            raise ValueError(f"--{name} is in --out, where the new run goes; choose another --out")
+        if name not in ("model", "teacher", "student") or not value:
+            continue
+        for needed in needed_models(value):
+            if Path(needed).resolve() in replaced:
+                what = f"--{name}" if needed == value else f"the base model of --{name}"
+                raise ValueError(
+                    f"{what} is in --out, where the new run goes; choose another --out"
+                )

@@ -63,3 +63,12 @@ def test_export_of_a_lora_run(folders, tmp_path):
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert settings["base_model_name_or_path"] == str(folders / "base")
     assert (settings["r"], settings["lora_alpha"]) == (2, 4)
+
+
+def test_generate_by_default_stops_where_the_positions_end(tmp_path):
+    model = tiny("gpt2")
+    model.tokenizer = models.Decoder(models.DecoderConfig(hidden_size=8)).tokenizer
+    models.save(model, tmp_path)
+    flags = ("generate", "--model", tmp_path, "--prompt", "ab")
+    assert succeed(*flags) == succeed(*flags, "--max-new-tokens", 13)
+    assert "16 positions" in refusal(*flags, "--max-new-tokens", 128)
