@@ -9,8 +9,8 @@ import numpy as np
 from ruda_np.autograd import Node
 from ruda_np.backend import Array, Backend, HostArray, work_dtype
 from ruda_np.backend.portable import mamba3 as kernels
+from ruda_np.backend.portable.activations import activation_forward
 from ruda_np.backend.portable.mamba3 import Inputs, Options, Rotation
-from ruda_np.backend.portable.special import sigmoid
 
 
 class Arguments(NamedTuple):
@@ -101,7 +101,7 @@ class Scan(Node):
         d_late = backend.zeros(grads.lasting.shape, grads.lasting.dtype)
         d_late[:, 1:] = grads.lasting[:, :-1]
         d_late[ends.first] = 0
-        share = sigmoid(self.xp, backend.widen(given.trap))
+        share = activation_forward(backend, "sigmoid", backend.widen(given.trap), 0.0)
         if given.k is not None:
             k, v = (x[ends.live] for x in self._previous_token(given, inputs))
             d_start, late = (
@@ -136,7 +136,7 @@ class Scan(Node):
         ends = _Ends(backend, batch, self.options.boundaries)
 
         dt, trap = backend.widen(given.dt), backend.widen(given.trap)
-        own, late = dt * sigmoid(xp, trap), dt * sigmoid(xp, -trap)
+        own, late = (dt * activation_forward(backend, "sigmoid", u, 0.0) for u in (trap, -trap))
         following = backend.zeros(dt.shape, dt.dtype)
         following[:, :-1] = late[:, 1:]
         following[ends.last] = 0

@@ -16,12 +16,12 @@ def mamba3_preprocess(projected, dt_bias, config, b_norm_weight=None, c_norm_wei
         F.rms_norm(u.unflatten(-1, (keys // size, size)), [size], weight, config.eps).flatten(-2)
         for u, weight in ((b, b_norm_weight), (c, c_norm_weight))
     )
-    dt = F.softplus(raw_dt + dt_bias, threshold=100)
+    dt = F.softplus(raw_dt + dt_bias, threshold=50)
     if config.dt_limit:
         dt = dt.clamp(*config.dt_limit)
-    rate = torch.where(raw_a >= 0, 1 + raw_a, 1 / (1 - raw_a))
+    rate = torch.where(raw_a >= 0, 1 + raw_a, 1 / (1 + raw_a.abs()))
     if config.a_map == "softplus":
-        rate = F.softplus(raw_a, threshold=100)
+        rate = F.softplus(raw_a, threshold=50)
     return Mamba3Inputs(x, z, b, c, dt, -rate.clamp(min=config.a_floor) * dt, trap, angle)
 
 
