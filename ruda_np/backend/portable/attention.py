@@ -44,11 +44,11 @@ def empty_heads(backend: Backend, like: Array, width: int, dtype: DType) -> Arra
     return backend.empty((batch, heads, length, width), dtype)
 
 
-def _blocks(pattern: Pattern) -> Iterator[tuple[slice, slice]]:
-    """Runs of queries, each with the run of keys that covers what they see."""
+def _blocks(pattern: Pattern, key_count: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of queries, each with the run of keys that covers what they see: one at the least."""
     for start in range(0, len(pattern.first), _QUERY_BLOCK):
         stop = min(start + _QUERY_BLOCK, len(pattern.first))
-        first_key = int(pattern.first[start])
+        first_key = min(int(pattern.first[start]), key_count - 1)
         yield slice(start, stop), slice(first_key, max(int(pattern.stop[stop - 1]), first_key + 1))
 
 
@@ -100,7 +100,7 @@ def flash_forward(
     y = empty_heads(backend, q, v.shape[3], q.dtype)
     lse = backend.empty(q.shape[:3], work_dtype(q.dtype))
     q, k, v = backend.widen(q) * scale, backend.widen(k), backend.widen(v)
-    for queries, keys in _blocks(pattern):
+    for queries, keys in _blocks(pattern, k.shape[2]):
         scores = _scores(backend, q, k, pattern, queries, keys)
         weights, lse[:, :, queries] = attention_weights(backend.xp, scores)
         if pattern.dropout:
@@ -133,7 +133,7 @@ def flash_backward(
             _by_group(per_key, groups).swapaxes(2, 3), _by_group(per_query, groups)
         )
 
-    for queries, keys in _blocks(pattern):
+    for queries, keys in _blocks(pattern, k.shape[2]):
         scores = _scores(backend, q, k, pattern, queries, keys)
         weights = kept = backend.xp.exp(scores - lse[:, :, queries, None])
         dweights = _product(backend, grad[:, :, queries], v[:, :, keys].swapaxes(2, 3))

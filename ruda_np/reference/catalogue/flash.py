@@ -44,6 +44,7 @@ RECORDS = [
             _MORE_KEYS.but("after_a_cache", {"query_offset": 4}),
             _MORE_QUERIES,
             _MORE_QUERIES.but("past_the_keys", {"window": 2}),
+            _case("", (2,), (2,), 140, 20, hard=True).but("blocks_past_the_keys", {"window": 10}),
             _GROUPED.but("padding", {"key_mask": np.arange(7) < [[7], [4]], "causal": False}),
             _GROUPED.but("left_padding", {"key_mask": np.arange(7) >= [[3], [7]]}, hard=True),
             _GROUPED.but("dropout", {"dropout": 0.3, "seed": 5, "head_offset": 2, "window": 4}),
