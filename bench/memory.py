@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ def peak_bytes() -> int:
 def reset_peak() -> int:
     """Hand freed memory back to the system and restart the peak. Returns what is resident."""
     gc.collect()
+    # Idle blocks of our pool would let the work use memory that is not counted as its own.
+    if buffers := sys.modules.get("ruda_np_cpu.buffers"):
+        buffers.BUFFERS.free_idle()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     return resident_bytes()

@@ -51,6 +51,12 @@ class BufferPool:
             self._peak_lent_bytes = max(self._peak_lent_bytes, self._lent_bytes)
         return array
 
+    def free_idle(self) -> None:
+        """Give back every block that is not lent."""
+        with self._lock:
+            self._collect()
+            self._evict(limit=0)
+
     def renew_lock(self) -> None:
         """For a forked child, in which the thread that held the lock may not exist."""
         self._lock = threading.RLock()

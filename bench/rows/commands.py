@@ -1,6 +1,7 @@
 """`ruda-np train` from outside: how soon it starts, and how it scales with the corpus."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,12 @@ def first_step(small: bool) -> dict[str, float]:
         }
 
 
+def import_time(_small: bool) -> dict[str, float]:
+    code = "from time import perf_counter as now; t = now(); import ruda_np; print(now() - t)"
+    runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(7)]
+    return {"seconds, NumPy's included": statistics.median(runs)}
+
+
 def corpus_size(small: bool) -> dict[str, float]:
     """Training's peak includes the pages of the mapped file that it has touched."""
     text, figures = builtin_text().encode(), {}
@@ -64,6 +71,7 @@ def corpus_size(small: bool) -> dict[str, float]:
 
 
 ROWS = [
+    Measurement("import_time", "`import ruda_np`", import_time),
     Measurement("first_step", "From the command to its first training step", first_step),
     Measurement("corpus_size", "Training on 20 MB and on 200 MB of text", corpus_size),
 ]

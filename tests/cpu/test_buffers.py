@@ -35,6 +35,14 @@ def test_blocks_that_stay_idle_are_freed(monkeypatch):
     assert pool.held_bytes == 1 << 20
 
 
+def test_idle_blocks_are_freed_on_request_and_lent_ones_are_not():
+    pool = BufferPool()
+    kept = pool.take(MEGA, FLOAT32)
+    pool.take(8 * MEGA, FLOAT32)
+    pool.free_idle()
+    assert pool.held_bytes == kept.nbytes
+
+
 def test_zeros_are_zero_in_a_reused_block():
     backend = get_backend("cpu")
     backend.empty((300, 301), FLOAT32)[...] = np.nan
