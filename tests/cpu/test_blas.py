@@ -3,7 +3,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from ruda_np_cpu.runtime import parallel
-from ruda_np_cpu.runtime.blas import SINGLE_THREADED_BLAS, _libraries, gemm, syrk
+from ruda_np_cpu.runtime.blas import SINGLE_THREADED_BLAS, _libraries, gemm
 from tests.support.compare import assert_close
 
 
@@ -12,8 +12,8 @@ def products(start, stop, c, gram, a, b):
     for i in range(start, stop):
         gemm(c[i], a, b, 2.0, 1.0)
         gemm(c[i], a, b.T.copy().T, 1.0, 1.0)
-        syrk(gram[i, 0], a, 1.0, 0.0)
-        syrk(gram[i, 1], b.T, 1.0, 0.0)
+        gemm(gram[i, 0], a, a.T, 1.0, 0.0)
+        gemm(gram[i, 1], b.T, b, 1.0, 0.0)
 
 
 @pytest.mark.parametrize(("size", "depth"), [(9, 5), (1, 5), (9, 1)])
@@ -23,7 +23,7 @@ def test_blas_takes_leading_dimensions_and_transposes(size, depth):
     c, gram = np.ones((2, size, size)), np.zeros((2, 2, size, size))
     products.run(2, 1 << 20, c, gram, a, b)
     assert_close(c, [1 + 3 * a @ b] * 2, 1e-14)
-    assert_close(gram, [np.tril([a @ a.T, b.T @ b])] * 2, 1e-14)
+    assert_close(gram, [[a @ a.T, b.T @ b]] * 2, 1e-14)
 
 
 def test_the_users_blas_threads_are_limited_only_inside_our_calls():

@@ -14,7 +14,7 @@ from ruda_np.backend import Array
 from ruda_np_cpu.runtime.caching import external_symbol
 from ruda_np_cpu.runtime.compiler import inline, intrinsic, strided_routine
 
-_PLAIN, _TRANSPOSED, _UPPER = b"NTU"
+_PLAIN, _TRANSPOSED = b"NT"
 
 
 class _SingleThreadedBlas:
@@ -98,7 +98,7 @@ def _fortran_function(name: str) -> Any:
     return intrinsic(call)
 
 
-_gemm, _syrk = _fortran_function("gemm"), _fortran_function("syrk")
+_gemm = _fortran_function("gemm")
 
 
 @inline
@@ -120,11 +120,3 @@ def gemm(c: Array, a: Array, b: Array, alpha: float, beta: float) -> None:
     (a_flag, a_step), (b_flag, b_step), (_, c_step) = _layout(a), _layout(b), _layout(c)
     m, n, k = c.shape[0], c.shape[1], a.shape[1]
     _gemm(b_flag, a_flag, n, m, k, float(alpha), b, b_step, a, a_step, float(beta), c, c_step)
-
-
-@strided_routine
-def syrk(c: Array, a: Array, alpha: float, beta: float) -> None:
-    """The lower triangle of c = alpha·a@aᵀ + beta·c, with the layouts of `gemm`."""
-    (a_flag, a_step), (_, c_step) = _layout(a), _layout(c)
-    flag = _TRANSPOSED if a_flag == _PLAIN else _PLAIN
-    _syrk(_UPPER, flag, a.shape[0], a.shape[1], float(alpha), a, a_step, float(beta), c, c_step)

@@ -62,7 +62,7 @@ def parallel(function: Callable[..., None], /) -> RangeKernel: ...
 @overload
 def parallel(*, blas: bool) -> Callable[[Callable[..., None]], RangeKernel]: ...
 def parallel(function: Callable[..., None] | None = None, /, *, blas: bool = False) -> Any:
-    """Make a range kernel. One that calls `gemm` or `syrk` needs `blas=True`."""
+    """Make a range kernel. One that calls `gemm` needs `blas=True`."""
     decorate = functools.partial(RangeKernel, blas=blas)
     return decorate if function is None else decorate(function)
 
