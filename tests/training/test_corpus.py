@@ -17,6 +17,11 @@ TEXT = "Première ligne\n\n\tsecond 日本語 🙂\u2028same line\nlast\n"
 LINES = "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in (TEXT, "two"))
 
 
+def gzipped(content):
+    """Without the time of day, which would give each test process other test ids."""
+    return gzip.compress(content, mtime=0)
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(*patterns, **options):
@@ -41,7 +46,7 @@ SAVED_AS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "no final newline": lambda text: text[:-1].encode(),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip": lambda text: gzipped(text.encode("utf-16")),
 }
 
 
@@ -69,7 +74,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, read, monkeypatch,
         ("a.txt", b"line\n" * 30000 + b"caf\xe9\n", "line 30001: bytes that cannot be decoded"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: bytes that cannot"),
         ("a.txt", b"\xef\xbb", "line 1: bytes that cannot|is empty"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-6], "damaged gzip"),
+        ("a.txt.gz", gzipped(b"some text")[:-6], "damaged gzip"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ("a.json", b'[\n{"text": "a"}\n]', "line 1: not valid JSON.*one object on each line"),
         ("a.jsonl", b'["a"]', 'line 1: found \\["a"\\]'),
