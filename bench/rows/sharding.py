@@ -54,7 +54,7 @@ def our_training(small: bool, mesh: dist.Mesh, rows: int) -> tuple[Any, Any, Cal
     )
     model = models.Decoder(config)
     for name, parameter in model.named_parameters():
-        parameter.defer(functools.partial(weights, name))
+        parameter._defer(functools.partial(weights, name))
     optimizer = optim.AdamW(models.parallelize(model, mesh).parameters(), LEARNING_RATE)
     ids = batch(small, rows)[mesh.data.rows(rows)]
 

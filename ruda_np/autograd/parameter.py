@@ -77,7 +77,7 @@ class Parameter(Tensor):
         parameter._deferred = _Deferred(tuple(shape), parameter.dtype, device, source)
         return parameter
 
-    def defer(self, source: FlatSource, shape: Sequence[int] | None = None) -> None:
+    def _defer(self, source: FlatSource, shape: Sequence[int] | None = None) -> None:
         """Drop the values, and take new ones from `source` when they are next needed."""
         shape = self.shape if shape is None else tuple(shape)
         self._deferred = _Deferred(shape, self.dtype, self.device, source)
@@ -88,7 +88,7 @@ class Parameter(Tensor):
     def is_deferred(self) -> bool:
         return self._deferred is not None
 
-    def flat_source(self) -> FlatSource:
+    def _flat_source(self) -> FlatSource:
         """A reader of the present values, which leaves a deferred parameter deferred."""
         if self._deferred:
             return self._deferred.read
@@ -113,7 +113,7 @@ class Parameter(Tensor):
         """Call this after changing `.data` in place."""
         self.version += 1
 
-    def convert(self, *, dtype: DTypeLike | None = None, device: str | None = None) -> None:
+    def _convert(self, *, dtype: DTypeLike | None = None, device: str | None = None) -> None:
         """Change the dtype or the device of this parameter and its gradient, in place."""
         dtype = self.dtype if dtype is None else as_float_dtype(dtype)
         backend = backend_for(device or self.device)
@@ -152,6 +152,6 @@ class Parameter(Tensor):
     def grad_dtype(self, dtype: DTypeLike | None) -> None:
         self._grad_dtype = None if dtype is None else as_float_dtype(dtype)
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         """How an error message refers to this parameter."""
         return f"parameter {self.name!r}" if self.name else f"a parameter of shape {self.shape}"

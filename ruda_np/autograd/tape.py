@@ -108,7 +108,7 @@ class Tape:
         for parameter, version in self._versions.values():
             if parameter.version != version:
                 raise TapeError(
-                    f"{parameter.describe()} changed between forward and backward (version "
+                    f"{parameter._describe()} changed between forward and backward (version "
                     f"{version}, now {parameter.version}); call backward before updating it"
                 )
         self._consumed = True
@@ -125,7 +125,7 @@ class Tape:
         """Whether a node on this tape produced the value."""
         return value._slot is not None and value._slot.owner is self._identity
 
-    def on_backward(self, callback: Callable[[], None]) -> None:
+    def _on_backward(self, callback: Callable[[], None]) -> None:
         """Call this when the backward pass comes back to the present point, whatever its root."""
         self._entries.append(callback)
 

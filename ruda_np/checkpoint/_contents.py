@@ -13,7 +13,7 @@ def named_tensors(model: Module) -> dict[str, Tensor]:
     if not isinstance(model, Module):
         raise CheckpointError(f"model is a {type(model).__name__}, expected an nn.Module")
     first_names: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.named_state().items():
+    for name, tensor in model._named_state().items():
         first_names.setdefault(id(tensor), (name, tensor))
     return dict(first_names.values())
 
@@ -26,7 +26,7 @@ def optimized(optimizer: Optimizer, tensors: dict[str, Tensor]) -> dict[str, Par
     for parameter in optimizer.parameters:
         if id(parameter) not in names:
             raise CheckpointError(
-                f"the optimizer has {parameter.describe()}, which is not in the model; pass a "
+                f"the optimizer has {parameter._describe()}, which is not in the model; pass a "
                 "module that holds all of its parameters"
             )
     return {names[id(parameter)]: parameter for parameter in optimizer.parameters}

@@ -58,7 +58,7 @@ def load(
     if optimizer is not None:
         assert manifest.optimizer
         with comm.shared_errors():
-            optimizer.restore(manifest.optimizer.record, states)
+            optimizer._restore(manifest.optimizer.record, states)
         set_random_state(get_random_state()._replace(**manifest.random))  # type: ignore[arg-type]
     for name in list(weights):
         tensors[name].data = to_backend(weights.pop(name), backend_for(tensors[name].device))
@@ -113,7 +113,7 @@ def _check_optimizer(
             f"the optimizer's parameters and those of {folder / FILE_NAME} {how}; build the "
             "optimizer as it was saved, or load the model alone"
         )
-    optimizer.check_record(manifest.optimizer.record)
+    optimizer._check_record(manifest.optimizer.record)
     return parameters
 
 

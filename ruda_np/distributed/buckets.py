@@ -55,7 +55,7 @@ class WholeWeight(Parameter):
     @data.setter
     def data(self, _: Array) -> NoReturn:
         raise ValueError(
-            f"{self.describe()} is gathered, so a change to it would be lost; change it outside "
+            f"{self._describe()} is gathered, so a change to it would be lost; change it outside "
             "the module's call and any `gathered` block, or use dist.load_full_state_dict"
         )
 
@@ -200,7 +200,7 @@ class Bucket:
     def _backend(self) -> Backend:
         devices = {weight.device: weight for weight in self.weights}
         if len(devices) > 1:
-            found = " and ".join(f"{w.describe()} on {device}" for device, w in devices.items())
+            found = " and ".join(f"{w._describe()} on {device}" for device, w in devices.items())
             raise ValueError(f"one sharded block has {found}, expected one device")
         return backend_for(self.weights[0].device)
 

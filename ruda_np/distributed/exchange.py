@@ -72,7 +72,7 @@ class Exchange:
         """Make sure that gradients get reduced on a tape that uses a weight outside any call."""
         if tape not in self._noticed_tapes and not is_replaying():
             self._noticed_tapes.add(tape)
-            tape.on_backward(self._finish_all)
+            tape._on_backward(self._finish_all)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -84,14 +84,14 @@ class Exchange:
             tape = None
         if tape:
             self._noticed_tapes.add(tape)
-            tape.on_backward(self._end_backward)
+            tape._on_backward(self._end_backward)
         self._forward_tapes.append(tape)
         try:
             yield
         finally:
             self._forward_tapes.remove(tape)
             if tape:
-                tape.on_backward(self._begin_backward)
+                tape._on_backward(self._begin_backward)
         if not self._forward_tapes:
             self._end_pass()
 

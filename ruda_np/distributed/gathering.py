@@ -134,7 +134,7 @@ class ShardedCalls:
             exchange.last_replayed = buckets
             return call(*args, **kwargs)
         if tape := current_tape():
-            tape.on_backward(functools.partial(exchange.finish, buckets))
+            tape._on_backward(functools.partial(exchange.finish, buckets))
         result = call(*args, **kwargs)
         _release_after_forward(buckets, _buckets_in(result))
         return result
@@ -176,7 +176,7 @@ def _sites(modules: Iterable[Module], all_sharded: bool) -> Iterator[_Site]:
                 yield _Site(vars(module), name, weight)
             elif all_sharded and value.requires_grad:
                 raise ValueError(
-                    f"{value.describe()} was added after fully_shard, so its gradient would not "
+                    f"{value._describe()} was added after fully_shard, so its gradient would not "
                     "be summed over ranks; call fully_shard on the module again"
                 )
 

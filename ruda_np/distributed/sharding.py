@@ -78,7 +78,7 @@ def fully_shard(
     for weight in tied:
         if weight.bucket.exchange.comm is not comm:
             raise ValueError(
-                f"fully_shard: {weight.describe()} is sharded over another communicator already"
+                f"fully_shard: {weight._describe()} is sharded over another communicator already"
             )
     _require_same_on_all_ranks(module, groups, comm)
 
@@ -171,7 +171,7 @@ def _group_parameters(
 def _flat_placement(parameter: Parameter, data: Communicator) -> Placement:
     before = placement_of(parameter)
     if before.is_flat:
-        raise ValueError(f"fully_shard: {parameter.describe()} is a flat slice already")
+        raise ValueError(f"fully_shard: {parameter._describe()} is a flat slice already")
     tensor, mesh = before.group, before.group._mesh
     if tensor.size == 1 or data.size == 1:
         group = data if tensor.size == 1 else tensor
@@ -179,7 +179,7 @@ def _flat_placement(parameter: Parameter, data: Communicator) -> Placement:
         group = mesh.world
     else:
         raise ValueError(
-            f"fully_shard: {parameter.describe()} is split by tensor parallelism, so comm must be "
+            f"fully_shard: {parameter._describe()} is split by tensor parallelism, so comm must be "
             "the `.data` of the Mesh whose `.tensor` split it"
         )
     return Placement(Partition(before.shape, before.partition.split, data.size), group)

@@ -94,7 +94,7 @@ def split_parameter(parameter: Parameter | None, comm: Communicator, split: Tens
         return
     if before := parameter.placement:
         if before.group is not comm or before.partition != Partition(before.shape, split):
-            raise ValueError(f"{parameter.describe()} is tied, and is split in two different ways")
+            raise ValueError(f"{parameter._describe()} is tied, and is split in two different ways")
         return
     placement = Placement(Partition(parameter.shape, split), comm)
     divide(parameter, placement.partition, comm.rank)

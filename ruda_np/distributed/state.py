@@ -37,7 +37,7 @@ def load_full_state_dict(module: Module, state: Mapping[str, Any], *, strict: bo
 
 
 def _stored_state(module: Module) -> dict[str, Tensor]:
-    state = module.named_state()
+    state = module._named_state()
     return {name: v.shard if isinstance(v, WholeWeight) else v for name, v in state.items()}
 
 

@@ -35,7 +35,7 @@ def whole(parameter: Parameter) -> HostArray:
     """All of a parameter, on the host. Collective if it is sharded."""
     if parameter.placement:
         return to_host(parameter.placement.gather(parameter.data))
-    return parameter.flat_source()(0, parameter.size).reshape(parameter.shape)
+    return parameter._flat_source()(0, parameter.size).reshape(parameter.shape)
 
 
 def adapted_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -194,7 +194,7 @@ def _attach_weights(
                     f"{folder}: the weights do not match {CONFIG_FILE}: over {_MOST_MISSING} are "
                     f"missing, {next(iter(missing))} among them"
                 )
-        parameter.defer(joined_source(parts, sources))
+        parameter._defer(joined_source(parts, sources))
     faults = [f"missing {listing(missing)}"] if missing else []
     faults += [f"unexpected {listing([each.name for each in unused.values()])}"] if unused else []
     if faults:

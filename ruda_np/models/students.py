@@ -49,7 +49,7 @@ def build_student(
             sources |= _delta_sources(config, f"model.layers.{layer}", sources, weights)
     for name, parameter in student.named_parameters():
         if name in sources:
-            parameter.defer(sources[name])
+            parameter._defer(sources[name])
     return student
 
 
@@ -82,7 +82,7 @@ def _snapshot(weights: MergedWeights, name: str) -> FlatSource:
     """A reader of the weight as it is now, whatever becomes of the teacher."""
     parameter = weights.parameters[name]
     if parameter.is_deferred and not weights.is_adapted(name):
-        return parameter.flat_source()
+        return parameter._flat_source()
     values = weights.read(name)
     return _sliced(lambda: values)
 

@@ -148,4 +148,4 @@ def _replace(model: Module, replacements: Mapping[int, Module]) -> list[str]:
 
 def _require_whole(caller: str, weight: Parameter, way_out: str) -> None:
     if weight.placement is not None:
-        raise ValueError(f"{caller}: {weight.describe()} is divided among ranks; {way_out}")
+        raise ValueError(f"{caller}: {weight._describe()} is divided among ranks; {way_out}")

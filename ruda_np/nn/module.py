@@ -115,7 +115,7 @@ class Module:
                 if getattr(module, name) is not None and (persistent or not persistent_only):
                     yield _join(path, name), getattr(module, name)
 
-    def named_state(self) -> dict[str, Tensor]:
+    def _named_state(self) -> dict[str, Tensor]:
         """What `state_dict` copies: every name of every parameter, and the persistent buffers."""
         return {
             **dict(self.named_parameters(remove_duplicate=False)),
@@ -124,7 +124,7 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the weights and buffers. A sharded module gives this rank's slices."""
-        state = self.named_state()
+        state = self._named_state()
         copies = {id(t): backend_of(t.data).copy(t.data) for _, t in _unique(iter(state.items()))}
         return {name: copies[id(value)] for name, value in state.items()}
 
@@ -134,7 +134,7 @@ class Module:
         One name is enough for a tied parameter. Returns the missing and the unexpected keys,
         which are errors if `strict`.
         """
-        own = self.named_state()
+        own = self._named_state()
         given: dict[int, tuple[str, Array]] = {}
         for name in (name for name in own if name in state):
             value = backend_of(data_of(state[name])).asarray(data_of(state[name]))
@@ -188,7 +188,7 @@ class Module:
         dtype, device = dtype_and_device(targets, dtype, device)
         dtype = None if dtype is None else as_float_dtype(dtype)
         for parameter in self.parameters():
-            parameter.convert(dtype=dtype, device=device)
+            parameter._convert(dtype=dtype, device=device)
         for _, buffer in self.named_buffers():
             backend = backend_for(device or buffer.device)
             buffer.data = to_backend(

@@ -65,7 +65,7 @@ def check_gradient(
         return
     if not parameter.requires_grad:
         raise UnusedGradients(
-            f"{parameter.describe()} is frozen and has a gradient, expected none; set its .grad to "
+            f"{parameter._describe()} is frozen and has a gradient, expected none; set its .grad to "
             "None"
         )
     check_array(parameter, "the gradient", data_of(parameter.grad), dtypes, hint)
@@ -84,10 +84,10 @@ def check_array(
     found, shape = getattr(array, "shape", None), parameter.shape if shape is None else shape
     if found != shape:
         has = f"is a {type(array).__name__}" if found is None else f"has shape {list(found)}"
-        raise ShapeMismatch(f"{what} of {parameter.describe()} {has}, expected shape {list(shape)}")
+        raise ShapeMismatch(f"{what} of {parameter._describe()} {has}, expected shape {list(shape)}")
     if array.dtype not in dtypes:
         raise DTypeMismatch(
-            f"{what} of {parameter.describe()} has dtype {array.dtype}, expected "
+            f"{what} of {parameter._describe()} has dtype {array.dtype}, expected "
             f"{' or '.join(map(str, dtypes))}{hint}"
         )
 
@@ -97,7 +97,7 @@ def check_device(
 ) -> None:
     if not backend.owns(array):
         raise DeviceMismatch(
-            f"{what} of {parameter.describe()} is on {backend_of(array).device}, expected "
+            f"{what} of {parameter._describe()} is on {backend_of(array).device}, expected "
             f"{backend.device} like the parameters{hint}"
         )
 

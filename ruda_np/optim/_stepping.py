@@ -66,7 +66,7 @@ class Stepper:
         for parameter, listings in grouped(self.parameters, lambda p: p).items():
             if len(listings) > 1:
                 raise DuplicateParameter(
-                    f"{parameter.describe()} is listed {len(listings)} times, expected once; "
+                    f"{parameter._describe()} is listed {len(listings)} times, expected once; "
                     "model.parameters() gives a tied parameter once"
                 )
         self._rules = dict(rules)
@@ -141,7 +141,7 @@ class Stepper:
             if (now := _traits(parameter)) != built:
                 trait = next(name for name in built if now[name] != built[name])
                 raise ModelChanged(
-                    f"the {trait} of {parameter.describe()} is {now[trait]}, expected "
+                    f"the {trait} of {parameter._describe()} is {now[trait]}, expected "
                     f"{built[trait]} as when the optimizer was built; shard and convert the model "
                     "first"
                 )
@@ -181,7 +181,7 @@ class Stepper:
         expected = ["master"] * self._has_masters + [*(rule.buffers() if state.step else ())]
         if not counted or not expected or set(state.arrays) != set(expected):
             raise IncompatibleRecord(
-                f"the state of {parameter.describe()} has step {state.step!r} and the arrays "
+                f"the state of {parameter._describe()} has step {state.step!r} and the arrays "
                 f"{list(state.arrays)}, expected a step of 1 or more and "
                 f"{['master'] * self._has_masters + list(rule.buffers())}"
             )

@@ -45,7 +45,7 @@ class Fp32MasterOptimizer(Optimizer):
         for parameter in inner.parameters:
             if parameter.dtype not in MASTERED_DTYPES:
                 raise InvalidConfig(
-                    f"{parameter.describe()} has dtype {parameter.dtype}, expected float32, "
+                    f"{parameter._describe()} has dtype {parameter.dtype}, expected float32, "
                     "float16 or bfloat16 under float32 masters; use the inner optimizer alone"
                 )
         if growth_interval is not None:

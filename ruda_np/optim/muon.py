@@ -77,7 +77,7 @@ class MuonRule(Rule):
         require_in_range("the adjusted lr", lr * self.gain(shape), dtype)
         if self.stable_normalization and is_half(dtype):
             raise InvalidConfig(
-                f"{parameter.describe()} has dtype {dtype}, expected float32 or float64 with "
+                f"{parameter._describe()} has dtype {dtype}, expected float32 or float64 with "
                 "stable_normalization; wrap the optimizer in Fp32MasterOptimizer"
             )
 
@@ -120,14 +120,14 @@ def muon_groups(params: Params, rule: MuonRule, lr: float) -> list[Group]:
         shape = list(placement_of(parameter).shape)
         if len(shape) != 2:
             raise ExpectedMatrix(
-                f"{parameter.describe()} has {len(shape)} axes, expected 2 for Muon; leave it to "
+                f"{parameter._describe()} has {len(shape)} axes, expected 2 for Muon; leave it to "
                 "AdamW, as MuonAdamW can"
             )
         if 0 in shape:
-            raise EmptyMatrix(f"{parameter.describe()} has shape {shape}, expected no empty axis")
+            raise EmptyMatrix(f"{parameter._describe()} has shape {shape}, expected no empty axis")
         if not parameter.requires_grad:
             raise FrozenParameter(
-                f"{parameter.describe()} is frozen, expected a trainable one for Muon; leave it out"
+                f"{parameter._describe()} is frozen, expected a trainable one for Muon; leave it out"
             )
     return groups
 

@@ -49,7 +49,7 @@ class MuonAdamW(Optimizer):
         for item in check.ordered(muon_params):
             parameter = named.get(item) if isinstance(item, str) else item
             if not isinstance(parameter, Parameter) or parameter not in known:
-                what = item.describe() if isinstance(item, Parameter) else f"{item!r:.80}"
+                what = item._describe() if isinstance(item, Parameter) else f"{item!r:.80}"
                 raise UnknownParameter(f"{what} is not among the model's parameters")
             chosen.append(parameter)
         taken = set(chosen)

@@ -41,7 +41,7 @@ class Optimizer(Stepper):
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The `record`, the placements, and a copy of this rank's state by parameter number."""
+        """The `_record`, the placements, and a copy of this rank's state by parameter number."""
         placements = [_placement_record(parameter) for parameter in self.parameters]
         return self._exported(placements, lambda _, array: backend_of(array).copy(array))
 
@@ -52,7 +52,7 @@ class Optimizer(Stepper):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a `state_dict` of the same configuration and placement. All checks come first."""
-        self.check_record(state_dict)
+        self._check_record(state_dict)
         own = [_placement_record(parameter) for parameter in self.parameters]
         if difference := _difference("placements", state_dict.get("placements"), own):
             raise IncompatibleRecord(
@@ -60,23 +60,23 @@ class Optimizer(Stepper):
                 "and load_full_state_dict"
             )
         state = self._checked_state(self._saved_state(state_dict))
-        self.restore(state_dict, _mapped(state, lambda _, array: backend_of(array).copy(array)))
+        self._restore(state_dict, _mapped(state, lambda _, array: backend_of(array).copy(array)))
 
     def load_full_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take this rank's part of a state of whole tensors, without communicating.
 
         That is the `state_dict` of an optimizer on a dense model, or any `full_state_dict`.
         """
-        self.check_record(state_dict)
+        self._check_record(state_dict)
         if state_dict.get("placements") != [None] * len(self.parameters):
             raise UnsupportedDistributed(
                 "the state holds one rank's slices, expected whole tensors; get them with "
                 "full_state_dict()"
             )
         state = self._checked_state(self._saved_state(state_dict), whole=True)
-        self.restore(state_dict, _mapped(state, lambda p, array: placement_of(p).cut(array)))
+        self._restore(state_dict, _mapped(state, lambda p, array: placement_of(p).cut(array)))
 
-    def record(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, Any]:
         """All but the parameters' states, as JSON data that does not depend on the rank count.
 
         A load requires an equal `configuration`, and takes over the `progress`.
@@ -88,11 +88,11 @@ class Optimizer(Stepper):
         }
         return dict(json.loads(json.dumps(record)))
 
-    def check_record(self, record: Mapping[str, Any]) -> None:
-        """Raise `IncompatibleRecord` unless `restore` would accept the record."""
+    def _check_record(self, record: Mapping[str, Any]) -> None:
+        """Raise `IncompatibleRecord` unless `_restore` would accept the record."""
         if not isinstance(record, Mapping):
             raise IncompatibleRecord(f"the record is a {type(record).__name__}, expected a dict")
-        own = self.record()
+        own = self._record()
         for key in ("version", "configuration"):
             if difference := _difference(key, record.get(key), own[key]):
                 raise IncompatibleRecord(f"{difference}; build the optimizer as it was when saved")
@@ -106,9 +106,9 @@ class Optimizer(Stepper):
         except InvalidConfig as error:
             raise IncompatibleRecord(f"the saved {error}") from None
 
-    def restore(self, record: Mapping[str, Any], state: Mapping[Parameter, ParameterState]) -> None:
-        """Adopt a `record` and this rank's arrays, copying them only to reach their device."""
-        self.check_record(record)
+    def _restore(self, record: Mapping[str, Any], state: Mapping[Parameter, ParameterState]) -> None:
+        """Adopt a `_record` and this rank's arrays, copying them only to reach their device."""
+        self._check_record(record)
         adopted = _mapped(self._checked_state(state), _adopted)
         self.state.clear()
         self.state.update(adopted)
@@ -153,7 +153,7 @@ class Optimizer(Stepper):
             for number, parameter in enumerate(self.parameters)
             if (state := self.state.get(parameter))
         }
-        return {**self.record(), "placements": placements, "state": state}
+        return {**self._record(), "placements": placements, "state": state}
 
     def _saved_state(self, state_dict: Mapping[str, Any]) -> dict[Parameter, ParameterState]:
         saved, numbers = state_dict.get("state"), range(len(self.parameters))

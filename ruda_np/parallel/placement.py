@@ -74,7 +74,7 @@ def divide(parameter: Parameter, partition: Partition, part: int) -> None:
     if parameter.grad is not None:
         parameter.grad = partition.cut(parameter.grad, part)
     if parameter.is_deferred:
-        source = partition.part_source(parameter.flat_source(), part)
-        parameter.defer(source, partition.stored_shape(part))
+        source = partition.part_source(parameter._flat_source(), part)
+        parameter._defer(source, partition.stored_shape(part))
     else:
         parameter.data = partition.cut(parameter.data, part)

@@ -136,7 +136,7 @@ def _digest(opened: OpenedModel, comm: Communicator) -> str:
         digest = hashlib.sha256()
         for name, parameter in sorted(dict(opened.model.named_parameters()).items()):
             if not opened.base or name.endswith((".lora_a", ".lora_b")):
-                values = parameter.flat_source()(0, min(parameter.size, _SAMPLED_VALUES))
+                values = parameter._flat_source()(0, min(parameter.size, _SAMPLED_VALUES))
                 digest.update(values.astype("<f8").tobytes())
         return digest.hexdigest()
 

@@ -73,10 +73,10 @@ def test_a_deferred_parameter_reads_only_what_is_asked():
         return np.arange(start, stop) + 2.0**-10
 
     weight = rn.Parameter.deferred((2, 3), source, dtype="bfloat16")
-    weight.convert(dtype="float64")
+    weight._convert(dtype="float64")
     assert (weight.shape, weight.size, weight.dtype, reads) == ((2, 3), 6, "float64", [])
-    assert weight.flat_source()(4, 6).tolist() == [4, 5]  # rounded to bfloat16 on the way
+    assert weight._flat_source()(4, 6).tolist() == [4, 5]  # rounded to bfloat16 on the way
     assert weight.is_deferred
     assert weight.data[1].tolist() == [3, 4, 5]
-    assert weight.flat_source()(1, 3).tolist() == [1, 2]
+    assert weight._flat_source()(1, 3).tolist() == [1, 2]
     assert reads == [(4, 6), (0, 6)]

@@ -13,10 +13,10 @@ def test_each_kind_of_stray_array_is_named(backend):
     weight.grad = np.ones(3, np.float32)
     optimizer.step()
 
-    weight.convert(device="cuda")
+    weight._convert(device="cuda")
     with pytest.raises(optim.DeviceMismatch, match="the parameters are on cpu and cuda"):
         optimizer.step()
-    other.convert(device="cuda")
+    other._convert(device="cuda")
     with pytest.raises(optim.DeviceMismatch, match=r"master .* is on cpu.*optimizer\.to"):
         optimizer.step()
     assert optimizer.to("cuda").step()

@@ -449,7 +449,7 @@ def a_rank_reads_only_its_own_slice(comm):
         return np.arange(start, stop, dtype="float64")
 
     layer = nn.Linear(24, 2, bias=False, **F64)
-    layer.weight.defer(source)
+    layer.weight._defer(source)
     dist.fully_shard(layer, comm)
     assert not reads
     np.testing.assert_array_equal(dist.full_state_dict(layer)["weight"].ravel(), np.arange(48))

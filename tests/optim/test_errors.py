@@ -104,7 +104,7 @@ def freeze_but_keep_the_gradient(weight, _):
     [
         (lambda weight, _: setattr(weight, "grad", np.ones((1, 4), "f4")), optim.ShapeMismatch),
         (lambda weight, _: setattr(weight, "grad", np.ones((4, 1))), optim.DTypeMismatch),
-        (lambda weight, _: weight.convert(dtype="float16"), optim.ModelChanged),
+        (lambda weight, _: weight._convert(dtype="float16"), optim.ModelChanged),
         (lambda weight, _: setattr(weight, "data", np.ones(4, "f4")), optim.ModelChanged),
         (lambda _, optimizer: optimizer.param_groups[1]["params"].clear(), optim.ModelChanged),
         (lambda _, optimizer: optimizer.param_groups.append({}), optim.ModelChanged),

@@ -34,7 +34,7 @@ def test_a_resumed_optimizer_continues_bit_for_bit(load):
     getattr(resumed, load)(saved)
     np.testing.assert_equal(step(resumed, 2).state_dict(), step(unbroken, 2).full_state_dict())
     np.testing.assert_equal(saved, untouched)
-    assert json.loads(json.dumps(resumed.record())) == resumed.record()
+    assert json.loads(json.dumps(resumed._record())) == resumed._record()
 
 
 def test_a_master_keeps_its_low_bits_and_may_stand_alone():
@@ -42,7 +42,7 @@ def test_a_master_keeps_its_low_bits_and_may_stand_alone():
     master = np.float32([1 + 2**-10, 2])
     master.flags.writeable = False
     weight = optimizer.parameters[1]
-    optimizer.restore(optimizer.record(), {weight: optim.ParameterState(0, {"master": master})})
+    optimizer._restore(optimizer._record(), {weight: optim.ParameterState(0, {"master": master})})
     weight.grad = np.zeros(2, np.float32)
     optimizer.step(0)
     assert optimizer.to("cpu").state_dict()["state"][1]["master"].tolist() == master.tolist()
