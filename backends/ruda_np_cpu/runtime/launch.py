@@ -4,9 +4,8 @@ Each is compiled with a prologue. Called with start = −pieces, it hands itself
 arguments to the pool, whose threads call it again with real ranges.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -15,7 +14,6 @@ from numba.core import ir as numba_ir
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.untyped_passes import IRProcessing
 
-from ruda_np_cpu.runtime.blas import SINGLE_THREADED_BLAS
 from ruda_np_cpu.runtime.compiler import (
     Pipeline,
     borrow,
@@ -38,9 +36,8 @@ _MOST_BLOCKS = 64
 class RangeKernel:
     """A compiled `function(start, stop, *arguments)` whose items are independent."""
 
-    def __init__(self, function: Callable[..., None], *, blas: bool = False) -> None:
+    def __init__(self, function: Callable[..., None]) -> None:
         self.compiled = compile_lazily(function, _RangePipeline)
-        self._calls_blas = blas
 
     def run(self, count: int, cost: int, *arguments: Any) -> None:
         """Cover range(count). `cost` is about the number of elements that one item touches."""
@@ -50,21 +47,12 @@ class RangeKernel:
         if pieces > 1 and threads > 1:
             WORKERS.start()
             start = -int(pieces - pieces % threads if pieces > threads else pieces)
-        if self._calls_blas:
-            with SINGLE_THREADED_BLAS:
-                self.compiled(start, int(count), *arguments)
-        else:
-            self.compiled(start, int(count), *arguments)
+        self.compiled(start, int(count), *arguments)
 
 
-@overload
-def parallel(function: Callable[..., None], /) -> RangeKernel: ...
-@overload
-def parallel(*, blas: bool) -> Callable[[Callable[..., None]], RangeKernel]: ...
-def parallel(function: Callable[..., None] | None = None, /, *, blas: bool = False) -> Any:
-    """Make a range kernel. One that calls `gemm` needs `blas=True`."""
-    decorate = functools.partial(RangeKernel, blas=blas)
-    return decorate if function is None else decorate(function)
+def parallel(function: Callable[..., None]) -> RangeKernel:
+    """Make a range kernel."""
+    return RangeKernel(function)
 
 
 def span_count(size: int) -> int:
