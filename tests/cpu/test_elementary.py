@@ -3,15 +3,13 @@ import pytest
 from scipy import special
 
 from ruda_np_cpu.runtime import (
-    erf,
-    erfc,
     exp,
     expm1,
     inline,
     jit,
     lanes,
     log,
-    log1p,
+    mills_ratio,
     row_max,
     sigmoid,
     softplus,
@@ -24,12 +22,9 @@ EXPECTED = {
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,
-    "log1p": np.log1p,
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "softplus": lambda x: np.logaddexp(0, x),
     "tanh": np.tanh,
-    "erf": special.erf,
-    "erfc": special.erfc,
 }
 MAGNITUDES = np.concatenate(
     [np.linspace(0, 110, 30_001), np.geomspace(1e-44, 3e38, 30_001), [np.inf]]
@@ -39,7 +34,7 @@ POINTS = np.concatenate([MAGNITUDES, -MAGNITUDES, [np.nan]])
 
 @inline
 def each_function(x):
-    return exp(x), expm1(x), log(x), log1p(x), sigmoid(x), softplus(x), tanh(x), erf(x), erfc(x)
+    return exp(x), expm1(x), log(x), sigmoid(x), softplus(x), tanh(x)
 
 
 @jit
@@ -65,11 +60,24 @@ def test_functions_are_right_to_the_last_few_bits_and_at_special_values(dtype):
         for form in found:
             np.testing.assert_array_equal(form[special_value], rounded[special_value], name)
             if dtype == "float32":
-                assert (
-                    np.max((abs(form - exact) / np.spacing(abs(rounded)))[~special_value]) <= 6
-                ), name
+                last_places = abs(form - exact) / np.spacing(abs(rounded))
+                assert last_places[~special_value].max() <= 6, name
             else:
                 np.testing.assert_allclose(form, exact, rtol=1e-12, atol=1e-300, err_msg=name)
+
+
+@jit
+def mills_ratios(x, out):
+    for i in range(x.size):
+        out[i] = mills_ratio(x[i])
+
+
+def test_the_mills_ratio_is_right_wherever_the_normal_density_is_not_zero():
+    x = np.linspace(-15, 15, 60_001, dtype=np.float32)
+    exact = np.sqrt(np.pi / 2) * special.erfcx(abs(x.astype(np.float64)) / np.sqrt(2))
+    found = np.empty_like(x)
+    mills_ratios(x, found)
+    assert np.max(abs(found - exact) / np.spacing(found)) <= 6
 
 
 @jit

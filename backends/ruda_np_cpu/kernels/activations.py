@@ -10,12 +10,12 @@ from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, run_spans, span_of, ta
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
-    erfc,
     exp,
     expm1,
     inline,
     lanes,
     maximum,
+    mills_ratio,
     minimum,
     parallel,
     read,
@@ -52,8 +52,11 @@ _RELU, _LEAKY_RELU, _SILU, _SIGMOID, _TANH, _GELU_TANH, _GELU_ERF, _ELU, _MISH, 
 
 
 @inline
-def _normal_cdf(x: Any) -> Any:
-    return 0.5 * erfc(x * -math.sqrt(0.5))
+def _normal_parts(x: Any) -> tuple[Any, Any]:
+    """Φ(x) and φ(x), from one exponential."""
+    density = exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    tail = density * mills_ratio(x)
+    return select(x < 0, tail, 1 - tail), density
 
 
 @inline
@@ -80,7 +83,7 @@ def _value(code: int, x: Any, alpha: float) -> Any:
     if code == _GELU_TANH:
         return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
     if code == _GELU_ERF:
-        return x * _normal_cdf(x)
+        return x * _normal_parts(x)[0]
     if code == _ELU:
         return select(x > 0, x, expm1(x) * alpha)
     if code == _MISH:
@@ -115,7 +118,8 @@ def _gradient(code: int, g: Any, saved: Any, alpha: float) -> Any:
         return g * y
     x = maximum(minimum(x, GELU_FLAT), -GELU_FLAT)
     if code == _GELU_ERF:
-        return g * (_normal_cdf(x) + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
+        below, density = _normal_parts(x)
+        return g * (below + x * density)
     s = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
     return g * (s + x * s * (1 - s) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
 

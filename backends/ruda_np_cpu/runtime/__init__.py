@@ -1,17 +1,7 @@
 """What tuned kernels are written with: decorators, rows of any float dtype, vectors and tiles."""
 
 from ruda_np_cpu.runtime.compiler import inline, jit, routine
-from ruda_np_cpu.runtime.elementary import (
-    erf,
-    erfc,
-    exp,
-    expm1,
-    log,
-    log1p,
-    sigmoid,
-    softplus,
-    tanh,
-)
+from ruda_np_cpu.runtime.elementary import exp, expm1, log, mills_ratio, sigmoid, softplus, tanh
 from ruda_np_cpu.runtime.launch import SPAN, block_count, block_range, parallel, span_count
 from ruda_np_cpu.runtime.memory import row_of, scratch
 from ruda_np_cpu.runtime.rows import (
@@ -48,8 +38,6 @@ __all__ = [
     "Rows",
     "block_count",
     "block_range",
-    "erf",
-    "erfc",
     "exp",
     "expm1",
     "fetch",
@@ -61,8 +49,8 @@ __all__ = [
     "lanes",
     "like",
     "log",
-    "log1p",
     "maximum",
+    "mills_ratio",
     "minimum",
     "parallel",
     "product",

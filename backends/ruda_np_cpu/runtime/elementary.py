@@ -25,11 +25,7 @@ _LOG = (  # (ln(1 + f) − f)/f²
     -0.0767364148, 0.127226728, -0.131275557, 0.14204856, -0.166266456, 0.200012345,
     -0.250007812, 0.3333333, -0.499999976,
 )  # fmt: skip
-_ERF = (  # erf(x)/x in x², for |x| < 1
-    7.87587511e-05, -0.00080168643, 0.00518908743, -0.026854212, 0.112835947, -0.376126267,
-    1.12837917,
-)  # fmt: skip
-_ERFC = (  # exp(x²)·erfc(x)/t in t − ½
+_ERFC = (  # exp(z²)·erfc(z)/t in t − ½, with t = 1/(1 + z/2)
     0.0162295387, -0.0699394117, 0.0451694908, 0.0980425818, -0.102826448, -0.172084425,
     0.145737922, 0.558944828, 0.687160999, 0.510791349,
 )  # fmt: skip
@@ -91,16 +87,7 @@ def _log1p(x: Value) -> Value:
     return _log(rounded) + lost.where((rounded > 0) & (rounded < math.inf), 0)
 
 
-def _erfc_of_magnitude(x: Value) -> Value:
-    """exp(−x²)·t·p(t) with t = 1/(1 + |x|/2). x² is split so that its rounding is not magnified."""
-    size = abs(x).unless(abs(x) > 11.0, 11.0)
-    t = size.like(1) / size.fma(0.5, 1)
-    high = (size.convert("bitcast", I32) & -4096).convert("bitcast", F32)
-    rest = ((high - size) * (high + size)).polynomial((1 / 24, 1 / 6, 1 / 2, 1, 1))
-    return _exp(-(high * high)) * (rest * t * (t - 0.5).polynomial(_ERFC))
-
-
-exp, expm1, log, log1p = map(elementwise, (_exp, _expm1, _log, _log1p))
+exp, expm1, log = map(elementwise, (_exp, _expm1, _log))
 
 
 @elementwise
@@ -123,16 +110,7 @@ def tanh(x: Value) -> Value:
 
 
 @elementwise
-def erf(x: Value) -> Value:
-    if x.element == F64:
-        return _library("erf", x)
-    far = (x.like(1) - _erfc_of_magnitude(x)).call("copysign", x)
-    return (x * (x * x).polynomial(_ERF)).where(abs(x) < 1, far)
-
-
-@elementwise
-def erfc(x: Value) -> Value:
-    if x.element == F64:
-        return _library("erfc", x)
-    tail = _erfc_of_magnitude(x)
-    return tail.unless(x < 0, x.like(2) - tail)
+def mills_ratio(x: Value) -> Value:
+    """Φ(−|x|)/φ(x) for the standard normal distribution, to float32's precision in any dtype."""
+    t = x.like(1) / abs(x).fma(math.sqrt(1 / 8), 1)
+    return t * (t - 0.5).polynomial([math.sqrt(math.pi / 2) * term for term in _ERFC])
