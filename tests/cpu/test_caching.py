@@ -1,9 +1,11 @@
+import runpy
 import shutil
 
+import numba
 import pytest
 
-from ruda_np_cpu.runtime import caching
-from tests.cpu.support import ROOT, output_of, start_python
+from ruda_np_cpu.runtime import caching, jit
+from tests.cpu.support import output_of, start_python
 
 KERNEL = """
 from ruda_np_cpu.runtime import jit, routine
@@ -41,6 +43,27 @@ def test_processes_that_start_together_compile_each_form_once(tmp_path):
     assert output_of(call(tmp_path, 3)).endswith("result 26\n")
 
 
+def test_files_that_are_damaged_or_hold_an_older_kernel_are_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+
+    def result(constant):
+        source = tmp_path / "example.py"
+        source.write_text(f"def kernel(x):\n    return x + {constant}\n")
+        caching.source_digest.cache_clear()
+        caching._read_source.cache_clear()
+        return jit(runpy.run_path(str(source))["kernel"])(0)
+
+    assert result(1) == 1
+    (data,), (index,) = tmp_path.rglob("*.nbc"), tmp_path.rglob("*.nbi")
+    older = data.read_bytes()
+    assert result(2) == 2
+    newer = data.read_bytes()
+    for file, content in (data, older), (data, newer[:100]), (index, b""):
+        file.write_bytes(content)
+        assert result(2) == 2
+        assert file.read_bytes() != content
+
+
 @pytest.mark.parametrize("has_home", [True, False])
 def test_runs_where_the_source_folder_cannot_be_written(tmp_path, has_home):
     (tmp_path / "example.py").write_text(KERNEL.format(constant=1))
@@ -54,19 +77,17 @@ def test_runs_where_the_source_folder_cannot_be_written(tmp_path, has_home):
 
 
 def test_the_key_follows_every_module_that_a_kernel_is_built_from(tmp_path, monkeypatch):
-    package = tmp_path / "ruda_np_cpu"
-    shutil.copytree(
-        ROOT / "backends/ruda_np_cpu", package, ignore=shutil.ignore_patterns("__pycache__")
-    )
-    monkeypatch.setattr(caching, "_PACKAGE_ROOT", package)
+    for package, folder in caching._FOLDERS.items():
+        shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("__*__"))
+        monkeypatch.setitem(caching._FOLDERS, package, tmp_path / folder.name)
 
     def key_after_changing(name):
-        with (package / name).open("a") as file:
+        with next(tmp_path.glob(f"*/{name}")).open("a") as file:
             file.write("\n")
         caching._read_source.cache_clear()
-        return caching.source_digest.__wrapped__(package / "kernels/_delta_chunk.py")
+        return caching.source_digest.__wrapped__(tmp_path / "ruda_np_cpu/kernels/_delta_chunk.py")
 
     key = key_after_changing("matmul.py")
     assert key_after_changing("kernels/sums.py") == key
-    changed = "kernels/_delta_chunk.py", "kernels/_scan_tiles.py", "runtime/halves.py"
-    assert len({key, *map(key_after_changing, changed)}) == 4
+    own = "kernels/_delta_chunk.py", "kernels/_scan_tiles.py", "runtime/halves.py"
+    assert len({key, *map(key_after_changing, own), key_after_changing("gated_delta.py")}) == 5

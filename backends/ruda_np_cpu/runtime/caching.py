@@ -17,8 +17,14 @@ from typing import Any
 from llvmlite.binding import add_symbol
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 
-_PACKAGE_ROOT = Path(__file__).parents[1]
-_IMPORT = re.compile(rb"^from ruda_np_cpu([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+from ruda_np.backend import portable
+
+# Constants and helpers from the portable kernels are compiled into tuned ones too.
+_FOLDERS = {
+    "ruda_np_cpu": Path(__file__).parents[1],
+    "ruda_np.backend.portable": Path(portable.__file__).parent,
+}
+_IMPORT = re.compile(rf"^from ({'|'.join(_FOLDERS)})([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _SYMBOL = re.compile(r"ruda_np_symbol_\w+")
 
 _providers: dict[str, tuple[str, str, tuple[Any, ...]]] = {}
@@ -50,6 +56,32 @@ class _EntryWithSymbols(CompileResultCacheImpl):  # type: ignore[misc]
         return super().rebuild(context, code)
 
 
+class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """A file that is damaged, or left over from other sources, counts as missing.
+
+    Numba writes the index first and reuses the names of data files. So after an interrupted save
+    the index points at an older kernel, and each entry must say for itself what it is.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        super().save(key, (self._label(key), data))
+
+    def load(self, key: Any) -> Any:
+        with suppress(Exception):
+            label, data = super().load(key)
+            if label == self._label(key):
+                return data
+        return None
+
+    def _load_index(self) -> Any:
+        with suppress(Exception):  # an old index may name classes that are gone
+            return super()._load_index()
+        return {}
+
+    def _label(self, key: Any) -> Any:
+        return self._version, self._source_stamp, key
+
+
 class KernelCache(FunctionCache):  # type: ignore[misc]
     """Lives beside the source or, if that is read-only, in the user's cache folder.
 
@@ -62,7 +94,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         super().__init__(function)
         name = self._impl.filename_base
         digest = source_digest(Path(function.__code__.co_filename))
-        self._cache_file = IndexDataCacheFile(self.cache_path, name, digest)
+        self._cache_file = _CheckedFiles(self.cache_path, name, digest)
         self._lock_path = Path(self.cache_path, f"{name}.lock")
 
     @contextmanager
@@ -81,7 +113,7 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
 @functools.cache
 def source_digest(path: Path) -> str:
-    """A hash of a file and of every module of this package that it imports, however indirectly."""
+    """A hash of a file and of every module of kernels that it imports, however indirectly."""
     texts: dict[Path, bytes] = {}
     pending = [path, Path(__file__)]
     while pending:
@@ -95,8 +127,8 @@ def source_digest(path: Path) -> str:
 def _read_source(path: Path) -> tuple[bytes, list[Path]]:
     text = path.read_bytes()
     candidates = []
-    for module, names in _IMPORT.findall(text):
-        location = _PACKAGE_ROOT.joinpath(*module.decode().split("."))
+    for package, module, names in _IMPORT.findall(text.decode()):
+        location = _FOLDERS[package].joinpath(*module.split("."))
         candidates += [location.with_suffix(".py"), location / "__init__.py"]
-        candidates += [location / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
+        candidates += [location / f"{name}.py" for name in re.findall(r"\w+", names)]
     return text, [candidate for candidate in candidates if candidate.is_file()]

@@ -42,7 +42,8 @@ class Rows:
     """An array [..., width] as `count` rows, numbered in C order. `dtype` is the work dtype.
 
     It is a view if the array is C-ordered, or has at most four axes of which the last is
-    contiguous. Otherwise it is a copy, which is no use as an output.
+    contiguous. Otherwise it is a copy, which is no use as an output. Kernels check neither bounds
+    nor whether the array is read-only.
     """
 
     __slots__ = ("_numba_type_", "array", "count", "dtype", "storage", "width")
@@ -132,10 +133,8 @@ def stored(_typing: Any, rows: Any, index: Any, first: Any, shape: Any, dtype: A
 
     def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         source = cgutils.create_struct_proxy(rows)(context, builder, values[0])
-        data, sizes = (
-            _address(builder, source, *values[1:3]),
-            cgutils.unpack_tuple(builder, values[3]),
-        )
+        data = _address(builder, source, *values[1:3])
+        sizes = cgutils.unpack_tuple(builder, values[3])
         strides = [
             builder.extract_value(source.strides, 2),
             cgutils.intp_t(kind.dtype.bitwidth // 8),
