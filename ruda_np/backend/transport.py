@@ -45,6 +45,10 @@ class Transport(Protocol):
     def broadcast(self, buffer: Array, root: int) -> None:
         """Overwrite `buffer` with the root's."""
 
+    def end_test(self) -> Callable[[], bool] | None:
+        """If collectives are only queued: a test, for any thread, that the latest has ended."""
+        return None
+
 
 class MpiTransport(Transport):
     """Hands arrays straight to MPI, which must be able to read that backend's memory."""
