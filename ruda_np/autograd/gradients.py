@@ -1,8 +1,13 @@
 """Where gradients gather during a backward pass."""
 
+from typing import TypeAlias
+
 from ruda_np.autograd.tensor import Tensor
 from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
 from ruda_np.backend.portable.sums import add_into, wide_sum
+
+# Below this many elements, `+` is done sooner than a kernel could be chosen.
+_SMALL = 4096
 
 
 class Slot:
@@ -22,14 +27,32 @@ class Slot:
 
     def add(self, backend: Backend, grad: Array, is_fresh: bool) -> None:
         """Add a term. An array is written to only if nobody else holds it."""
-        if self.grad is None:
+        total = self.grad
+        if total is None:
             self.grad, self.is_ours = grad, is_fresh
-        elif _is_small_and_wide(self.grad, grad):
-            self.grad, self.is_ours = self.grad + grad, True
-        elif self.is_ours and self.grad.dtype == work_dtype(self.dtype):
-            add_into(backend, self.grad, grad)
+        elif _is_small_and_wide(total, grad):
+            self.grad, self.is_ours = total + grad, True
+        elif self.is_ours and total.dtype == work_dtype(self.dtype):
+            add_into(backend, total, grad)
         else:
-            self.grad, self.is_ours = wide_sum(backend, self.grad, grad), True
+            self.grad, self.is_ours = wide_sum(backend, total, grad), True
+
+
+class Leaf:
+    """A tensor that no node made, with the version that a tape first saw if it is a parameter."""
+
+    __slots__ = ("shape", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape = tensor, tensor.shape
+        self.version: int | None = getattr(tensor, "version", None)
+
+    def add(self, backend: Backend, grad: Array, is_fresh: bool) -> None:
+        add_to_leaf(backend, self.tensor, grad, is_fresh)
+
+
+Target: TypeAlias = Slot | Leaf | None
+"""Where an input's gradient goes: to the node that made the input, to a leaf, or nowhere."""
 
 
 def add_to_leaf(backend: Backend, leaf: Tensor, grad: Array, is_fresh: bool) -> None:
@@ -48,5 +71,4 @@ def add_to_leaf(backend: Backend, leaf: Tensor, grad: Array, is_fresh: bool) -> 
 
 
 def _is_small_and_wide(a: Array, b: Array) -> bool:
-    """Whether `+` gives the right array, and sooner than a kernel could be chosen."""
-    return 1 < a.size < 4096 and a.dtype is b.dtype and a.itemsize > 2
+    return 1 < a.size < _SMALL and a.dtype is b.dtype and a.itemsize > 2

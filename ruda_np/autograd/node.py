@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ruda_np.autograd.record import Target
+from ruda_np.autograd.gradients import Target
+from ruda_np.autograd.quiet import ERROR_SETTINGS, IGNORE_ALL
 from ruda_np.autograd.tape import open_tapes
 from ruda_np.autograd.tensor import _NDARRAY, Operand, Tensor
 from ruda_np.backend import Array, Backend, backend_of, host_backend
@@ -63,8 +64,6 @@ class Node:
     def xp(self) -> Any:
         return self.backend.xp
 
-    # Infinities and NaN are results here, as on a GPU, and no cause for warnings.
-    @np.errstate(all="ignore")
     def apply(self, *inputs: Operand | None) -> Any:
         """Run `forward` on Tensors, arrays or None, and record the node if a tape wants it.
 
@@ -95,7 +94,12 @@ class Node:
             needs_grad.append(target is not None)
         self.backend = host_backend() if on_host else self._common_backend(arrays)
 
-        result = self.forward(*arrays)
+        # Infinities and NaN are results here, as on a GPU, and no cause for warnings.
+        token = ERROR_SETTINGS.set(IGNORE_ALL)
+        try:
+            result = self.forward(*arrays)
+        finally:
+            ERROR_SETTINGS.reset(token)
         wrap = Tensor if given_tensors else _as_plain_array
         if isinstance(result, tuple):
             outputs = result = _wrap_each(wrap, result)

@@ -32,7 +32,11 @@ def recompute(
         return function(*args, **kwargs)
 
     first_entry, random_state, context = len(tape._entries), get_random_state(), copy_context()
-    result = function(*args, **kwargs)
+    needed_records, tape._needs_records = tape._needs_records, True
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        tape._needs_records = needed_records
     records = _records(tape, first_entry)
 
     def run_again() -> list[Record]:

@@ -1,19 +1,16 @@
 """One entry of a tape: a node, where its gradients come from, and where they go."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ruda_np.autograd.gradients import Slot, add_to_leaf
+from ruda_np.autograd.gradients import Slot, Target
 from ruda_np.autograd.tensor import Operand, Tensor
 from ruda_np.backend import Array, backend_of
 
 if TYPE_CHECKING:
     from ruda_np.autograd.node import Node
-
-Target: TypeAlias = Slot | Tensor | None
-"""Where an input's gradient goes: to the node that made the input, to a leaf, or nowhere."""
 
 _SEQUENCES = (tuple, list)
 
@@ -88,10 +85,7 @@ class Record:
                 )
             if not shape and isinstance(grad, np.generic):
                 grad = np.asarray(grad)
-            if isinstance(target, Slot):
-                target.add(node.backend, grad, kind.fresh_gradients)
-            else:
-                add_to_leaf(node.backend, target, grad, kind.fresh_gradients)
+            target.add(node.backend, grad, kind.fresh_gradients)
 
     def _fill_with_zeros(self, node: "Node", grads: list[Array | None]) -> None:
         for position, slot in enumerate(self.outputs):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ruda_np.autograd.gradients import Slot
+from ruda_np.autograd.gradients import Leaf, Slot, Target
 from ruda_np.autograd.parameter import Parameter
-from ruda_np.autograd.record import Record, Target
+from ruda_np.autograd.record import Record
 from ruda_np.autograd.tensor import Tensor, data_of
 from ruda_np.backend import Array, backend_of, is_float, to_backend
 
@@ -59,8 +59,10 @@ class Tape:
     def __init__(self, *, leaves: Sequence[Tensor] | None = None) -> None:
         self._entries: list[Callable[[], None]] = []
         self._identity = object()
-        self._leaves = None if leaves is None else {id(leaf): leaf for leaf in leaves}
-        self._versions: dict[int, tuple[Parameter, int]] = {}
+        self._wanted = None if leaves is None else {id(leaf): leaf for leaf in leaves}
+        self._leaves: dict[int, Leaf] = {}
+        self._needs_records = False
+        """Whether every node must get a `Record`, through which `recompute` drops it."""
         self._consumed = False
 
     def __enter__(self) -> Self:
@@ -105,14 +107,15 @@ class Tape:
         """The backward pass from several values of this tape, each with its gradient."""
         self._require_unconsumed()
         seeds = [_checked_seed(root, seed) for root, seed in seeded_roots]
-        for parameter, version in self._versions.values():
-            if parameter.version != version:
+        for leaf in self._leaves.values():
+            parameter, version = leaf.tensor, leaf.version
+            if isinstance(parameter, Parameter) and parameter.version != version:
                 raise TapeError(
                     f"{parameter._describe()} changed between forward and backward (version "
                     f"{version}, now {parameter.version}); call backward before updating it"
                 )
         self._consumed = True
-        self._versions.clear()
+        self._leaves.clear()
         with np.errstate(all="ignore"), no_grad():
             for (root, _), seed in zip(seeded_roots, seeds, strict=True):
                 assert root._slot is not None
@@ -131,13 +134,14 @@ class Tape:
 
     def _alias(self, stand_in: Tensor, leaf: Tensor) -> None:
         """Want a gradient for `stand_in` if this tape wants one for `leaf`."""
-        if self._leaves is not None and id(leaf) in self._leaves:
-            self._leaves[id(stand_in)] = stand_in
+        if self._wanted is not None and id(leaf) in self._wanted:
+            self._wanted[id(stand_in)] = stand_in
 
     def _twin(self) -> "Tape":
         """An empty tape that wants the same gradients as this one, for replaying part of it."""
         twin = Tape()
-        twin._identity, twin._leaves = self._identity, self._leaves
+        twin._identity, twin._wanted = self._identity, self._wanted
+        twin._needs_records = True
         return twin
 
     def _target_of(self, value: Tensor) -> Target:
@@ -145,10 +149,12 @@ class Tape:
         slot = value._slot
         if slot is not None:
             return slot if slot.owner is self._identity and value._requires_grad else None
-        if isinstance(value, Parameter) and id(value) not in self._versions:
-            self._versions[id(value)] = value, value.version
-        is_wanted = value._requires_grad and (self._leaves is None or id(value) in self._leaves)
-        return value if is_wanted else None
+        key = id(value)
+        leaf = self._leaves.get(key)
+        is_wanted = value._requires_grad and (self._wanted is None or key in self._wanted)
+        if leaf is None and (is_wanted or isinstance(value, Parameter)):
+            leaf = self._leaves[key] = Leaf(value)
+        return leaf if is_wanted else None
 
     def _record(
         self, node: "Node", targets: list[Target], outputs: Sequence[Tensor | None]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ruda_np.autograd import Node, Operand, Tensor
+from ruda_np.autograd import Node, Operand
+from ruda_np.autograd.elementwise import ElementwiseNode, are_plain_and_alike
 from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
 from ruda_np.backend.portable import elementwise
 from ruda_np.ops import _checks as check
@@ -25,7 +26,7 @@ def _summed_product(backend: Backend, grad: Array, other: Array, shape: Shape) -
     return unbroadcast(backend, _times(backend, backend.widen(grad), backend.widen(other)), shape)
 
 
-class _Add(Node):
+class _Add(ElementwiseNode):
     """Saves nothing."""
 
     takes_wide_gradients = True
@@ -57,7 +58,7 @@ class _Sub(_Add):
         return da, _affine(self.backend, db, -1.0, 0.0) if self.needs_grad[1] else None
 
 
-class _Mul(Node):
+class _Mul(ElementwiseNode):
     """Saves each operand if the other needs a gradient."""
 
     fresh_gradients = True
@@ -134,7 +135,7 @@ def _affine(backend: Backend, x: Array, factor: float, shift: float) -> Array:
 
 
 @dataclass
-class _Scale(Node):
+class _Scale(ElementwiseNode):
     """factor·x + shift. Saves nothing."""
 
     factor: float
@@ -147,14 +148,6 @@ class _Scale(Node):
 
     def backward(self, grad: Array) -> Array:
         return grad if self.factor == 1 else _affine(self.backend, grad, self.factor, 0.0)
-
-
-def _are_alike(a: object, b: object) -> bool:
-    """Whether both are Tensors of one dtype and shape: the usual case, which needs no checks."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        first, second = a.data, b.data
-        return first.dtype is second.dtype and first.shape == second.shape
-    return False
 
 
 def _arrays(op: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
@@ -178,38 +171,38 @@ def _floats(op: str, a: Operand | float, b: Operand | float) -> tuple[DType, Ope
 
 def add(a: Operand | float, b: Operand | float) -> Operand:
     """a + b."""
-    if _are_alike(a, b):
-        return _Add().apply(a, b)
+    if are_plain_and_alike(a, b):
+        return _Add().apply_to_plain(a, b)
     if is_number(b):
-        return _Scale(1, operands.number_for("add", b, a)).apply(a)
+        return _Scale(1, operands.number_for("add", b, a)).apply_to_one(a)
     if is_number(a):
-        return _Scale(1, operands.number_for("add", a, b)).apply(b)
+        return _Scale(1, operands.number_for("add", a, b)).apply_to_one(b)
     return _Add().apply(*_arrays("add", a, b))
 
 
 def sub(a: Operand | float, b: Operand | float) -> Operand:
     """a − b."""
-    if _are_alike(a, b):
-        return _Sub().apply(a, b)
+    if are_plain_and_alike(a, b):
+        return _Sub().apply_to_plain(a, b)
     if is_number(b):
         if operands.any_dtype("sub", "a", a).kind != "u":
-            return _Scale(1, -operands.number_for("sub", b, a)).apply(a)
+            return _Scale(1, -operands.number_for("sub", b, a)).apply_to_one(a)
         b = _number_like("sub", b, a)  # an unsigned dtype has no negative shift or factor
     elif is_number(a):
         if operands.any_dtype("sub", "b", b).kind != "u":
-            return _Scale(-1, operands.number_for("sub", a, b)).apply(b)
+            return _Scale(-1, operands.number_for("sub", a, b)).apply_to_one(b)
         a = _number_like("sub", a, b)
     return _Sub().apply(*_arrays("sub", a, b))
 
 
 def mul(a: Operand | float, b: Operand | float) -> Operand:
     """a·b."""
-    if _are_alike(a, b):
-        return _Mul().apply(a, b)
+    if are_plain_and_alike(a, b):
+        return _Mul().apply_to_plain(a, b)
     if is_number(b):
-        return _Scale(operands.number_for("mul", b, a)).apply(a)
+        return _Scale(operands.number_for("mul", b, a)).apply_to_one(a)
     if is_number(a):
-        return _Scale(operands.number_for("mul", a, b)).apply(b)
+        return _Scale(operands.number_for("mul", a, b)).apply_to_one(b)
     return _Mul().apply(*_arrays("mul", a, b))
 
 
@@ -229,7 +222,7 @@ def scale(x: Operand, s: float) -> Operand:
     """s·x, for a number s."""
     if not is_number(s):
         raise ValueError(f"scale: s is a {type(s).__name__}, expected a number; use mul for arrays")
-    return _Scale(operands.number_for("scale", s, x)).apply(x)
+    return _Scale(operands.number_for("scale", s, x)).apply_to_one(x)
 
 
 class _Where(Node):

@@ -1,0 +1,84 @@
+"""Element-by-element nodes reach the tape by a shorter way, which must change nothing."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ruda_np as rn
+from ruda_np import ops
+from ruda_np.autograd.record import Record
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a - b,
+    lambda a, b: a * b,
+    lambda a, _: 2 - a,
+    lambda a, _: a + 1,
+    lambda a, _: a * 0.5,
+    lambda a, _: ops.tanh(a),
+    lambda a, _: ops.relu(a),
+    lambda a, b: a.detach() * b,
+    lambda a, _: ops.softmax(a),
+]
+PICK = st.integers(0, 99)
+
+
+def run(program, dtype, size, *, short):
+    arrays = np.random.default_rng(0).uniform(-1, 1, (4, size)).astype(dtype)
+    leaves = [
+        rn.Parameter(arrays[0]),
+        rn.tensor(arrays[1], requires_grad=True),
+        rn.Parameter(arrays[2], requires_grad=False),
+        rn.tensor(arrays[3]),
+    ]
+    values = list(leaves)
+    with rn.Tape() as tape:
+        tape._needs_records = not short
+        for step, a, b in program:
+            values.append(step(values[a % len(values)], values[b % len(values)]))
+        root = values[-1] + values[-2] + leaves[0]
+    assert isinstance(tape._entries[-1], Record) != short
+    seed = arrays[3].copy()
+    tape.backward(root, seed)
+    np.testing.assert_array_equal(seed, arrays[3])
+    return [root.numpy(), *(leaf.grad for leaf in leaves)], [v.requires_grad for v in values]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), PICK, PICK), min_size=4, max_size=12),
+    st.sampled_from(["float32", "float64"]),
+    st.sampled_from([1, 5, 5000]),
+)
+def test_both_ways_give_the_same_bits(program, dtype, size):
+    found, expected = (run(program, dtype, size, short=short) for short in (True, False))
+    np.testing.assert_equal(found, expected)
+    assert not np.shares_memory(found[0][1], found[0][2])
+
+
+def test_a_changed_parameter_is_noticed():
+    x, frozen = rn.Parameter(np.ones(3)), rn.Parameter(np.ones(3), requires_grad=False, name="w")
+    with rn.Tape() as tape:
+        total = (x * frozen).sum()
+    frozen.mark_updated()
+    with pytest.raises(rn.TapeError, match="'w' changed"):
+        tape.backward(total)
+
+
+def test_recompute_drops_them_too_and_then_gives_the_short_way_back():
+    x = rn.Parameter(np.array([0.5, 1.0]))
+    with rn.Tape() as tape:
+        total = ops.exp(rn.recompute(ops.tanh, x)).sum()
+    dropped, kept, _ = tape._entries
+    assert dropped.node is None
+    assert not isinstance(kept, Record)
+    tape.backward(total)
+    np.testing.assert_allclose(x.grad, np.exp(np.tanh(x.data)) / np.cosh(x.data) ** 2, rtol=1e-14)
+
+
+@pytest.mark.parametrize("op", [ops.log, lambda x: 1 / x])
+def test_numpy_stays_quiet_inside_an_op_and_as_it_was_set_outside(op):
+    x = rn.Parameter(np.zeros(2))
+    with np.errstate(all="raise"), rn.Tape():
+        assert np.isinf(op(x).numpy()).all()
+        assert set(np.geterr().values()) == {"raise"}
