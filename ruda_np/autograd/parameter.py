@@ -48,11 +48,12 @@ class Parameter(Tensor):
     that changed after the forward pass. `placement` says how it is divided among ranks, if it is.
     """
 
-    __slots__ = ("_deferred", "_grad_dtype", "name", "placement", "version")
+    __slots__ = ("_deferred", "_grad_dtype", "_loads", "name", "placement", "version")
 
     def __init__(self, data: Any, *, requires_grad: bool = True, name: str | None = None) -> None:
         self._deferred: _Deferred | None = None
         self._grad_dtype: DType | None = None
+        self._loads = 0
         self.name = name
         self.version = 0
         self.placement: Placement | None = None
@@ -108,6 +109,11 @@ class Parameter(Tensor):
         backend = backend_of(data_of(array))
         self._data, self._deferred = backend.contiguous(backend.asarray(data_of(array))), None
         self.version += 1
+
+    def _load(self, array: Array) -> None:
+        """Adopt saved values. They are counted, since they overrule an optimizer's master."""
+        self.data = array
+        self._loads += 1
 
     def mark_updated(self) -> None:
         """Call this after changing `.data` in place."""

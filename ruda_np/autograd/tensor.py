@@ -61,6 +61,10 @@ class Tensor:
     def data(self, array: Array) -> None:
         self._data = _as_array(array)
 
+    def _load(self, array: Array) -> None:
+        """Adopt saved values."""
+        self.data = array
+
     @property
     def requires_grad(self) -> bool:
         return self._requires_grad

@@ -73,7 +73,7 @@ def _to(
     """The tensor in another dtype, on another device, or both; itself if nothing changes."""
     dtype, device = dtype_and_device(targets, dtype, device)
     elsewhere = None if device == self.device else device
-    return storage._converted("to", self, self.dtype if dtype is None else dtype, elsewhere)
+    return storage.converted("to", self, self.dtype if dtype is None else dtype, elsewhere)
 
 
 def _reversed_axes(self: Tensor) -> Operand:

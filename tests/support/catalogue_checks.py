@@ -19,14 +19,20 @@ def strided(array):
     return view
 
 
-def assert_matches_float64(record, case, dtype, *, device="cpu", layout=lambda array: array):
-    """On the present backend, results and gradients are those of `reference` in float64."""
+def assert_matches_float64(
+    record, case, dtype, *, device="cpu", layout=lambda array: array, expected=None
+):
+    """On the present backend, results and gradients are those of `reference` in float64.
+
+    Returns those, to pass as `expected` when the same case and dtype run another way.
+    """
     dtype = as_dtype(dtype)
     arguments = trees.map_arrays(lambda _, x: layout(x), record.arguments(case, dtype))
     exact_arguments = widened(arguments)
     found = evaluate(record, arguments, device=device)
-    with rn.use_backend("reference"):
-        expected = evaluate(record, exact_arguments, widened(found.cotangents))
+    if expected is None:
+        with rn.use_backend("reference"):
+            expected = evaluate(record, exact_arguments, widened(found.cotangents))
 
     for kind in ("outputs", "gradients"):
         assert getattr(found, kind).keys() == getattr(expected, kind).keys()
@@ -39,6 +45,7 @@ def assert_matches_float64(record, case, dtype, *, device="cpu", layout=lambda a
             assert exact.dtype == np.float64, f"{what} was narrowed to {exact.dtype}"
             assert array.dtype == record.dtype_of(name, dtype), f"{what} is {array.dtype}"
             assert_close(array, _in_range(exact, array), record.tolerance(case, dtype), what)
+    return expected
 
 
 def _in_range(exact, found):

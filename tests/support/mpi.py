@@ -21,8 +21,10 @@ def launcher():
 
 
 def environment(**extra):
+    # Without stored bytecode, every rank of every launch would compile the sources again.
+    inherited = {name: os.environ[name] for name in os.environ.keys() - {"PYTHONDONTWRITEBYTECODE"}}
     return {
-        **os.environ,
+        **inherited,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         # Open MPI 4 and 5 refuse root and more ranks than cores. MPICH ignores these.
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -34,6 +36,8 @@ def environment(**extra):
         "PRTE_MCA_hwloc_default_binding_policy": "none",
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+        # This spares Open MPI's search for fabrics, which is half of a launch.
+        "OMPI_MCA_pml": "ob1",
         **extra,
     }
 
