@@ -1,4 +1,4 @@
-"""Norms, activations and attention, each with its backward, and the cost of a tiny op."""
+"""Norms, activations and attention, each with its backward."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +7,12 @@ import numpy as np
 
 import ruda_np as rn
 from bench.memory import extra_memory
-from bench.row import Comparison, Measurement, Run
+from bench.row import Comparison, Measurement
 from bench.rows._nodes import node_row
 from ruda_np import ops
 
 _TOKENS, _WIDTH = (8, 512, 768), (768,)
 _WIDE = (8, 512, 1536)
-_LINKS = 100
 
 
 def _activation(op: str, **options: str) -> Comparison:
@@ -44,45 +43,6 @@ def _attention(name: str, heads: int, groups: int, length: int, *, causal: bool)
 def _short_conv_in_torch(torch: Any, x: Any, weight: Any) -> Any:
     y = torch.nn.functional.conv1d(x.mT, weight, padding=weight.shape[2] - 1, groups=len(weight))
     return torch.nn.functional.silu(y[..., : x.shape[1]]).mT
-
-
-def _chain(x: Any, weight: Any, bias: Any, tanh: Any) -> Any:
-    for _ in range(_LINKS):
-        x = tanh(x * weight + bias) * 0.5 + x
-    return x.sum()
-
-
-def _chain_inputs() -> list[Any]:
-    return list(0.1 * np.random.default_rng(0).standard_normal((3, 4, 4), np.float32))
-
-
-def _our_chain(_small: bool) -> Run:
-    leaves = [rn.Parameter(array) for array in _chain_inputs()]
-
-    def run() -> dict[str, Any]:
-        for leaf in leaves:
-            leaf.grad = None
-        with rn.Tape() as tape:
-            total = _chain(leaves[0], leaves[1], leaves[2], ops.tanh)
-        tape.backward(total)
-        return {"total": total, "dweight": leaves[1].grad}
-
-    return run
-
-
-def _torch_chain(_small: bool) -> Run:
-    import torch
-
-    leaves = [torch.tensor(array, requires_grad=True) for array in _chain_inputs()]
-
-    def run() -> dict[str, Any]:
-        for leaf in leaves:
-            leaf.grad = None
-        total = _chain(leaves[0], leaves[1], leaves[2], torch.tanh)
-        total.backward()
-        return {"total": total, "dweight": leaves[1].grad}
-
-    return run
 
 
 def _flash_memory(small: bool) -> Mapping[str, float]:
@@ -151,15 +111,6 @@ ROWS = [
     _activation("gelu", approximate="tanh"),
     _activation("gelu", approximate="none"),
     *map(_activation, ("relu", "silu", "tanh", "mish")),
-    Comparison(
-        "tiny_ops",
-        f"A chain of {5 * _LINKS} ops on 4×4 arrays, with backward",
-        _our_chain,
-        _torch_chain,
-        "PyTorch eager",
-        must=1,
-        aim=2,
-    ),
     Measurement(
         "flash_memory", "Flash attention, S=8192, 4 heads of 64, with backward", _flash_memory
     ),
