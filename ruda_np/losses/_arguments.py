@@ -17,7 +17,6 @@ from ruda_np.backend import (
     Shape,
     is_float,
     to_backend,
-    to_host,
     work_dtype,
 )
 from ruda_np.ops import _checks as check
@@ -70,17 +69,17 @@ def ignored_labels(op: str, ignore_index: int | None, pad_tokens: Any = ()) -> l
     return padding if ignore_index is None else [ignore_index, *padding]
 
 
-def label_complaint(op: str, labels: HostArray, size: int) -> str | None:
-    """The error message for labels outside the vocabulary, if there are any."""
+def require_labels(op: str, labels: HostArray, size: int) -> None:
     outside = labels[(labels < 0) | (labels >= size)]
-    if not outside.size:
-        return None
-    return f"{op}: labels holds {outside[0]}, expected 0 to {size - 1} or the ignore_index"
+    if outside.size:
+        raise ValueError(
+            f"{op}: labels holds {outside[0]}, expected 0 to {size - 1} or the ignore_index"
+        )
 
 
 def host_weights(op: str, name: str, weights: Any) -> HostArray:
     """Constant weights, as a new float64 array on the host."""
-    array = to_host(data_of(weights))
+    array = check.host_array(op, name, weights)
     if not is_float(array.dtype) and array.dtype.kind not in "biu":
         raise ValueError(f"{op}: {name} has dtype {array.dtype}, expected numbers")
     return array.astype(FLOAT64)

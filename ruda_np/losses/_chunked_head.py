@@ -1,9 +1,11 @@
 """A linear head fused with a loss, which holds the logits of one chunk of rows at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from ruda_np import ops
 from ruda_np.autograd import Node, Operand
 from ruda_np.backend import FLOAT64, Array, Backend, HostArray, work_dtype
 from ruda_np.backend.portable.logit_rows import head_operand
@@ -33,6 +35,12 @@ def head_width(
     width: int = weight.shape[0 if layout == "out_in" else 1]
     check.shape(op, names[2], bias, (width,))
     return width
+
+
+def in_agreed_dtype(vocabulary: Vocabulary, hidden: Operand, *head: Operand | None) -> list[Any]:
+    """The operands, in float64 if any rank's are. The other dtypes all work in float32."""
+    dtype = vocabulary.agreed_dtype(hidden.dtype)
+    return [x if x is None or x.dtype == dtype else ops.cast(x, dtype) for x in (hidden, *head)]
 
 
 def chunk_limit(op: str, requested: int | None, vocabulary: Vocabulary, hidden_width: int) -> int:
@@ -99,7 +107,7 @@ def by_class(weight: Array, layout: WeightLayout) -> Array:
 
 
 @dataclass
-class ChunkedHead(Node):
+class ChunkedHead(Node, ABC):
     """Gives the values and their sum, for a subclass's loss. Saves its inputs and no logits.
 
     With `one_pass`, forward also forms the gradients of the sum while it has each chunk's logits,
@@ -113,9 +121,9 @@ class ChunkedHead(Node):
     fresh_gradients = True
     takes_absent_gradients = True
 
+    @abstractmethod
     def chunk_loss(self) -> ChunkLoss:
         """The loss for one sweep over the chunks."""
-        raise NotImplementedError
 
     def forward(self, hidden: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
         self.hidden, self.weight, self.bias = hidden, weight, bias

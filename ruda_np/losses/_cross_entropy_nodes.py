@@ -29,8 +29,6 @@ class Objective:
     """float64 [w], on the device."""
 
     least_dtype: DType = FLOAT32
-    complaint: str | None = None
-    """What is wrong with this rank's class weights, for all ranks to raise."""
 
     def weighted(self, array: Array) -> Array:
         """ω·array, on the real columns."""
@@ -62,21 +60,14 @@ class LabelledRows:
     """Rows of logits against global labels, both ways. A negative label matches no class."""
 
     def __init__(
-        self,
-        objective: Objective,
-        logits: Array,
-        labels: Array,
-        *,
-        may_disagree: bool = True,
-        complaint: str | None = None,
+        self, objective: Objective, logits: Array, labels: Array, *, agreed: bool = False
     ) -> None:
         self.objective, self.columns = objective, labels - objective.vocabulary.start
         self.softmax = objective.vocabulary.softmax(
             objective.backend,
             lambda dtype: self._measure(logits, dtype),
             work_dtype(logits.dtype, objective.least_dtype),
-            may_disagree=may_disagree,
-            complaint=complaint or objective.complaint,
+            agreed=agreed,
         )
         self.label_weights = self.softmax.narrowed(self.softmax.extra[0])
 
@@ -119,16 +110,13 @@ class HardCrossEntropy(Node):
 
     objective: Objective
     labels: Array
-    complaint: str | None
 
     constant_outputs = (1,)
     fresh_gradients = True
 
     def forward(self, logits: Array) -> tuple[Array, Array]:
         self.logits, shape = logits, logits.shape[:-1]
-        self.rows = LabelledRows(
-            self.objective, as_rows(logits), self.labels, complaint=self.complaint
-        )
+        self.rows = LabelledRows(self.objective, as_rows(logits), self.labels)
         return self.rows.softmax.values().reshape(shape), self.rows.label_weights.reshape(shape)
 
     def backward(self, grad: Array, _: None) -> Array:
@@ -154,7 +142,7 @@ class SoftCrossEntropy(Node):
             return softmax_statistics(backend, as_rows(logits), vocabulary.classes, a, dtype)
 
         dtype = work_dtype(logits.dtype, targets.dtype, objective.least_dtype)
-        self.softmax = vocabulary.softmax(backend, measure, dtype, complaint=objective.complaint)
+        self.softmax = vocabulary.softmax(backend, measure, dtype)
         return self.softmax.values().reshape(logits.shape[:-1])
 
     def backward(self, grad: Array) -> tuple[Array | None, ...]:

@@ -1,17 +1,21 @@
 """One rank's columns of a vocabulary, and the softmax over all ranks' columns."""
 
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ruda_np.autograd import data_of
-from ruda_np.backend import FLOAT64, Array, Backend, DType, Shape, to_host
+from ruda_np.autograd import Operand, data_of
+from ruda_np.backend import FLOAT64, Array, Backend, DType, Shape, backend_of, to_host
 from ruda_np.backend.portable.logit_rows import reference_level, times
 from ruda_np.losses.layout import VocabParallelLossLayout
 from ruda_np.parallel import Communicator
+
+_NO_PEAKS = np.empty(0, FLOAT64)
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,8 @@ class Vocabulary:
         return self.comm.all_reduce(array) if self.comm is not None and array.size else array
 
     def agreed_dtype(self, dtype: DType) -> DType:
-        """float64 if that is any rank's work dtype. One all-reduce on the host."""
-        return FLOAT64 if self.sum(np.array([dtype == FLOAT64], np.int64))[0] else dtype
+        """float64 if that is any rank's dtype. One all-reduce on the host."""
+        return dtype if self.comm is None else _agree(self.comm, _NO_PEAKS, dtype)[1]
 
     def softmax(
         self,
@@ -105,25 +109,21 @@ class Vocabulary:
         measure: Callable[[DType], Array],
         dtype: DType,
         *,
-        may_disagree: bool = True,
-        complaint: str | None = None,
+        agreed: bool = False,
     ) -> RowSoftmax:
         """Combine the statistics that `measure(dtype)` gives on each rank, in two all-reduces.
 
-        If the ranks `may_disagree`, the first also tells them whether any works in float64, and
-        whether any has a `complaint` about its arguments, which they then all raise.
+        The first also does the work of `agreed_dtype`, unless the ranks have `agreed` already.
         """
         xp, local = backend.xp, measure(dtype)
         peak = local[0]
         if self.comm is not None:
-            flags = backend.asarray([dtype == FLOAT64, bool(complaint)], FLOAT64)
-            largest = self.comm.all_reduce(xp.concatenate([peak, flags]), "max")
-            peak = largest[:-2]
-            wide, refused = to_host(largest[-2:]) if may_disagree else (False, False)
-            if refused:
-                raise ValueError(complaint or "another rank's labels or class_weights are invalid")
-            if wide and dtype != FLOAT64:
-                dtype, local = FLOAT64, measure(FLOAT64)
+            if agreed:
+                peak = self.comm.all_reduce(peak, "max")
+            else:
+                peak, common = _agree(self.comm, peak, dtype)
+                if common != dtype:
+                    dtype, local = common, measure(common)
             local[1] *= xp.exp(local[0] - peak)
             local[3] += times(xp, local[2], peak - reference_level(xp, local[0]))
         sums = self.sum(local[1:])
@@ -149,6 +149,44 @@ class Vocabulary:
                 f"{op}: the ranks differ in {' and '.join(differing)}, expected the same on "
                 "every rank of the vocabulary group"
             )
+
+
+@contextmanager
+def refusing_together(comm: Communicator | None, logits: Operand | None = None) -> Iterator[None]:
+    """A ValueError from the block, which checks a loss's arguments, is raised on every rank.
+
+    That costs no collective. A rank that refuses says so in the loss's first one, which is that of
+    `softmax` on these logits [..., w], or without them that of `agreed_dtype`.
+    """
+    if not isinstance(comm, Communicator) or comm.size == 1:
+        yield
+    elif comm.debug:  # `check_replicated` then has the first collective.
+        with comm.shared_errors():
+            yield
+    else:
+        try:
+            yield
+        except ValueError as error:
+            peaks = _NO_PEAKS
+            if getattr(logits, "ndim", 0) > 1:
+                array = data_of(logits)
+                peaks = backend_of(array).zeros((math.prod(array.shape[:-1]),), FLOAT64)
+            _agree(comm, peaks, FLOAT64, error)
+
+
+def _agree(
+    comm: Communicator, peaks: Array, dtype: DType, refusal: ValueError | None = None
+) -> tuple[Array, DType]:
+    """The ranks' largest peaks and their common dtype, by one all-reduce; or any rank's refusal."""
+    backend = backend_of(peaks)
+    flags = backend.asarray([dtype == FLOAT64, refusal is not None], FLOAT64)
+    largest = comm.all_reduce(backend.xp.concatenate([peaks, flags]), "max")
+    wide, refused = to_host(largest[-2:])
+    if refused:
+        with comm.shared_errors():
+            if refusal is not None:
+                raise refusal
+    return largest[:-2], FLOAT64 if wide else dtype
 
 
 def _fingerprint(value: Any) -> int:

@@ -15,9 +15,10 @@ from ruda_np.losses._chunked_head import (
     WeightLayout,
     chunk_limit,
     head_width,
+    in_agreed_dtype,
 )
 from ruda_np.losses._cross_entropy_nodes import LabelledRows, Objective
-from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.losses._vocabulary import Vocabulary, refusing_together
 from ruda_np.losses.layout import VocabParallelLossLayout
 from ruda_np.losses.terms import LossTerms
 from ruda_np.ops import _checks as check
@@ -34,7 +35,7 @@ class _LinearCrossEntropy(ChunkedHead):
         labels = self.backend.asarray(self.labels)
 
         def loss(logits: Array, chunk: slice, upstream: Array | None) -> Array:
-            rows = LabelledRows(objective, logits, labels[chunk], may_disagree=False)
+            rows = LabelledRows(objective, logits, labels[chunk], agreed=True)
             if upstream is not None:
                 rows.gradient(logits, upstream, logits)
             return rows.softmax.values()
@@ -68,24 +69,25 @@ def linear_cross_entropy(
     off to save that work if the loss goes through `.values` or `reweighted`, which project again.
 
     With a `layout` and its `comm`, weight and bias are this rank's classes, and everything else is
-    replicated. That takes two all-reduces a chunk, and in backward one of hidden's gradient.
+    replicated. That takes one all-reduce of two flags on the host, two all-reduces a chunk, and in
+    backward one of hidden's gradient.
     """
     op = "linear_cross_entropy"
-    width = head_width(op, "", hidden, weight, bias, weight_layout)
-    vocabulary = Vocabulary.of(op, width, layout, comm)
-    smoothing = arguments.smoothing(op, label_smoothing)
-    limit = chunk_limit(op, token_chunk_size, vocabulary, hidden.shape[-1])
-    labels = check.host_integers(op, "labels", labels)
-    check.shape(op, "labels", labels, hidden.shape[:-1])
-    valid, targets = _targets(op, labels, shift, ignore_index, cu_seqlens)
+    with refusing_together(comm):
+        width = head_width(op, "", hidden, weight, bias, weight_layout)
+        vocabulary = Vocabulary.of(op, width, layout, comm)
+        smoothing = arguments.smoothing(op, label_smoothing)
+        limit = chunk_limit(op, token_chunk_size, vocabulary, hidden.shape[-1])
+        labels = check.host_integers(op, "labels", labels)
+        check.shape(op, "labels", labels, hidden.shape[:-1])
+        valid, targets = _targets(op, labels, shift, ignore_index, cu_seqlens)
+        arguments.require_labels(op, targets, vocabulary.size)
     vocabulary.check_replicated(op, valid=valid, labels=targets, options=(smoothing, limit))
-    if complaint := arguments.label_complaint(op, targets, vocabulary.size):
-        raise ValueError(complaint)
 
     sources = np.arange(labels.size).reshape(labels.shape)[..., : valid.shape[-1]][valid]
     chunks = Chunks(vocabulary, sources, valid, limit)
     node = _LinearCrossEntropy(chunks, weight_layout, one_pass, targets, smoothing)
-    values, loss_sum = node.apply(hidden, weight, bias)
+    values, loss_sum = node.apply(*in_agreed_dtype(vocabulary, hidden, weight, bias))
     return LossTerms._with_sum(values, loss_sum, valid)
 
 

@@ -15,7 +15,7 @@ from ruda_np.losses._cross_entropy_nodes import (
     ProbabilityCrossEntropy,
     SoftCrossEntropy,
 )
-from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.losses._vocabulary import Vocabulary, refusing_together
 from ruda_np.losses.layout import VocabParallelLossLayout
 from ruda_np.losses.terms import LossTerms
 from ruda_np.ops import _checks as check
@@ -51,23 +51,22 @@ class _CrossEntropy:
         visible: Any,
         comm: Communicator | None = None,
     ) -> LossTerms:
-        op, shape = self._op, arguments.terms_shape(self._op, axes, logits=logits)
-        objective = self._objective(axes, logits, comm)
-        labels = check.host_integers(op, "labels", labels)
-        check.shape(op, "labels", labels, shape)
-        visible = arguments.mask(op, "visible", visible, shape, get_backend("reference"))
-        valid = visible & ~np.isin(labels, self._ignored)
-        complaint = arguments.label_complaint(op, labels[valid], objective.vocabulary.size)
+        op = self._op
+        with refusing_together(comm, logits):
+            shape = arguments.terms_shape(op, axes, logits=logits)
+            objective = self._objective(axes, logits, comm)
+            labels = check.host_integers(op, "labels", labels)
+            check.shape(op, "labels", labels, shape)
+            visible = arguments.mask(op, "visible", visible, shape, get_backend("reference"))
+            valid = visible & ~np.isin(labels, self._ignored)
+            arguments.require_labels(op, labels[valid], objective.vocabulary.size)
         labels = np.where(valid, labels, -1)
         objective.vocabulary.check_replicated(op, labels=labels, smoothing=self._smoothing)
-        if complaint and objective.vocabulary.comm is None:
-            raise ValueError(complaint)
 
         logits, ids = arguments.classes_last(logits, axes), objective.backend.asarray(labels)
         if not self._takes_logits:
             return LossTerms(*_from_probabilities(objective, logits, ids), valid)
-        node = HardCrossEntropy(objective, ids.reshape(ids.size), complaint)
-        values, label_weights = node.apply(logits)
+        values, label_weights = HardCrossEntropy(objective, ids.reshape(ids.size)).apply(logits)
         return LossTerms(values, label_weights, valid)
 
     def _soft(
@@ -78,9 +77,10 @@ class _CrossEntropy:
         visible: Any,
         comm: Communicator | None = None,
     ) -> LossTerms:
-        shape = arguments.terms_shape(self._op, axes, logits=logits, targets=targets)
-        objective = self._objective(axes, logits, comm)
-        valid = arguments.mask(self._op, "visible", visible, shape, objective.backend)
+        with refusing_together(comm, logits):
+            shape = arguments.terms_shape(self._op, axes, logits=logits, targets=targets)
+            objective = self._objective(axes, logits, comm)
+            valid = arguments.mask(self._op, "visible", visible, shape, objective.backend)
         objective.vocabulary.check_replicated(self._op, visible=valid, smoothing=self._smoothing)
         node = SoftCrossEntropy if self._takes_logits else ProbabilityCrossEntropy
         operands = (arguments.classes_last(operand, axes) for operand in (logits, targets))
@@ -91,19 +91,12 @@ class _CrossEntropy:
     ) -> Objective:
         backend, width = backend_of(data_of(logits)), logits.shape[axes.index("C")]
         vocabulary = Vocabulary.of(self._op, width, self._layout, comm)
-        weights, complaint = None, None
-        if (given := self._class_weights) is not None:
-            try:
-                check.shape(self._op, "class_weights", given, (width,))
-                arguments.require_weights(self._op, "class_weights", given[: vocabulary.classes])
-                weights = backend.asarray(given)
-            except ValueError as error:
-                if vocabulary.comm is None:
-                    raise
-                complaint = str(error)
-        return Objective(
-            backend, vocabulary, self._smoothing, weights, self._least_dtype, complaint
-        )
+        weights = self._class_weights
+        if weights is not None:
+            check.shape(self._op, "class_weights", weights, (width,))
+            arguments.require_weights(self._op, "class_weights", weights[: vocabulary.classes])
+            weights = backend.asarray(weights)
+        return Objective(backend, vocabulary, self._smoothing, weights, self._least_dtype)
 
 
 def _from_probabilities(

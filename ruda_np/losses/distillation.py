@@ -19,8 +19,9 @@ from ruda_np.losses._chunked_head import (
     WeightLayout,
     chunk_limit,
     head_width,
+    in_agreed_dtype,
 )
-from ruda_np.losses._vocabulary import RowSoftmax, Vocabulary
+from ruda_np.losses._vocabulary import RowSoftmax, Vocabulary, refusing_together
 from ruda_np.losses.layout import VocabParallelLossLayout
 from ruda_np.losses.terms import LossTerms
 from ruda_np.ops import _checks as check
@@ -78,7 +79,7 @@ class _LinearDistillation(ChunkedHead):
             for logits in (student, teacher)
         ]
         local = self.xp.concatenate(parts, axis=1)
-        return vocabulary.softmax(backend, lambda _: local, student.dtype, may_disagree=False)
+        return vocabulary.softmax(backend, lambda _: local, student.dtype, agreed=True)
 
 
 def linear_distillation(
@@ -113,23 +114,24 @@ def linear_distillation(
     op, teacher_layout = "linear_distillation", teacher_weight_layout or weight_layout
     student = student_hidden, student_weight, student_bias
     teacher = teacher_hidden, teacher_weight, teacher_bias
-    width = head_width(op, "student_", *student, weight_layout)
-    if (teacher_width := head_width(op, "teacher_", *teacher, teacher_layout)) != width:
-        raise ValueError(
-            f"{op}: the teacher's head has {teacher_width} classes, expected the student's {width}"
-        )
-    shape = student_hidden.shape[:-1]
-    check.shape(op, "teacher_hidden", teacher_hidden, (*shape, "H"))
     check.option(op, "divergence", divergence, ("forward_kl", "reverse_kl", "jsd"))
     if check.positive(op, "teacher_share", teacher_share) >= 1:
         raise ValueError(f"{op}: teacher_share is {teacher_share}, expected less than 1")
     options = divergence, check.positive(op, "temperature", temperature), float(teacher_share)
-    vocabulary = Vocabulary.of(op, width, layout, comm)
-    limit = chunk_limit(op, token_chunk_size, vocabulary, student_hidden.shape[-1])
-    valid = arguments.mask(op, "visible", visible, shape, get_backend("reference"))
+    with refusing_together(comm):
+        width = head_width(op, "student_", *student, weight_layout)
+        if (other := head_width(op, "teacher_", *teacher, teacher_layout)) != width:
+            raise ValueError(
+                f"{op}: the teacher's head has {other} classes, expected the student's {width}"
+            )
+        shape = student_hidden.shape[:-1]
+        check.shape(op, "teacher_hidden", teacher_hidden, (*shape, "H"))
+        vocabulary = Vocabulary.of(op, width, layout, comm)
+        limit = chunk_limit(op, token_chunk_size, vocabulary, student_hidden.shape[-1])
+        valid = arguments.mask(op, "visible", visible, shape, get_backend("reference"))
     vocabulary.check_replicated(op, visible=valid, options=(*options, limit))
 
     chunks = Chunks(vocabulary, valid.reshape(-1).nonzero()[0], valid, limit)
     node = _LinearDistillation(chunks, weight_layout, one_pass, teacher_layout, *options)
-    values, loss_sum = node.apply(*student, *teacher)
+    values, loss_sum = node.apply(*in_agreed_dtype(vocabulary, *student), *teacher)
     return LossTerms._with_sum(values, loss_sum, valid)

@@ -8,7 +8,7 @@ from ruda_np.backend import backend_of
 from ruda_np.losses import _arguments as arguments
 from ruda_np.losses._arguments import PIXELS, ROWS, TOKENS
 from ruda_np.losses._kl_nodes import Divergence, KLFromLogits, KLFromLogProbabilities
-from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.losses._vocabulary import Vocabulary, refusing_together
 from ruda_np.losses.layout import VocabParallelLossLayout as Layout
 from ruda_np.losses.terms import LossTerms
 from ruda_np.parallel import Communicator
@@ -131,10 +131,12 @@ class KLDivLoss:
         layout: Layout | None = None,
         comm: Communicator | None = None,
     ) -> LossTerms:
-        op, name = "KLDivLoss", "logits" if node is KLFromLogits else "predictions"
-        shape = arguments.terms_shape(op, axes, **{name: first, "targets": targets})
-        vocabulary = Vocabulary.of(op, first.shape[axes.index("C")], layout, comm)
-        valid = arguments.mask(op, "visible", visible, shape, backend_of(data_of(first)))
+        op, from_logits, class_axis = "KLDivLoss", node is KLFromLogits, axes.index("C")
+        name = "logits" if from_logits else "predictions"
+        with refusing_together(comm, first if from_logits else None):
+            shape = arguments.terms_shape(op, axes, **{name: first, "targets": targets})
+            vocabulary = Vocabulary.of(op, first.shape[class_axis], layout, comm)
+            valid = arguments.mask(op, "visible", visible, shape, backend_of(data_of(first)))
         vocabulary.check_replicated(op, visible=valid, log_target=self.log_target)
         operands = (arguments.classes_last(operand, axes) for operand in (first, targets))
         return LossTerms(node(vocabulary, self.log_target).apply(*operands), valid=valid)

@@ -8,7 +8,7 @@ from ruda_np.autograd import Node, Operand, data_of
 from ruda_np.backend import Array, backend_of, work_dtype
 from ruda_np.backend.portable.logit_rows import softmax_statistics
 from ruda_np.losses import _arguments as arguments
-from ruda_np.losses._vocabulary import Vocabulary
+from ruda_np.losses._vocabulary import Vocabulary, refusing_together
 from ruda_np.losses.layout import VocabParallelLossLayout
 from ruda_np.ops import _checks as check
 from ruda_np.ops._shapes import as_rows
@@ -23,7 +23,8 @@ class _ShardedLogSoftmax(Node):
     visible: Array
     """[R, 1]"""
 
-    fresh_gradients = True
+    # A rank whose own columns reach no loss still has a part in the other ranks' gradients.
+    always_runs = fresh_gradients = takes_absent_gradients = True
 
     def forward(self, logits: Array) -> Array:
         backend, classes, rows = self.backend, self.vocabulary.classes, as_rows(logits)
@@ -34,15 +35,21 @@ class _ShardedLogSoftmax(Node):
         )
         output = softmax.log_probabilities(rows)
         output[:, classes:] = -math.inf
-        self.output, self.dtype = self.xp.where(self.visible, output, 0), logits.dtype
+        self.output = self.xp.where(self.visible, output, 0)
+        self.shape, self.dtype = logits.shape, logits.dtype
         return self.output.reshape(logits.shape)
 
-    def backward(self, grad: Array) -> Array:
-        xp, classes = self.xp, self.vocabulary.classes
-        real = xp.where(self.visible, as_rows(grad)[:, :classes], 0)
-        total = self.vocabulary.sum(real.sum(axis=1, keepdims=True))
-        real -= xp.exp(self.output[:, :classes]) * total
-        return self.vocabulary.padded(self.backend, real, grad.shape, self.dtype)
+    def backward(self, grad: Array | None) -> Array | None:
+        xp, output = self.xp, self.output[:, : self.vocabulary.classes]
+        real = xp.zeros_like(output)
+        if grad is not None:
+            real = xp.where(self.visible, as_rows(grad)[:, : self.vocabulary.classes], real)
+        reached = xp.full(1, grad is not None, real.dtype)
+        totals = self.vocabulary.sum(xp.concatenate([real.sum(axis=1), reached]))
+        if grad is None and not totals[-1]:
+            return None
+        real -= xp.exp(output) * totals[:-1, None]
+        return self.vocabulary.padded(self.backend, real, self.shape, self.dtype)
 
 
 def sharded_log_softmax(
@@ -54,9 +61,11 @@ def sharded_log_softmax(
     every column. Two all-reduces forward and one backward, of a few numbers for each row.
     """
     op = "sharded_log_softmax"
-    check.float_dtype(op, logits=logits)
-    check.shape(op, "logits", logits, (..., "R", "C"))
-    vocabulary = Vocabulary.of(op, logits.shape[-1], layout, comm)
-    mask = arguments.mask(op, "visible", visible, logits.shape[:-1], backend_of(data_of(logits)))
+    with refusing_together(comm, logits):
+        check.float_dtype(op, logits=logits)
+        check.shape(op, "logits", logits, (..., "R", "C"))
+        vocabulary = Vocabulary.of(op, logits.shape[-1], layout, comm)
+        backend = backend_of(data_of(logits))
+        mask = arguments.mask(op, "visible", visible, logits.shape[:-1], backend)
     vocabulary.check_replicated(op, visible=mask)
     return _ShardedLogSoftmax(vocabulary, mask.reshape(mask.size, 1)).apply(logits)

@@ -1,7 +1,7 @@
 """The vocab-parallel losses under mpirun, against the catalogue's results from one process."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 import pytest
@@ -31,9 +31,12 @@ def check_everything():
     check_other_forms(comm)
     check_known_values(comm)
     check_dtype_agreement(comm)
+    check_fused_dtype_agreement(comm)
+    check_unused_log_softmax(comm)
     check_global_mean(comm)
     if comm.size > 1:
         check_refusals(comm)
+        check_wrong_widths(comm)
     if comm.size == 4:
         mesh = Mesh(comm, data=2, tensor=2)
         check_fused(mesh.tensor, "float64", 1e-10, data=mesh.data)
@@ -208,6 +211,33 @@ def check_dtype_agreement(comm):
         assert sharded(z[:0], t[:0], layout, comm).values.dtype == np.float64
 
 
+def check_fused_dtype_agreement(comm):
+    rng, layout = np.random.default_rng(3), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
+    hidden, weight = rng.random((3, 5), np.float32), rng.random((7, 5), np.float32)
+    dtype = np.float64 if comm.rank == comm.size - 1 else np.float32
+    own = hidden.astype(dtype), own_columns(weight, layout, comm, 0).astype(dtype)
+    for loss in (
+        lambda h, w, **split: losses.linear_cross_entropy(h, w, [0, 6, 3], **split),
+        lambda h, w, **split: losses.linear_distillation(h, w, 0 * h.data, w.data, **split),
+    ):
+        expected, exact = rn.vjp(lambda *x, f=loss: f(*x).mean(), *widened([hidden, weight]))
+        found, pullback = rn.vjp(lambda *x, f=loss: f(*x, layout=layout, comm=comm).mean(), *own)
+        assert_close(found, expected, 1e-13)
+        assert_close(pullback(1.0)[0], exact(1.0)[0], 1e-6)
+
+
+def check_unused_log_softmax(comm):
+    """Ranks whose columns reach no loss get their gradient, unless that is so on all of them."""
+    layout = losses.VocabParallelLossLayout([1] * comm.size, comm.size)
+    for users, expected in ([0], (comm.rank == 0) - 1 / comm.size), ([], None):
+        logits, other = (rn.tensor(np.zeros((1, 1)), requires_grad=True) for _ in range(2))
+        with rn.Tape() as tape:
+            own = losses.sharded_log_softmax(logits, layout, comm)
+            loss = (own if comm.rank in users else other).sum()
+        tape.backward(loss)
+        assert logits.grad is None if expected is None else np.isclose(logits.grad, expected)
+
+
 def check_global_mean(comm):
     counts = [1, 3, 0, 0][: comm.size] if comm.size > 1 else [4]
     stop = list(accumulate(counts))[comm.rank]
@@ -220,7 +250,7 @@ def check_global_mean(comm):
 def check_refusals(comm):
     loss = losses.VocabParallelCrossEntropy(losses.VocabParallelLossLayout([2] * comm.size, 3))
     logits = np.zeros((1, 2))
-    with pytest.raises(ValueError, match="labels"):
+    with pytest.raises(ValueError, match="labels holds 3"):
         loss.forward_terms(logits, [3 if comm.rank == 1 else 0], comm)
     layout = losses.VocabParallelLossLayout([2] * comm.size, 3)
     for wrong in [-1, 1], [1, 1, 1]:
@@ -235,3 +265,25 @@ def check_refusals(comm):
         loss.forward_terms(logits, [comm.rank % 2], comm)
     assert loss.forward_terms(logits, [2], comm).mean() == pytest.approx(math.log(3))
     comm.debug = False
+
+
+def check_wrong_widths(comm):
+    """One rank's mistake is raised on all, which are then still in step."""
+    layout = losses.VocabParallelLossLayout([2] * comm.size, 3)
+    hidden, right = np.zeros((3, 4)), np.zeros((3, 2))
+    kl, entropy = losses.KLDivLoss(), losses.VocabParallelCrossEntropy(layout)
+    split = {"layout": layout, "comm": comm}
+    calls = [
+        lambda z: losses.sharded_log_softmax(z, **split),
+        lambda z: entropy.forward_token_terms(z[None], [[0, 1, 2]], comm),
+        lambda z: entropy.forward_soft_terms(right, z, comm),
+        lambda z: kl.forward_sharded_terms(z, z, **split),
+        lambda z: kl.forward_sharded_logits_terms(z, z, **split),
+        lambda z: losses.linear_cross_entropy(hidden, z.T @ hidden, [0, 1, 2], **split),
+        lambda z: losses.linear_distillation(hidden, hidden[:2], hidden, z.T @ hidden, **split),
+    ]
+    for call, (width, debug) in product(calls, [(0, True), (0, False), (5, False)]):
+        comm.debug = debug
+        with pytest.raises(ValueError, match=rf"\b{width}\b.*expected"):
+            call(np.zeros((3, width)) if comm.rank == 1 else right)
+    assert entropy.forward_terms(right, [0, 1, 2], comm).mean() == pytest.approx(math.log(3))
