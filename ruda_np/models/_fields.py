@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_args
+
+import numpy as np
 
 from ruda_np.models._settings import brief
 
@@ -72,14 +74,24 @@ TokenId: TypeAlias = Annotated[int | None, optional(integer(-LARGEST_SIZE))]
 
 
 def check_fields(config: Any) -> None:
-    """Apply the rules of a frozen dataclass. Lists, as JSON gives them, become tuples."""
+    """Apply the rules of a frozen dataclass, and give each value the plain type of its field."""
     for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if isinstance(value, list):
-            object.__setattr__(config, field.name, value := tuple(value))
-        for rule in getattr(field.type, "__metadata__", ()):
+        value = _plain(getattr(config, field.name))
+        object.__setattr__(config, field.name, value)
+        kind, *rules = get_args(field.type)
+        for rule in rules:
             if not rule.accepts(value):
                 raise FieldError(config, field.name, rule.expected)
+        # transformers refuses a config.json that has 1 where it expects 1.0.
+        if kind in (float, float | None) and value is not None:
+            object.__setattr__(config, field.name, float(value))
+
+
+def _plain(value: Any) -> Any:
+    """Lists, as JSON gives them, become tuples, and NumPy's scalars become Python's."""
+    if isinstance(value, list):
+        return tuple(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def check_multiple(config: Any, field: str, of: str) -> None:

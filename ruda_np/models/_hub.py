@@ -1,4 +1,4 @@
-"""From a model's name to a folder that holds it."""
+"""From a model's name to the folders that hold it."""
 
 import os
 import re
@@ -7,7 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ruda_np.extras import import_extra
-from ruda_np.models._origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES
+from ruda_np.models._adapter_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_KEY,
+    read_adapter_config,
+)
+from ruda_np.models._origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES, as_path, has_file
 from ruda_np.models._settings import Settings
 from ruda_np.models._weight_files import INDEX_FILE, SINGLE_FILE, read_index
 from ruda_np.models.architectures import architecture_of
@@ -15,9 +21,28 @@ from ruda_np.models.architectures import architecture_of
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def find_folder(name: str | os.PathLike[str], *, weights: bool) -> Path:
+def find_folders(name: str | os.PathLike[str], *, weights: bool) -> list[Path]:
+    """The model's folder. That of an adapter without a model of its own follows its base's."""
+    folders = [_find_folder(name, weights)]
+    while has_file(folders[0] / ADAPTER_CONFIG) and not has_file(folders[0] / CONFIG_FILE):
+        settings = read_adapter_config(folders[0])
+        base, expected = settings.get(BASE_KEY), "the folder or the hub name of its base model"
+        if not (base and isinstance(base, str)):
+            raise settings.refusal(BASE_KEY, expected)
+        try:
+            folder = _find_folder(base, weights)
+        except (OSError, ValueError) as error:
+            raise settings.refusal(BASE_KEY, f"{expected}: {error}") from None
+        is_model = has_file(folder / CONFIG_FILE) or has_file(folder / ADAPTER_CONFIG)
+        if not is_model or any(map(folder.samefile, folders)):
+            raise settings.refusal(BASE_KEY, f"{expected}, with a {CONFIG_FILE}")
+        folders.insert(0, folder)
+    return folders
+
+
+def _find_folder(name: str | os.PathLike[str], weights: bool) -> Path:
     """The folder itself, or else the model of that name in the Hugging Face cache."""
-    path = Path(name).expanduser()
+    path = as_path(name)
     if path.is_dir():
         return path
     if path.exists():
@@ -29,19 +54,27 @@ def find_folder(name: str | os.PathLike[str], *, weights: bool) -> Path:
 
 def _download(name: str, weights: bool) -> Path:
     hub = import_extra("huggingface_hub", "hf")
-    small_files = [CONFIG_FILE, INDEX_FILE, *TOKENIZER_FILES, *OTHER_FILES]
+    small_files = [CONFIG_FILE, ADAPTER_CONFIG, INDEX_FILE, *TOKENIZER_FILES, *OTHER_FILES]
     with _fetching(name), _without_progress_bars():
         folder = Path(hub.snapshot_download(name, allow_patterns=small_files))
-    if weights and (folder / CONFIG_FILE).is_file():
-        # A model that would be refused is refused before its weights are fetched.
+    for file_name in _weight_files(folder) if weights else ():
+        with _fetching(name, file_name):
+            hub.hf_hub_download(name, file_name, revision=folder.name)
+    return folder
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """The files left to fetch. A model that would be refused is refused here, before they are."""
+    files: set[str] = set()
+    if has_file(folder / CONFIG_FILE):
         architecture, settings = architecture_of(Settings.read(folder / CONFIG_FILE))
         architecture.read(settings)
-        indexed = (folder / INDEX_FILE).is_file()
-        files = read_index(folder / INDEX_FILE).values() if indexed else [SINGLE_FILE]
-        for file_name in sorted(set(files)):
-            with _fetching(name, file_name):
-                hub.hf_hub_download(name, file_name, revision=folder.name)
-    return folder
+        indexed = has_file(folder / INDEX_FILE)
+        files.update(read_index(folder / INDEX_FILE).values() if indexed else [SINGLE_FILE])
+    if has_file(folder / ADAPTER_CONFIG):
+        read_adapter_config(folder)
+        files.add(ADAPTER_WEIGHTS)
+    return sorted(files)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
-"""What a loaded model keeps of its folder, so that saving can pass it on."""
+"""A model folder's small files, which a loaded model keeps so that saving can pass them on."""
 
+import contextlib
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +11,10 @@ from ruda_np.models._settings import Settings
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+TOKENIZER_FILE = "tokenizer.json"
 
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    TOKENIZER_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -32,13 +36,35 @@ OTHER_FILES = (
 
 @dataclass(frozen=True)
 class Origin:
-    name: str
-    """The hub name, or the folder."""
+    name: str | None
+    """The hub name or the folder, if the model's weights came from there."""
 
     settings: Settings
     tokenizer_files: Mapping[str, bytes]
     other_files: Mapping[str, bytes]
 
 
+def as_path(name: str | os.PathLike[str]) -> Path:
+    # Path.expanduser raises for a name such as "~draft", which is no user's.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def has_file(path: Path) -> bool:
+    """A link to nothing is an error: a copy of the hub's cache without its blobs is all links."""
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(
+            f"{path} is a link to {path.readlink()}, which is missing; copy a folder of the "
+            "Hugging Face cache with the files that it links to (cp -rL)"
+        )
+    return path.is_file()
+
+
 def read_files(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    """Those that exist. JSON becomes UTF-8 without a BOM, the only form that transformers reads."""
+    files = {name: (folder / name).read_bytes() for name in names if has_file(folder / name)}
+    for name, data in files.items():
+        if name.endswith(".json"):
+            # A damaged file is reported by whoever parses it.
+            with contextlib.suppress(UnicodeError):
+                files[name] = data.decode(json.detect_encoding(data)).encode()
+    return files

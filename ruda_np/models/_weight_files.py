@@ -17,6 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, HostArray, Shape
+from ruda_np.models._origin import CONFIG_FILE, has_file
 from ruda_np.models._settings import Settings, as_json, brief
 
 SINGLE_FILE = "model.safetensors"
@@ -75,12 +76,12 @@ class StoredTensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def check(self, shape: Shape) -> None:
+    def check(self, shape: Shape, described_by: str = CONFIG_FILE) -> None:
         """Refuse anything but floats of this shape."""
         self._check_float()
         if self.shape != shape:
             raise ValueError(
-                f"{self.file.path}: {self.name} has shape {list(self.shape)}, but config.json "
+                f"{self.file.path}: {self.name} has shape {list(self.shape)}, but {described_by} "
                 f"describes {list(shape)}"
             )
 
@@ -94,26 +95,27 @@ class StoredTensor:
 
 def open_weights(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of a folder's single or indexed safetensors. Only headers are read."""
-    if (folder / SINGLE_FILE).is_file():
-        return _read_header(folder / SINGLE_FILE)
-    if not (folder / INDEX_FILE).is_file():
+    if has_file(folder / SINGLE_FILE):
+        return read_header(folder / SINGLE_FILE)
+    if not has_file(folder / INDEX_FILE):
         raise FileNotFoundError(
             f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}; weights in another format, such as "
             "pytorch_model.bin, must be converted to safetensors first"
         )
     homes, tensors = read_index(folder / INDEX_FILE), {}
     for file_name in dict.fromkeys(homes.values()):
-        if not (folder / file_name).is_file():
+        if not has_file(folder / file_name):
             raise FileNotFoundError(f"{folder / file_name} is missing; {INDEX_FILE} lists it")
-        for name, tensor in _read_header(folder / file_name).items():
+        for name, tensor in read_header(folder / file_name).items():
             if homes.get(name) != file_name:
                 raise ValueError(
                     f"{folder / file_name} holds {brief(name)}, which {INDEX_FILE} does not list "
                     "for that file"
                 )
             tensors[name] = tensor
-    for name in (name for name in homes if name not in tensors):
-        raise ValueError(f"{folder / homes[name]} lacks {brief(name)}, which {INDEX_FILE} lists")
+    for name, file_name in homes.items():
+        if name not in tensors:
+            raise ValueError(f"{folder / file_name} lacks {brief(name)}, which {INDEX_FILE} lists")
     return tensors
 
 
@@ -136,7 +138,7 @@ def _stays_inside(file_name: str) -> bool:
     return plain and path.suffix == ".safetensors" and not (path.root or ".." in path.parts)
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     file = _OpenFile(path)
     length = int(file.read(0, 1, np.dtype("<u8"))[0]) if file.size >= 8 else 0
     if not 2 <= length <= min(file.size - 8, _LARGEST_HEADER):

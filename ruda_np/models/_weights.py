@@ -1,5 +1,6 @@
 """A model's weights as whole matrices, however they are sharded or adapted."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from ruda_np import nn
 from ruda_np.autograd import Parameter
+from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.backend import DTypeLike, HostArray, Shape, host_backend, to_host, work_dtype
+from ruda_np.models._settings import listing
 from ruda_np.models.configs import Config, DecoderConfig
 from ruda_np.models.decoder import Decoder
 from ruda_np.models.encoder import Encoder
@@ -25,9 +28,34 @@ def build(config: Config, dtype: DTypeLike = "float32", device: str = "cpu") -> 
     return Encoder(config, dtype=dtype, device=device)
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"the model has type {type(model).__name__}, expected a Decoder or an Encoder; "
+            "checkpoint.save takes any Module"
+        )
+
+
+def true_config(model: Model) -> Config:
+    """The model's config, with the tie as it now is. Any other change of parameters is refused."""
+    config: Config = model.config
+    shapes = MergedWeights(model).shapes()
+    if isinstance(model, Decoder):
+        config = dataclasses.replace(model.config, tie_word_embeddings=HEAD not in shapes)
+    random_state = get_random_state()
+    described = MergedWeights(build(config)).shapes()
+    set_random_state(random_state)
+    if changed := sorted({name for name, _ in described.items() ^ shapes.items()}):
+        raise ValueError(
+            f"the model differs from its config in {listing(changed)}, so it cannot be rebuilt "
+            "from it; checkpoint.save takes any Module"
+        )
+    return config
+
+
 def ranks_of(model: nn.Module) -> Communicator:
     """All the ranks that hold a part of the model."""
-    groups = (placement_of(parameter).group for parameter in model.parameters())
+    groups = (placement_of(parameter)._group for parameter in model.parameters())
     return max(groups, key=lambda group: group.size)
 
 

@@ -9,18 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np.backend import DTypeLike, HostArray, as_float_dtype
+from ruda_np.models._adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_KEY
+from ruda_np.models._origin import as_path
 from ruda_np.models._parts import Part
 from ruda_np.models._settings import as_json, listing
 from ruda_np.models._staging import check_target, staged
 from ruda_np.models._weight_files import write_file
-from ruda_np.models._weights import MergedWeights, Model, adapted_layers, ranks_of, whole
+from ruda_np.models._weights import (
+    MergedWeights,
+    Model,
+    adapted_layers,
+    check_model,
+    ranks_of,
+    whole,
+)
 from ruda_np.models.architectures import describe
 from ruda_np.models.architectures.native import Native
 from ruda_np.models.decoder import Decoder
 from ruda_np.parallel import Communicator
-
-_CONFIG_FILE = "adapter_config.json"
-_WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 class _Factors(NamedTuple):
@@ -35,23 +41,26 @@ def save_adapter(
     model: Model,
     folder: str | os.PathLike[str],
     *,
-    base_model: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     comm: Communicator | None = None,
 ) -> None:
-    """Write the LoRA layers for `peft.PeftModel.from_pretrained`. Collective like `save`.
+    """Write the LoRA layers for `load` and `peft.PeftModel.from_pretrained`. Collective.
 
     `base_model` defaults to the name that the model was loaded by. Where transformers joins
     several of our matrices, as in GPT-2's c_attn, their adapters become one of the summed rank.
     """
-    comm, target = comm or ranks_of(model), Path(folder).expanduser()
+    check_model(model)
+    comm, target = comm or ranks_of(model), as_path(folder)
     layers, weights = dict(adapted_layers(model)), MergedWeights(model)
     architecture, _ = describe(model.config, model._origin.settings if model._origin else None)
     _check_exportable(layers, weights, isinstance(architecture, Native))
     first = next(iter(layers.values()))
     stored_dtype = first.lora_a.dtype if dtype is None else as_float_dtype(dtype)
-    comm.run_on_root(lambda: check_target(target, overwrite))
+    origin_name = model._origin.name if model._origin else None
+    base = os.fspath(base_model) if base_model else origin_name
+    comm.run_on_root(lambda: _check_target(target, base, overwrite))
 
     shapes, by_module = weights.shapes(), collections.defaultdict(list)
     for path, layer in layers.items():
@@ -67,7 +76,7 @@ def save_adapter(
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if isinstance(model, Decoder) else None,
-        "base_model_name_or_path": base_model or (model._origin and model._origin.name),
+        BASE_KEY: base,
         "inference_mode": True,
         "target_modules": list(adapters),
         "fan_in_fan_out": first.layout == "in_out",
@@ -76,10 +85,10 @@ def save_adapter(
     }
 
     def write() -> None:
-        with staged(target, _CONFIG_FILE, ()) as stage:
+        with staged(target, ADAPTER_CONFIG, ()) as stage:
             stored_shapes = {name: matrix.shape for name, matrix in tensors.items()}
-            write_file(stage / _WEIGHTS_FILE, stored_shapes, iter(tensors.values()), stored_dtype)
-            (stage / _CONFIG_FILE).write_bytes(as_json(settings))
+            write_file(stage / ADAPTER_WEIGHTS, stored_shapes, iter(tensors.values()), stored_dtype)
+            (stage / ADAPTER_CONFIG).write_bytes(as_json(settings))
 
     comm.run_on_root(write)
 
@@ -96,6 +105,14 @@ def _check_exportable(layers: dict[str, Any], weights: MergedWeights, is_native:
     ):
         if obstacle:
             raise ValueError(f"no PEFT adapter can be saved: {reason}; save the merged model")
+
+
+def _check_target(target: Path, base: str | None, overwrite: bool) -> None:
+    if base and as_path(base).resolve() == target.resolve():
+        raise ValueError(
+            f"{target} is the base model that the adapter needs; choose another folder"
+        )
+    check_target(target, overwrite)
 
 
 def _placed(layer: Any, parts: list[Part]) -> _Factors:

@@ -166,7 +166,7 @@ class Decoder(Transformer):
             labels = check.host_integers("Decoder", "labels", labels)
             check.shape("Decoder", "labels", labels, ids.shape)
             if shift and edges is not None:
-                labels[positions == 0] = _IGNORED
+                labels = np.where(positions == 0, _IGNORED, labels)
 
         hidden = self.model(ids, positions, edges, cache, self.recompute)
         if cache:

@@ -112,6 +112,6 @@ class Encoder(Transformer):
 def _visible(attention_mask: Any, ids: HostArray) -> HostArray:
     mask = to_host(data_of(attention_mask))
     check.shape("Encoder", "attention_mask", mask, ids.shape)
-    for value in mask[(mask != 0) & (mask != 1)]:
-        raise ValueError(f"Encoder: attention_mask holds {value}, expected 1 or 0 for padding")
+    if (others := mask[(mask != 0) & (mask != 1)]).size:
+        raise ValueError(f"Encoder: attention_mask holds {others[0]}, expected 1 or 0 for padding")
     return mask == 1

@@ -104,9 +104,9 @@ def _checked_prompt(model: Decoder, prompt_ids: Any, count: int) -> HostArray:
             f"generate: prompt_ids has shape {list(prompt.shape)}, expected one sequence of at "
             "least one token"
         )
-    for token in prompt[(prompt < 0) | (prompt >= config.vocab_size)]:
+    if (unknown := prompt[(prompt < 0) | (prompt >= config.vocab_size)]).size:
         raise ValueError(
-            f"generate: the prompt holds {token}, expected 0 to {config.vocab_size - 1}"
+            f"generate: the prompt holds {unknown[0]}, expected 0 to {config.vocab_size - 1}"
         )
     # The last token is never fed back, so it needs no position.
     if config.max_length and len(prompt) + max(count - 1, 0) > config.max_length:

@@ -12,8 +12,18 @@ from typing import Any
 import numpy as np
 
 from ruda_np.backend import DTypeLike, as_float_dtype, backend_for
-from ruda_np.models._hub import find_folder
-from ruda_np.models._origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES, Origin, read_files
+from ruda_np.models._adapter_files import ADAPTER_CONFIG, with_adapter
+from ruda_np.models._hub import find_folders
+from ruda_np.models._origin import (
+    CONFIG_FILE,
+    OTHER_FILES,
+    TOKENIZER_FILE,
+    TOKENIZER_FILES,
+    Origin,
+    as_path,
+    has_file,
+    read_files,
+)
 from ruda_np.models._parts import Part, joined_source
 from ruda_np.models._settings import Settings, brief, listing
 from ruda_np.models._weight_files import StoredTensor, open_weights
@@ -41,21 +51,28 @@ def load(
 
     Names and shapes are checked now. Values are read when first used, so after `fully_shard` a
     rank reads only its own slices. With `comm` all ranks call this, and rank 0 downloads.
+    A PEFT LoRA adapter gives its base model with the adapter merged in.
     """
     as_float_dtype(dtype), backend_for(device)
     comm = comm or Communicator()
-    folder = _shared_folder(name_or_folder, comm, weights=True)
+    folders = _shared_folders(name_or_folder, comm, weights=True)
+    folder = folders[0]
     with comm.shared_errors():
         architecture, settings = architecture_of(_read_config(folder))
         architecture.read(settings)
         tensors = _by_usual_name(architecture, open_weights(folder), folder)
         config = architecture.read(settings, tensors)
+        for adapter in folders:
+            if has_file(adapter / ADAPTER_CONFIG):
+                tensors = with_adapter(tensors, adapter, architecture, config)
     if isinstance(config, DecoderConfig) and config.tie_word_embeddings:
         config = _settle_tie(architecture, config, tensors, comm)
     with comm.shared_errors():
         model = build(config, dtype, device)
         _attach_weights(model, architecture, tensors, folder)
-        _attach_origin(model, name_or_folder, folder, settings)
+        is_local = as_path(name_or_folder).is_dir()
+        name = str(folders[-1].resolve() if is_local else name_or_folder)
+        _attach_origin(model, name, folders, settings)
     return model.eval()
 
 
@@ -68,11 +85,11 @@ def from_config(
 ) -> Any:
     """The architecture and the tokenizer of a folder or a name on the hub, with new weights."""
     comm = comm or Communicator()
-    folder = _shared_folder(name_or_folder, comm, weights=False)
+    folders = _shared_folders(name_or_folder, comm, weights=False)
     with comm.shared_errors():
-        architecture, settings = architecture_of(_read_config(folder))
+        architecture, settings = architecture_of(_read_config(folders[0]))
         model = build(architecture.read(settings), dtype, device)
-        _attach_origin(model, name_or_folder, folder, settings)
+        _attach_origin(model, None, folders, settings)
     return model
 
 
@@ -81,45 +98,48 @@ def load_tokenizer(
 ) -> Tokenizer:
     """The tokenizer of a folder or a name on the hub, whatever its model's architecture."""
     comm = comm or Communicator()
-    folder = _shared_folder(name_or_folder, comm, weights=False)
+    folders = _shared_folders(name_or_folder, comm, weights=False)
     with comm.shared_errors():
-        has_config = (folder / CONFIG_FILE).is_file()
-        tokenizer = _read_tokenizer(folder, _read_config(folder) if has_config else {})
+        settings = _read_config(folders[0]) if has_file(folders[0] / CONFIG_FILE) else {}
+        tokenizer = _read_tokenizer(folders, settings)
         if tokenizer is None:
-            raise FileNotFoundError(f"{name_or_folder} has no tokenizer.json")
+            raise FileNotFoundError(f"{name_or_folder} has no {TOKENIZER_FILE}")
     return tokenizer
 
 
-def _shared_folder(name: str | os.PathLike[str], comm: Communicator, *, weights: bool) -> Path:
-    return Path(comm.run_on_root(lambda: str(find_folder(name, weights=weights))))
+def _shared_folders(
+    name: str | os.PathLike[str], comm: Communicator, *, weights: bool
+) -> list[Path]:
+    found = comm.run_on_root(lambda: list(map(str, find_folders(name, weights=weights))))
+    return list(map(Path, found))
 
 
 def _read_config(folder: Path) -> Settings:
-    if (folder / CONFIG_FILE).is_file():
+    if has_file(folder / CONFIG_FILE):
         return Settings.read(folder / CONFIG_FILE)
-    is_adapter = (folder / "adapter_config.json").is_file()
-    raise FileNotFoundError(
-        f"{folder} has no {CONFIG_FILE}, so it is no model folder"
-        + ("; it holds an adapter, which must be merged into its base model" if is_adapter else "")
-    )
+    snapshot = next(folder.glob(f"snapshots/*/{CONFIG_FILE}"), None)
+    hint = f"; {snapshot.parent} is one" if snapshot else ""
+    raise FileNotFoundError(f"{folder} has no {CONFIG_FILE}, so it is no model folder{hint}")
 
 
-def _read_tokenizer(folder: Path, settings: Mapping[str, Any]) -> Tokenizer | None:
+def _read_tokenizer(folders: list[Path], settings: Mapping[str, Any]) -> Tokenizer | None:
+    """An adapter's own tokenizer goes before that of its base."""
     ends = settings.get("eos_token_id")
     end = ends[0] if isinstance(ends, list) and ends else ends
     eos_id = end if type(end) is int and end >= 0 else None
-    return tokenizer_from(read_files(folder, TOKENIZER_FILES), str(folder), eos_id)
+    for folder in reversed(folders):
+        if has_file(folder / TOKENIZER_FILE):
+            return tokenizer_from(read_files(folder, TOKENIZER_FILES), str(folder), eos_id)
+    return None
 
 
-def _attach_origin(
-    model: Model, name: str | os.PathLike[str], folder: Path, settings: Settings
-) -> None:
-    model.tokenizer = _read_tokenizer(folder, settings)
+def _attach_origin(model: Model, name: str | None, folders: list[Path], settings: Settings) -> None:
+    model.tokenizer = _read_tokenizer(folders, settings)
     model._origin = Origin(
-        str(folder.resolve() if Path(name).expanduser().is_dir() else name),
+        name,
         settings,
-        model.tokenizer.files if model.tokenizer else read_files(folder, TOKENIZER_FILES),
-        read_files(folder, OTHER_FILES),
+        model.tokenizer.files if model.tokenizer else read_files(folders[0], TOKENIZER_FILES),
+        read_files(folders[0], OTHER_FILES),
     )
 
 
@@ -140,6 +160,8 @@ def _by_usual_name(
             )
         elif not re.search(architecture.derived_buffers, usual):
             tensors[usual] = tensor
+    # sentence-transformers keeps any layers that follow the pooling in folders of their own.
+    skipped += sorted(path.name for path in folder.glob("[0-9]_Dense"))
     if skipped:
         _log.warning("%s: not loaded, being parts of another model: %s", folder, listing(skipped))
     return tensors

@@ -1,7 +1,6 @@
 """Models to Hugging Face folders."""
 
 import collections
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,18 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.backend import DType, DTypeLike, HostArray, as_float_dtype, work_dtype
-from ruda_np.models._origin import CONFIG_FILE, GENERATION_FILE, OTHER_FILES, TOKENIZER_FILES
+from ruda_np.models._adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ruda_np.models._origin import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    OTHER_FILES,
+    TOKENIZER_FILES,
+    as_path,
+)
 from ruda_np.models._parts import Part
-from ruda_np.models._settings import as_json, listing
+from ruda_np.models._settings import as_json
 from ruda_np.models._staging import check_target, staged
 from ruda_np.models._weight_files import INDEX_FILE, SINGLE_FILE, write_weights
-from ruda_np.models._weights import HEAD, MergedWeights, Model, build, ranks_of
+from ruda_np.models._weights import MergedWeights, Model, check_model, ranks_of, true_config
 from ruda_np.models.architectures import describe
 from ruda_np.models.architectures.base import Architecture
 from ruda_np.models.configs import Config
-from ruda_np.models.decoder import Decoder
 from ruda_np.ops import _checks as check
 from ruda_np.parallel import Communicator
 
@@ -28,9 +32,9 @@ _MODEL_FILES = (
     SINGLE_FILE,
     INDEX_FILE,
     "model-*-of-*.safetensors",
-    # transformers would apply an adapter that lay beside the new weights.
-    "adapter_config.json",
-    "adapter_model.safetensors",
+    # An adapter that lay beside the new weights would be applied to them.
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     *TOKENIZER_FILES,
     *OTHER_FILES,
 )
@@ -51,11 +55,11 @@ def save(
     rank 0 writes them. A folder that is not empty needs `overwrite`, which replaces the files of a
     model and leaves any others.
     """
-    _check_model(model)
+    check_model(model)
     check.integer("save", "max_file_bytes", max_file_bytes)
-    comm, target, weights = comm or ranks_of(model), Path(folder).expanduser(), MergedWeights(model)
+    comm, target, weights = comm or ranks_of(model), as_path(folder), MergedWeights(model)
     stored_dtype = _common_dtype(weights) if dtype is None else as_float_dtype(dtype)
-    config = _true_config(model, weights)
+    config = true_config(model)
     architecture, files = _describe(model, config, stored_dtype)
     plan = {
         name: list(architecture.parts(name, shape, config))
@@ -84,42 +88,17 @@ def save(
 
 def save_config(model: Model, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write what `save` does but the weights: enough for `from_config`. One rank calls this."""
-    _check_model(model)
-    target, weights = Path(folder).expanduser(), MergedWeights(model)
-    _, files = _describe(model, _true_config(model, weights), _common_dtype(weights))
+    check_model(model)
+    target, weights = as_path(folder), MergedWeights(model)
+    _, files = _describe(model, true_config(model), _common_dtype(weights))
     check_target(target, overwrite)
     with staged(target, CONFIG_FILE, (*TOKENIZER_FILES, *OTHER_FILES)) as stage:
         _write_files(stage, files)
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise ValueError(
-            f"the model has type {type(model).__name__}, expected a Decoder or an Encoder; "
-            "checkpoint.save takes any Module"
-        )
-
-
 def _common_dtype(weights: MergedWeights) -> DType:
     dtypes = {parameter.dtype for parameter in weights.parameters.values()}
     return dtypes.pop() if len(dtypes) == 1 else work_dtype(*dtypes)
-
-
-def _true_config(model: Model, weights: MergedWeights) -> Config:
-    """The model's config, with the tie as it now is. Any other change of parameters is refused."""
-    config: Config = model.config
-    if isinstance(model, Decoder):
-        tied = HEAD not in weights.parameters
-        config = dataclasses.replace(model.config, tie_word_embeddings=tied)
-    random_state = get_random_state()
-    described = MergedWeights(build(config)).shapes()
-    set_random_state(random_state)
-    if changed := sorted({name for name, _ in described.items() ^ weights.shapes().items()}):
-        raise ValueError(
-            f"the model differs from its config in {listing(changed)}, so the folder would not "
-            "open; checkpoint.save takes any Module"
-        )
-    return config
 
 
 def _describe(

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import numpy as np
 
 from ruda_np.autograd import FlatSource
 from ruda_np.backend import DTypeLike, HostArray
-from ruda_np.models._weights import TOKEN_TABLE, MergedWeights
+from ruda_np.models._weights import TOKEN_TABLE, MergedWeights, true_config
 from ruda_np.models.configs import ATTENTION, GATED_DELTA, DecoderConfig
 from ruda_np.models.decoder import Decoder
 from ruda_np.ops import _checks as check
@@ -38,10 +39,13 @@ def build_student(
         raise ValueError(f"the teacher has type {type(teacher).__name__}, expected a Decoder")
     if any(parameter.placement for parameter in teacher.parameters()):
         raise ValueError("the teacher is sharded; build the student first, then shard both")
-    config, weights = _student_config(teacher.config, list(layers)), MergedWeights(teacher)
+    config = _student_config(cast(DecoderConfig, true_config(teacher)), list(layers))
+    weights = MergedWeights(teacher)
     table = weights.parameters[TOKEN_TABLE]
     student = Decoder(config, dtype=table.dtype if dtype is None else dtype, device=table.device)
-    student.tokenizer, student._origin = teacher.tokenizer, teacher._origin
+    student.tokenizer = teacher.tokenizer
+    if teacher._origin:
+        student._origin = dataclasses.replace(teacher._origin, name=None)
 
     sources = {name: _snapshot(weights, name) for name in weights.parameters}
     for layer in range(config.num_hidden_layers):

@@ -11,6 +11,7 @@ import numpy as np
 
 from ruda_np.backend import HostArray
 from ruda_np.extras import import_extra
+from ruda_np.models._origin import TOKENIZER_FILE
 from ruda_np.models._settings import Settings
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -41,7 +42,7 @@ class Tokenizer(ABC):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers only if they give the same ids."""
-        return hashlib.sha256(self.files["tokenizer.json"] + b"%r" % self.eos_id).hexdigest()
+        return hashlib.sha256(self.files[TOKENIZER_FILE] + b"%r" % self.eos_id).hexdigest()
 
     def encode(self, text: str, *, special_tokens: bool = False, framed: bool = False) -> HostArray:
         """The text's ids, as int64.
@@ -90,17 +91,17 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self._END}
         self.files = {
-            "tokenizer.json": json.dumps(self._as_byte_level_bpe(), indent=1).encode(),
+            TOKENIZER_FILE: json.dumps(self._as_byte_level_bpe(), indent=1).encode(),
             "tokenizer_config.json": json.dumps(settings, indent=1).encode(),
         }
 
     def encode_batch(
         self, texts: Sequence[str], *, special_tokens: bool = False, framed: bool = False
     ) -> list[HostArray]:
-        return [self._encode(text, special_tokens) for text in texts]
+        return [self._encode(text, special_tokens) for text in _checked(texts)]
 
     def _encode(self, text: str, special_tokens: bool) -> HostArray:
-        data = _utf8(text)
+        data = text.encode()
         # UTF-8 never holds the byte 0xFF, so that can stand in for the special token.
         if special_tokens:
             data = data.replace(self._END.encode(), b"\xff")
@@ -144,15 +145,11 @@ class _PretrainedTokenizer(Tokenizer):
     def _library(self, special_tokens: bool = False) -> Any:
         if special_tokens not in self._parsed:
             tokenizers = import_extra("tokenizers", "hf")
-            data = self.files["tokenizer.json"]
             try:
-                parsed = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+                parsed = tokenizers.Tokenizer.from_str(self.files[TOKENIZER_FILE].decode())
+                self._parsed[special_tokens] = _prepared(parsed, special_tokens)
             except Exception as error:  # The library raises the base class.
-                raise ValueError(f"{self._where}/tokenizer.json is damaged: {error}") from None
-            parsed.no_truncation()
-            parsed.no_padding()
-            parsed.encode_special_tokens = not special_tokens
-            self._parsed[special_tokens] = parsed
+                raise ValueError(f"{self._where}/{TOKENIZER_FILE} is damaged: {error}") from None
         return self._parsed[special_tokens]
 
     @functools.cached_property
@@ -162,9 +159,8 @@ class _PretrainedTokenizer(Tokenizer):
     @functools.cached_property
     def eos_id(self) -> int | None:
         name = "tokenizer_config.json"
-        token = Settings.parse(self.files.get(name, b"{}"), f"{self._where}/{name}").get(
-            "eos_token"
-        )
+        settings = Settings.parse(self.files.get(name, b"{}"), f"{self._where}/{name}")
+        token = settings.get("eos_token")
         spelling = token.get("content") if isinstance(token, dict) else token
         found = self._library().token_to_id(spelling) if isinstance(spelling, str) else None
         return self._model_eos_id if found is None else found
@@ -172,38 +168,55 @@ class _PretrainedTokenizer(Tokenizer):
     def encode_batch(
         self, texts: Sequence[str], *, special_tokens: bool = False, framed: bool = False
     ) -> list[HostArray]:
-        for text in texts:
-            _utf8(text)
-        encodings = self._library(special_tokens).encode_batch_fast(
-            list(texts), add_special_tokens=framed
-        )
+        texts, library = _checked(texts), self._library(special_tokens)
+        if hasattr(library, "encode_batch_fast"):  # Before version 1.
+            encodings = library.encode_batch_fast(texts, add_special_tokens=framed)
+        else:
+            encodings = library.encode_batch(
+                texts, add_special_tokens=framed, encode_special_tokens=not special_tokens
+            )
         return [np.array(encoding.ids, np.int64) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._library().decode(list(map(int, ids)), skip_special_tokens=False)
 
 
-def tokenizer_from(files: Mapping[str, bytes], where: str, eos_id: int | None) -> Tokenizer | None:
-    """The tokenizer among a folder's files. `eos_id` serves if they name no such token."""
-    if "tokenizer.json" not in files:
-        return None
+def _prepared(parsed: Any, special_tokens: bool) -> Any:
+    """The library's tokenizer, set never to cut or pad. From version 1 on it must be compiled."""
+    if hasattr(parsed, "compile"):
+        parsed.truncation = parsed.padding = None
+        return parsed.compile()
+    parsed.no_truncation()
+    parsed.no_padding()
+    parsed.encode_special_tokens = not special_tokens
+    return parsed
+
+
+def tokenizer_from(files: Mapping[str, bytes], where: str, eos_id: int | None) -> Tokenizer:
+    """The tokenizer of a folder's files. `eos_id` serves if they name no such token."""
     by_bytes = ByteTokenizer()
-    data, known = files["tokenizer.json"], by_bytes.files["tokenizer.json"]
+    data, known = files[TOKENIZER_FILE], by_bytes.files[TOKENIZER_FILE]
     # Only a file of about that size is worth parsing.
     if len(data) < 8 * len(known):
-        parsed = Settings.parse(data, f"{where}/tokenizer.json")
+        parsed = Settings.parse(data, f"{where}/{TOKENIZER_FILE}")
         if dict(parsed) == json.loads(known):
+            by_bytes.files = {**by_bytes.files, **files, TOKENIZER_FILE: known}
             return by_bytes
     return _PretrainedTokenizer(files, where, eos_id)
 
 
-def _utf8(text: str) -> bytes:
-    if not isinstance(text, str):
-        raise ValueError(f"the text to encode is a {type(text).__name__}, expected a str")
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"the text holds {text[error.start]!r} at position {error.start}, which is no "
-            "character; was it decoded with the wrong encoding?"
-        ) from None
+def _checked(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise ValueError("encode_batch: texts is a str, expected a list of them; or call encode")
+    texts = list(texts)
+    for text in texts:
+        if not isinstance(text, str):
+            raise ValueError(f"the text to encode is a {type(text).__name__}, expected a str")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the text holds {text[error.start]!r} at position {error.start}, which is no "
+                "character; was it decoded with the wrong encoding?"
+            ) from None
+    return texts

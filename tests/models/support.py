@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 import ruda_np as rn
-from ruda_np import models
+from ruda_np import models, nn
 
 IDS = np.random.default_rng(0).integers(257, size=(2, 11))
 
@@ -75,6 +75,15 @@ def tiny(kind="qwen3_5_text", dtype="float64", **changes):
     return build(dataclasses.replace(config, **changes), dtype=dtype).eval()
 
 
+def adapted(model, targets=("q_proj", "down_proj"), **options):
+    """The model, with LoRA layers that change its results."""
+    nn.attach_lora(model, targets, 2, 3.0, **options)
+    rng = np.random.default_rng(0)
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.data = rng.normal(0, 0.3, parameter.shape).astype(parameter.dtype)
+    return model
+
+
 def gradients(model, loss_of):
     model.zero_grad()
     with rn.Tape() as tape:
@@ -84,8 +93,8 @@ def gradients(model, loss_of):
     return {"loss": loss.numpy(), **{name: each.grad for name, each in named if each.requires_grad}}
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
+def edit_config(folder, name="config.json", /, **changes):
+    path = folder / name
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ruda_np import models
-from tests.models.support import IDS, KINDS, tiny
+from tests.models.support import IDS, KINDS, adapted, tiny
 
 WORDS = ["yarn", "llama3", "linear", "gelu", "F32", "qwen3_5", "bert", "full_attention", "../a"]
 KEYS = ["type", "rope_type", "factor", "rope_theta", "shape", "dtype", "data_offsets"]
@@ -54,6 +54,20 @@ def load_or_refuse(folder):
 def test_altered_config(kind, tmp_path):
     models.save(tiny(kind), tmp_path)
     path = tmp_path / "config.json"
+
+    @settings(max_examples=40)
+    @given(altered(json.loads(path.read_text())))
+    def check(config):
+        path.write_text(json.dumps(config))
+        load_or_refuse(tmp_path)
+
+    check()
+
+
+def test_altered_adapter_config(tmp_path):
+    models.save(tiny("gpt2"), tmp_path)
+    models.save_adapter(adapted(tiny("gpt2")), tmp_path, overwrite=True)
+    path = tmp_path / "adapter_config.json"
 
     @settings(max_examples=40)
     @given(altered(json.loads(path.read_text())))

@@ -147,3 +147,5 @@ def test_a_spelled_special_token_stays_text_unless_asked():
     assert tokenizer.encode(text, special_tokens=True).tolist() == [0xC3, 0xBF, 256]
     with pytest.raises(ValueError, match="at position 1, which is no character"):
         tokenizer.encode("a\udcff")
+    with pytest.raises(ValueError, match="texts is a str, expected a list"):
+        tokenizer.encode_batch("abc")

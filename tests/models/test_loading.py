@@ -32,6 +32,14 @@ def folder(tmp_path):
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
         ("llama", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "rope_scaling.mscale is 2"),
+        ("llama", {"rope_scaling": {"type": "yarn", "truncate": None}}, "truncate is None"),
+        (
+            "llama",
+            {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 9}},
+            "rope_parameters.rope_theta is 9, expected 10000.0, as rope_scaling overrules it",
+        ),
+        ("llama", {"attention_chunk_size": 4}, "attention_chunk_size is 4"),
+        ("gpt2", {"transformers_weights": "a.safetensors"}, "transformers_weights is 'a.safe"),
         ("llama", {"rms_norm_eps": "1e-6"}, "rms_norm_eps is '1e-6', expected a number"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window is"),
@@ -63,13 +71,40 @@ def test_a_window_that_no_layer_uses_is_no_obstacle(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_windows_saves_it(encoding, tmp_path):
+def test_json_as_windows_saves_it_is_read_and_passed_on_as_plain_utf_8(encoding, tmp_path):
     models.save(tiny(), tmp_path, max_file_bytes=3000)
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "é"}', "utf-8")
     for path in tmp_path.glob("*.json"):
-        path.write_text(path.read_text(), encoding, newline="\r\n")
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     model = models.load(tmp_path, dtype="float64")
     assert np.array_equal(model(IDS), tiny()(IDS))
     assert isinstance(model.tokenizer, models.ByteTokenizer)
+
+    models.save(model, tmp_path / "again")
+    saved = {path.name: json.loads(path.read_text("utf-8")) for path in tmp_path.glob("*/*.json")}
+    assert saved["tokenizer_config.json"] == {"chat_template": "é"}
+    assert saved["generation_config.json"] == {"eos_token_id": 256}
+
+
+def test_a_folder_of_links_as_in_the_hub_s_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/0a1b"
+    models.save(tiny(), blobs, max_file_bytes=3000)
+    snapshot.mkdir(parents=True)
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    assert np.array_equal(models.load(snapshot, dtype="float64")(IDS), tiny()(IDS))
+    with pytest.raises(FileNotFoundError, match="snapshots/0a1b is one"):
+        models.load(tmp_path)
+    (blobs / "generation_config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"generation_config\.json is a link to .* missing"):
+        models.load(snapshot)
+
+
+def test_dense_layers_of_sentence_transformers_are_skipped_with_a_warning(tmp_path, caplog):
+    models.save(tiny("bert"), tmp_path)
+    (tmp_path / "2_Dense").mkdir()
+    models.load(tmp_path)
+    assert "not loaded, being parts of another model: '2_Dense'" in caplog.text
 
 
 def test_missing_and_unexpected_weights_are_named(folder):
@@ -178,8 +213,9 @@ def test_an_index_names_only_weights_in_its_folder(folder, home, message):
 
 
 def test_what_is_no_model_folder(folder):
-    with pytest.raises(FileNotFoundError, match="there is no folder"):
-        models.load(folder / "absent")
+    for name in (folder / "absent", "~no-such-user/model"):
+        with pytest.raises(FileNotFoundError, match="there is no folder"):
+            models.load(name)
     with pytest.raises(NotADirectoryError, match="is a file, expected a folder"):
         models.load(folder / "config.json")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")

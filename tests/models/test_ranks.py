@@ -4,14 +4,12 @@ import math
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 
 from ruda_np import distributed as dist
-from ruda_np import models, nn
+from ruda_np import models
 from ruda_np.models import _weight_files, loading
-from ruda_np.models.parallelize import parallelize
-from tests.models.support import IDS, read_weights, tiny
+from tests.models.support import IDS, adapted, read_weights, tiny
 from tests.support.compare import assert_all_close, assert_close
 from tests.support.mpi import run_on_ranks
 
@@ -37,7 +35,7 @@ def reads_its_share_and_saves_the_whole(comm, folder, kind):
     stored, read = _weight_files.StoredTensor, _weight_files.StoredTensor.read
     with (
         mock.patch.object(stored, "read", autospec=True, side_effect=read) as reads,
-        mock.patch.object(loading, "find_folder", side_effect=loading.find_folder) as searches,
+        mock.patch.object(loading, "find_folders", side_effect=loading.find_folders) as searches,
     ):
         model = models.load(folder / kind, dtype="float64", comm=comm)
         share = sum(math.ceil(parameter.size / comm.size) for parameter in model.parameters())
@@ -51,11 +49,8 @@ def reads_its_share_and_saves_the_whole(comm, folder, kind):
 
 def exports_lora_from_a_tensor_parallel_model(comm, folder):
     for name, mesh in (("dense", None), ("split", dist.Mesh(comm, tensor=2))):
-        model = tiny()
-        nn.attach_lora(model, ["in_proj_qkv", "q_proj", "down_proj"], 2, 3.0)
-        for parameter in (each for each in model.parameters() if each.requires_grad):
-            parameter.data = np.random.default_rng(0).normal(size=parameter.shape)
-        model = parallelize(model, mesh) if mesh else model
+        model = adapted(tiny(), ["in_proj_qkv", "q_proj", "down_proj"])
+        model = models.parallelize(model, mesh) if mesh else model
         models.save(model, folder / name / "merged", comm=comm)
         models.save_adapter(model, folder / name / "adapter", comm=comm)
     for path in (folder / "dense").glob("*/*"):
@@ -65,7 +60,7 @@ def exports_lora_from_a_tensor_parallel_model(comm, folder):
 
 def all_ranks_sample_the_same_tokens(comm):
     for mesh in (dist.Mesh(comm, data=2), dist.Mesh(comm, tensor=2)):
-        model = parallelize(tiny(tie_word_embeddings=False), mesh)
+        model = models.parallelize(tiny(tie_word_embeddings=False), mesh)
         dense = tiny(tie_word_embeddings=False)
         assert list(models.generate(model, [1], 5)) == list(models.generate(dense, [1], 5))
         first, second = comm.all_gather_values(list(models.generate(model, [1], 5, temperature=1)))

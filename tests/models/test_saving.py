@@ -7,7 +7,6 @@ import pytest
 from ruda_np import models, nn
 from ruda_np.models import _weight_files
 from tests.models.support import IDS, KINDS, edit_config, read_weights, tiny
-from tests.support.compare import assert_close
 
 
 def contents(folder):
@@ -101,27 +100,11 @@ def test_an_untied_head_is_saved_and_any_other_surgery_is_refused(tmp_path):
         models.save(model, tmp_path / "other")
 
 
-@pytest.mark.parametrize("kind", ["qwen3_next", "gpt2"])
-def test_lora_is_merged_and_stays_attached(kind, tmp_path):
-    model = tiny(kind)
-    nn.attach_lora(model, ["q_proj", "down_proj"], 2, 3.0)
-    model.blocks[1].self_attn.q_proj.lora_b.data[...] = 0.5
-    models.save(model, tmp_path)
-    assert_close(models.load(tmp_path, dtype="float64")(IDS), model(IDS), 1e-12)
-    assert np.abs(model(IDS).numpy() - tiny(kind)(IDS).numpy()).max() > 0.01
-
-
-def test_an_adapter_is_refused_where_peft_would_give_another_model(tmp_path):
-    model, student = tiny(), tiny("ruda_np")
-    with pytest.raises(ValueError, match="no LoRA layers"):
-        models.save_adapter(model, tmp_path)
-    for each in (model, student):
-        nn.attach_lora(each, ["q_proj"], 2, 3.0)
-    model.model.norm.weight.requires_grad = True
-    with pytest.raises(ValueError, match=r"'model\.norm\.weight' can be trained too"):
-        models.save_adapter(model, tmp_path)
-    with pytest.raises(ValueError, match="transformers has no class"):
-        models.save_adapter(student, tmp_path)
+def test_numbers_are_written_in_the_types_that_transformers_insists_on(tmp_path):
+    models.save_config(tiny("llama", initializer_range=0, vocab_size=np.int64(9)), tmp_path)
+    text = (tmp_path / "config.json").read_text()
+    assert '"initializer_range": 0.0,' in text
+    assert '"vocab_size": 9\n' in text
 
 
 @pytest.mark.parametrize("kind", KINDS)

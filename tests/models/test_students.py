@@ -53,6 +53,12 @@ def test_a_student_is_saved_in_transformers_terms_if_they_fit(kind, saved_as, tm
     assert np.array_equal(models.load(tmp_path / "student")(IDS), student(IDS))
 
 
+def test_a_head_that_was_untied_by_hand_is_kept():
+    teacher = tiny("llama")
+    teacher.lm_head.weight = nn.init.normal((257, 12), dtype="float64")
+    assert np.array_equal(models.build_student(teacher, [0]).lm_head.weight, teacher.lm_head.weight)
+
+
 def test_layers_are_spread_over_the_attention_layers():
     config = models.DecoderConfig(layer_types=["full_attention"] * 8)
     assert models.spread_layers(config) == [2, 6]

@@ -20,6 +20,9 @@ _REFUSED_EVERYWHERE: Table = {
     "is_encoder_decoder": [False],
     "pruned_heads": [{}, None],
     "per_layer_config": [None, {}],
+    "attention_chunk_size": [None],
+    # It has transformers read the weights from a file of another name.
+    "transformers_weights": [None],
 }
 
 

@@ -36,5 +36,6 @@ class Native(Architecture[DecoderConfig]):
 
 
 def _refuse_unknown(settings: Settings, known: Collection[str]) -> None:
-    for key in (key for key in settings if key not in known):
-        raise settings.refusal(key, "no such setting; was it written by a newer ruda_np?")
+    for key in settings:
+        if key not in known:
+            raise settings.refusal(key, "no such setting; was it written by a newer ruda_np?")

@@ -55,7 +55,8 @@ class Qwen35(RotaryDecoder):
 
 def text_part(multimodal: Settings) -> Settings:
     """The language model's settings in a multimodal config. Either level can tie the head."""
-    multimodal.require("quantization_config", None)
+    for key in ("quantization_config", "transformers_weights"):
+        multimodal.require(key, None)
     text = multimodal.section("text_config").over({"model_type": Qwen35.model_type})
     text.require("model_type", Qwen35.model_type)
     tie = "tie_word_embeddings"

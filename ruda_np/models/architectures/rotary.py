@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ruda_np.models._fields import FieldError
-from ruda_np.models._settings import Settings
+from ruda_np.models._settings import Settings, brief
 from ruda_np.models.configs import DecoderConfig
 from ruda_np.models.rope_scaling import RopeScaling
 
@@ -39,17 +39,33 @@ def read_rotary(settings: Settings, default_factor: float | None) -> dict[str, A
         rope.require("partial_rotary_factor", 1, None)
         settings.require("partial_rotary_factor", 1, None)
 
-    def inner_or_outer(key: str, default: float) -> Any:
-        return next((v for v in (rope.get(key), settings.get(key)) if v is not None), default)
-
-    return {
-        "rope_theta": inner_or_outer("rope_theta", 10000.0),
-        "partial_rotary_factor": inner_or_outer("partial_rotary_factor", default_factor or 1.0),
-        "rope_scaling": None if kind == "default" else _read_scaling(settings, rope, kind),
+    # To transformers a factor of null means whole heads, also where a missing one does not.
+    outer_factor = settings.get("partial_rotary_factor", default_factor)
+    shared = {
+        "rope_theta": _first(rope.get("rope_theta"), settings.get("rope_theta"), 10000.0),
+        "partial_rotary_factor": _first(rope.get("partial_rotary_factor"), outer_factor, 1.0),
     }
+    if settings.get("rope_scaling"):
+        _refuse_overruled(settings.section("rope_parameters"), shared)
+    scaling = None if kind == "default" else _read_scaling(settings, rope, kind)
+    return {**shared, "rope_scaling": scaling}
+
+
+def _first(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
+
+
+def _refuse_overruled(parameters: Settings, used: dict[str, Any]) -> None:
+    """transformers drops all of rope_parameters once rope_scaling is added to a config."""
+    for key, value in used.items():
+        if parameters.get(key) is not None and parameters[key] != value:
+            raise parameters.refusal(
+                key, f"{brief(value)}, as rope_scaling overrules it; move that into rope_parameters"
+            )
 
 
 def _read_scaling(settings: Settings, rope: Settings, kind: str) -> RopeScaling:
+    rope.require("truncate", True, False)
     values = {key: rope[key] for key in _SCALING_KEYS[kind] if rope.get(key) is not None}
     if kind != "linear":
         stated = values.get(_ORIGINAL_LENGTH, settings["max_position_embeddings"])

@@ -1,8 +1,9 @@
-"""LoRA exports against PEFT and transformers."""
+"""LoRA exports and imports against PEFT and transformers."""
 
 import numpy as np
 import peft
 import pytest
+import torch
 import transformers as hf
 
 from ruda_np import models, nn
@@ -43,3 +44,28 @@ def test_adapter_and_merged_model_give_our_logits(name, targets, rslora, tmp_pat
     if isinstance(model, models.Decoder):
         by_name = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
         assert_close(logits_of(by_name), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"target_modules": "all-linear", "use_rslora": True}),
+        (
+            "qwen2",
+            {"target_modules": ["q_proj", "lm_head"], "rank_pattern": {r"1\.self_attn.q_proj": 5}}
+            | {"alpha_pattern": {"q_proj": 7}},
+        ),
+        ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "o_proj"]}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+        ("bert_sequences", {"target_modules": ["query", "dense"], "layers_to_transform": [1]}),
+    ],
+)
+def test_an_adapter_that_peft_saved_gives_its_logits(name, options, tmp_path):
+    peer, base = saved_and_loaded(name, tmp_path / "base")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **options)
+    adapted = peft.get_peft_model(opened(type(peer), tmp_path / "base"), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    expected = logits_of(adapted)
+    assert np.abs(expected - base(IDS).numpy()).max() > 1e-2
+    assert_close(models.load(tmp_path / "adapter")(IDS), expected, 1e-5)

@@ -9,6 +9,7 @@ import transformers as hf
 
 import ruda_np as rn
 from ruda_np import models
+from tests.models.support import edit_config
 from tests.peers.models.checkpoints import (
     DECODERS,
     ENCODERS,
@@ -128,6 +129,13 @@ def test_config_in_the_spelling_of_transformers_4(name, tmp_path):
         config["full_attention_interval"] = 2
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_close(models.load(tmp_path)(IDS), logits_of(peer), 1e-5)
+
+
+def test_a_rotary_factor_of_null_rotates_whole_heads(tmp_path):
+    random_model("qwen3_5").save_pretrained(tmp_path)
+    edit_config(tmp_path, partial_rotary_factor=None, rope_parameters={"rope_theta": 500.0})
+    expected = logits_of(opened(hf.Qwen3_5ForCausalLM, tmp_path))
+    assert_close(models.load(tmp_path)(IDS), expected, 1e-5)
 
 
 @pytest.mark.parametrize(
