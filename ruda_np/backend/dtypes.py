@@ -23,12 +23,14 @@ _HALVES = frozenset((FLOAT16, BFLOAT16))
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The NumPy dtype for a dtype, a scalar type or a name."""
-    try:
-        return np.dtype(dtype)
-    except (TypeError, SyntaxError):
-        raise ValueError(
-            f"dtype is {dtype!r}, expected a NumPy dtype or its name, such as {FLOAT_NAMES}"
-        ) from None
+    if dtype is not None:  # which NumPy would read as float64
+        try:
+            return np.dtype(dtype)
+        except (TypeError, SyntaxError):
+            pass
+    raise ValueError(
+        f"dtype is {dtype!r}, expected a NumPy dtype or its name, such as {FLOAT_NAMES}"
+    )
 
 
 def as_float_dtype(dtype: DTypeLike) -> DType:

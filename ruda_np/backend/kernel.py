@@ -41,7 +41,9 @@ class Kernel(Generic[Arguments, Result]):
         if package not in self._forms:
             path = f"{package}.{self.family}"
             module = importlib.import_module(path) if importlib.util.find_spec(path) else None
-            self._forms[package] = getattr(module, self.name, self.portable)
+            form = getattr(module, self.name, self)
+            # A module that only imports this kernel replaces nothing.
+            self._forms[package] = self.portable if form is self else form
         return self._forms[package]
 
 

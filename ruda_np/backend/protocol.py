@@ -1,7 +1,8 @@
 """What an array library must offer to run ruda_np."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
@@ -19,7 +20,7 @@ class BackendError(RuntimeError):
     """A backend is unknown, or cannot run on this machine."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
     """An array library on one device, and its tuned kernels.
 
     To add one, subclass this and list the class in the entry-point group `ruda_np.backends`.
@@ -36,24 +37,31 @@ class Backend(Protocol):
     tuned_package: str | None = None
     """A package whose modules mirror `ruda_np.backend.portable`, imported as they are needed."""
 
+    @abstractmethod
     def owns(self, array: object) -> bool:
         """Whether this is one of the backend's arrays."""
 
+    @abstractmethod
     def asarray(self, data: Any, dtype: DTypeLike | None = None) -> Array:
         """Host data, or any DLPack array on this device, as an array. Copies only if it must."""
 
+    @abstractmethod
     def to_host(self, array: Array) -> HostArray:
         """The array as NumPy's. Waits for the device; shares memory on the CPU."""
 
+    @abstractmethod
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         """An uninitialised C-ordered array. Prefer it to `xp.empty`: it may reuse memory."""
 
+    @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
         """A C-ordered array of zeros."""
 
+    @abstractmethod
     def cast(self, array: Array, dtype: DType) -> Array:
         """The array in another dtype, rounded to nearest even; itself if it has that dtype."""
 
+    @abstractmethod
     def matmul(
         self,
         a: Array,
@@ -69,9 +77,11 @@ class Backend(Protocol):
         else `dtype`, else the operands'. With `accumulate` the product is added to `out`.
         """
 
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait until the device has finished all work."""
 
+    @abstractmethod
     def peak_memory_bytes(self) -> int:
         """The most memory that this process has held on the device."""
 

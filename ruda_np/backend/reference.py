@@ -1,8 +1,11 @@
 """The `reference` backend: NumPy and the portable kernels, with nothing replaced."""
 
+import re
 import resource
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,5 +61,9 @@ class ReferenceBackend(Backend):
         pass
 
     def peak_memory_bytes(self) -> int:
+        # On Linux, getrusage also counts the peak of the process that started this one.
+        with suppress(OSError):
+            if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+                return int(found[1]) * 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ruda_np as rn
-from ruda_np.backend import Kernel, backend_of, get_backend, portable
+from ruda_np.backend import Backend, Kernel, as_dtype, backend_of, get_backend, portable
 
 
 def python(code, **options):
@@ -40,7 +40,10 @@ def test_a_third_party_adds_a_backend_and_a_kernel_by_entry_point(tmp_path):
         "from ruda_np.backend import ReferenceBackend\n"
         "class Mine(ReferenceBackend): name = tuned_package = 'mine'\n"
     )
-    (tmp_path / "mine/sums.py").write_text("def column_sums(backend, rows): return 'tuned'\n")
+    (tmp_path / "mine/sums.py").write_text(
+        "from ruda_np.backend.portable.sums import wide_sum\n"
+        "def column_sums(backend, rows): return 'tuned'\n"
+    )
     code = """
         import numpy as np, ruda_np as rn
         from ruda_np.backend.portable.sums import column_sums, wide_sum
@@ -48,6 +51,28 @@ def test_a_third_party_adds_a_backend_and_a_kernel_by_entry_point(tmp_path):
             print(column_sums(backend, None), wide_sum(backend, np.ones(1), np.ones(1)))
     """
     assert python(code, cwd=tmp_path) == "tuned [2.]\n"
+
+
+def test_a_backend_that_lacks_a_method_cannot_be_built():
+    with pytest.raises(TypeError, match="matmul"):
+        type("Unfinished", (Backend,), {})()
+
+
+@pytest.mark.parametrize("dtype", [None, "float33"])
+def test_what_is_no_dtype_is_refused(dtype):
+    with pytest.raises(ValueError, match=f"dtype is {dtype!r}, expected"):
+        as_dtype(dtype)
+
+
+def test_peak_memory_is_not_that_of_the_process_that_started_this_one():
+    ballast = 2**28
+    report = "import ruda_np.backend as b; print(b.get_backend('reference').peak_memory_bytes())"
+    code = f"""
+        import os, sys
+        held = b"x" * {ballast}
+        os.execv(sys.executable, [sys.executable, "-c", {report!r}])
+    """
+    assert 1e7 < int(python(code)) < ballast
 
 
 def test_importing_starts_no_mpi_and_loads_no_optional_package():
