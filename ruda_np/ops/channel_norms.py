@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from ruda_np.autograd import Node, Operand, Parameter, data_of, is_replaying
+import numpy as np
+
+from ruda_np.autograd import Node, Operand, Parameter, Tensor, data_of, is_replaying
 from ruda_np.backend import FLOAT64, Array, backend_of
 from ruda_np.backend.portable import channel_norms as kernels
 from ruda_np.backend.portable.activations import activation_backward, activation_forward
@@ -91,6 +93,15 @@ class _BatchNorm(Node):
         return dx.reshape(grad.shape), dweight, dbias, None, None
 
 
+def _check_statistic(op: str, name: str, running: Operand | None, *, will_move: bool) -> None:
+    check.float_dtype(op, **{name: running})
+    array = data_of(running)
+    if will_move and isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(
+            f"{op}: {name} is read-only, expected an array that training can update; pass a copy"
+        )
+
+
 def _move_towards(running: Operand, batch: Array, momentum: float) -> None:
     array = data_of(running)
     backend = backend_of(array)
@@ -124,12 +135,14 @@ def batch_norm2d(
     tracks = not training or running_mean is not None or running_var is not None
     if tracks:
         for name, statistic in running.items():
-            check.float_dtype(op, **{name: statistic})
+            _check_statistic(op, name, statistic, will_move=training)
     _check_channels(op, x, weight=weight, bias=bias, **running)
     momentum = operands.fraction(op, "momentum", momentum)
 
     node = _BatchNorm(check.positive(op, "eps", eps), bool(training))
-    y = node.apply(x, weight, bias, running_mean, running_var)
+    # Detached, or the tape would note a Parameter's version and refuse backward after the update.
+    statistics = (each.detach() if isinstance(each, Tensor) else each for each in running.values())
+    y = node.apply(x, weight, bias, *statistics)
     count = x.size // x.shape[1]
     if training and tracks and count and not is_replaying():
         correction = count / max(count - 1, 1) if unbiased_running_var else 1.0
