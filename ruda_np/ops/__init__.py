@@ -24,6 +24,7 @@ from ruda_np.ops.elementary import abs, clamp_max, clamp_min, cos, exp, log, rec
 from ruda_np.ops.experts import grouped_gemm_m, grouped_linear_m
 from ruda_np.ops.flash import flash_attention
 from ruda_np.ops.flow import (
+    FlowMatch,
     flow_euler_step,
     flow_linear_match,
     flow_linear_state,
@@ -62,7 +63,7 @@ from ruda_np.ops.mean_losses import (
 )
 from ruda_np.ops.norms import layer_norm, rms_norm, rms_norm_gated
 from ruda_np.ops.pieces import concat, pad, repeat_interleave, slice, split, stack
-from ruda_np.ops.pooling import max_pool2d
+from ruda_np.ops.pooling import MaxPoolResult, max_pool2d
 from ruda_np.ops.products import bmm, bmm_nt, bmm_tn, matmul, matmul_nt
 from ruda_np.ops.projection import linear
 from ruda_np.ops.recurrent import gru_cell, gru_scan, rnn_cell, rnn_scan
@@ -70,20 +71,33 @@ from ruda_np.ops.reductions import cumsum, max, mean, min, sum
 from ruda_np.ops.regularization import dropout
 from ruda_np.ops.resampling import adaptive_avg_pool2d, avg_pool2d, upsample2d
 from ruda_np.ops.rotary import rope
-from ruda_np.ops.routing import moe_combine, moe_expert_plan, moe_gather, moe_route_weights, top_k
-from ruda_np.ops.sequence_pooling import pool_packed, pool_sequence
+from ruda_np.ops.routing import (
+    ExpertPlan,
+    TopK,
+    moe_combine,
+    moe_expert_plan,
+    moe_gather,
+    moe_route_weights,
+    top_k,
+)
+from ruda_np.ops.sequence_pooling import PooledSequences, pool_packed, pool_sequence
 from ruda_np.ops.short_convolution import ShortConvResult, short_conv
 from ruda_np.ops.softmaxes import log_softmax, softmax
 from ruda_np.ops.storage import cast, copy
 
 __all__ = [
     "DeltaGates",
+    "ExpertPlan",
+    "FlowMatch",
     "GatedDeltaResult",
     "Mamba3Config",
     "Mamba3Inputs",
     "Mamba3Result",
     "Mamba3State",
+    "MaxPoolResult",
+    "PooledSequences",
     "ShortConvResult",
+    "TopK",
     "abs",
     "adaptive_avg_pool2d",
     "add",

@@ -117,14 +117,27 @@ def positive(op: str, name: str, value: float) -> float:
 
 
 def option(op: str, name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         expected = ", ".join(map(repr, choices))
         raise ValueError(f"{op}: {name} is {value!r}, expected one of {expected}")
 
 
+def host_array(op: str, name: str, values: Any) -> HostArray:
+    """A list, an array or a Tensor as an array on the host, which may share its memory."""
+    try:
+        return to_host(data_of(values))
+    except ValueError:
+        if not isinstance(values, list | tuple):
+            raise
+        raise ValueError(
+            f"{op}: {name} holds lists of unequal lengths, expected a rectangular array; "
+            "pad them to one length"
+        ) from None
+
+
 def host_integers(op: str, name: str, values: Any) -> HostArray:
     """Integers given as a list, an array or a Tensor, as a new int64 array on the host."""
-    array = to_host(data_of(values))
+    array = host_array(op, name, values)
     if array.dtype.kind not in "iu" and array.size:
         raise ValueError(f"{op}: {name} has dtype {array.dtype}, expected integers")
     return array.astype("int64")
@@ -154,6 +167,16 @@ def boundaries(op: str, name: str, values: Any, total: int) -> HostArray:
             f"{total}"
         )
     return array
+
+
+def packed_boundaries(op: str, name: str, cu_seqlens: Any, batch: int, tokens: int) -> HostArray:
+    """`cu_seqlens`, for the operand `name` of that batch size and length."""
+    if batch != 1:
+        raise ValueError(
+            f"{op}: {name} has a batch of {batch}, expected 1 with cu_seqlens; "
+            "lay the sequences end to end"
+        )
+    return boundaries(op, "cu_seqlens", cu_seqlens, tokens)
 
 
 def _is_integer(value: object) -> bool:

@@ -1,5 +1,6 @@
 """What follows from a `Mamba3Config`, for the op and for the layer."""
 
+import numbers
 from typing import TYPE_CHECKING
 
 from ruda_np.ops import _checks as check
@@ -18,10 +19,8 @@ def check_config(op: str, config: "Mamba3Config") -> None:
     """Raise ValueError, in the name of `op`, unless the values fit together."""
     for name in "inner_size", "state_size", "num_heads", "num_groups", "mimo_rank":
         check.integer(op, name, getattr(config, name))
-    if (
-        2 * check.integer(op, "num_rope_angles", config.num_rope_angles, minimum=0)
-        > config.state_size
-    ):
+    angles = check.integer(op, "num_rope_angles", config.num_rope_angles, minimum=0)
+    if 2 * angles > config.state_size:
         raise ValueError(
             f"{op}: num_rope_angles is {config.num_rope_angles}, expected at most half of "
             f"state_size {config.state_size}"
@@ -37,7 +36,10 @@ def check_config(op: str, config: "Mamba3Config") -> None:
     check.option(op, "a_map", config.a_map, ("heavy_tail", "softplus"))
     limit = config.dt_limit
     if limit is not None and not (
-        isinstance(limit, tuple | list) and len(limit) == 2 and 0 < limit[0] <= limit[1]
+        isinstance(limit, tuple | list)
+        and len(limit) == 2
+        and all(isinstance(bound, numbers.Real) for bound in limit)
+        and 0 < limit[0] <= limit[1]
     ):
         raise ValueError(
             f"{op}: dt_limit is {limit!r}, expected None or (low, high) with 0 < low ≤ high"

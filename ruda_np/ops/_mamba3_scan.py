@@ -74,7 +74,7 @@ class Scan(Node):
         if not self.returns_state:
             return y
         self.final_theta = theta[ends.live]
-        k, v = self._previous_token(given, inputs)
+        k, v = self._own_token(given.k, given.v, inputs)
         k[ends.live] = self._last_key(inputs, ends)[1]
         v[ends.live] = self.backend.widen(inputs.x[ends.last])[:, :, None] * inputs.mimo_x
         angle = self.backend.cast(theta % (2 * math.pi), ssm.dtype)
@@ -86,10 +86,7 @@ class Scan(Node):
         d_ssm, d_theta, dk, dv = d_state or [None] * 4
         dy = backend.zeros(given.x.shape, given.x.dtype) if dy is None else dy
         d_ssm, d_theta = self._own(d_ssm, inputs.ssm.shape), self._own(d_theta, inputs.theta.shape)
-        dk, dv = (
-            self._own(dk, (ends.count, *inputs.b_bias.shape)),
-            self._own(dv, (ends.count, *inputs.mimo_x.shape)),
-        )
+        dk, dv = self._own_token(dk, dv, inputs)
         if self.returns_state:
             rotation, key = self._last_key(inputs, ends)
             d_key, d_angles = rotation.backward(key, dk[ends.live])
@@ -103,16 +100,12 @@ class Scan(Node):
         d_late[ends.first] = 0
         share = activation_forward(backend, "sigmoid", backend.widen(given.trap), 0.0)
         if given.k is not None:
-            k, v = (x[ends.live] for x in self._previous_token(given, inputs))
-            d_start, late = (
-                grads.ssm[ends.live],
-                (inputs.dt - inputs.own)[ends.first][..., None, None],
-            )
+            k, v = (x[ends.live] for x in self._own_token(given.k, given.v, inputs))
+            d_start = grads.ssm[ends.live]
+            late = (inputs.dt - inputs.own)[ends.first][..., None, None]
             through_key = backend.matmul(v, d_start)
-            dk[ends.live], dv[ends.live] = (
-                late * through_key,
-                late * backend.matmul(k, d_start.swapaxes(2, 3)),
-            )
+            dk[ends.live] = late * through_key
+            dv[ends.live] = late * backend.matmul(k, d_start.swapaxes(2, 3))
             d_late[ends.first] = (through_key * k).sum(axis=(2, 3))
         d_own = grads.own + grads.lasting
         found = grads._asdict() | {
@@ -142,14 +135,13 @@ class Scan(Node):
         following[ends.last] = 0
 
         def parameter(array: Array | None, shape: tuple[int, ...], default: float = 0) -> Array:
-            return (
-                xp.full(shape, default, dt.dtype)
-                if array is None
-                else backend.widen(array).reshape(shape)
-            )
+            if array is None:
+                return xp.full(shape, default, dt.dtype)
+            return backend.widen(array).reshape(shape)
 
         keys = batch, tokens, rank, given.c.shape[2] // rank, size
         biases, scales = (heads, rank, size), (heads, rank, width)
+        norm = given.norm_weight
         inputs = Inputs(
             c=given.c.reshape(keys),
             b=given.b.reshape(keys),
@@ -166,14 +158,12 @@ class Scan(Node):
             mimo_x=parameter(given.mimo_x, scales, 1),
             mimo_z=parameter(given.mimo_z, scales, 1),
             mimo_o=parameter(given.mimo_o, scales, 1),
-            norm_weight=None
-            if given.norm_weight is None
-            else parameter(given.norm_weight, (heads, 1, width)),
+            norm_weight=None if norm is None else parameter(norm, (heads, 1, width)),
             ssm=self._own(given.ssm, (ends.count, heads, width, size)),
             theta=self._own(given.theta, (ends.count, heads, angles)),
         )
         if given.k is not None:
-            k, v = (x[ends.live] for x in self._previous_token(given, inputs))
+            k, v = (x[ends.live] for x in self._own_token(given.k, given.v, inputs))
             inputs.ssm[ends.live] += backend.matmul(
                 (late[ends.first][..., None, None] * v).swapaxes(2, 3), k
             )
@@ -182,17 +172,15 @@ class Scan(Node):
     def _own(self, array: Array | None, shape: tuple[int, ...]) -> Array:
         """A copy in the work dtype, or zeros."""
         dtype = work_dtype(self._given().x.dtype)
-        return (
-            self.backend.zeros(shape, dtype)
-            if array is None
-            else self.backend.copy(array, dtype).reshape(shape)
-        )
+        if array is None:
+            return self.backend.zeros(shape, dtype)
+        return self.backend.copy(array, dtype).reshape(shape)
 
-    def _previous_token(self, given: Arguments, inputs: Inputs) -> tuple[Array, Array]:
+    def _own_token(self, k: Array | None, v: Array | None, inputs: Inputs) -> tuple[Array, Array]:
+        """`_own` for a state's key and value, or their gradients, each with a rank axis."""
         count = len(inputs.ssm)
-        return self._own(given.k, (count, *inputs.b_bias.shape)), self._own(
-            given.v, (count, *inputs.mimo_x.shape)
-        )
+        k = self._own(k, (count, *inputs.b_bias.shape))
+        return k, self._own(v, (count, *inputs.mimo_x.shape))
 
     def _last_key(self, inputs: Inputs, ends: _Ends) -> tuple[Rotation, Array]:
         b = self.backend.widen(inputs.b[ends.last]).swapaxes(1, 2)

@@ -143,16 +143,15 @@ def _convolution(
     if len(weight) % groups:
         raise ValueError(f"{op}: groups is {groups}, expected a divisor of {len(weight)} outputs")
     check.shape(op, "bias", bias, (len(weight),))
-    strides, dilations = (
-        per_axis(op, "stride", stride, rank),
-        per_axis(op, "dilation", dilation, rank),
-    )
+    strides = per_axis(op, "stride", stride, rank)
+    dilations = per_axis(op, "dilation", dilation, rank)
     sizes = x.shape[2:], weight.shape[2:]
 
     if isinstance(padding, str):
         check.option(op, "padding", padding, ("valid", "same"))
-    if not isinstance(padding, str) or padding == "valid":
-        pads = per_axis(op, "padding", 0 if isinstance(padding, str) else padding, rank, minimum=0)
+        padding = 0 if padding == "valid" else padding
+    if not isinstance(padding, str):
+        pads = per_axis(op, "padding", padding, rank, minimum=0)
         axes = [sliding(op, *axis) for axis in zip(*sizes, strides, pads, dilations, strict=True)]
     elif max(strides) == 1:
         # An odd amount of padding has its extra zero at the end.

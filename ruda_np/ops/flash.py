@@ -1,17 +1,23 @@
 """Attention in memory that is linear in the sequence length."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, HostArray, backend_of, to_backend
+from ruda_np.backend import Array, HostArray, Shape, backend_of, to_backend
 from ruda_np.backend.portable.attention import Pattern, flash_backward, flash_forward
 from ruda_np.ops import _checks as check
 from ruda_np.ops._masks import drop_rate, seed_and_offset
 
 _OP = "flash_attention"
+
+
+def _batch_axes(k: Operand) -> Shape:
+    """The axes before the heads. At rank 3 each key head counts as a batch row."""
+    return k.shape[:-3] if k.ndim > 3 else k.shape[:-2]
 
 
 @dataclass
@@ -24,11 +30,12 @@ class _FlashAttention(Node):
     fresh_gradients = True
 
     def with_heads(self, array: Array) -> Array:
-        """Rank 3 as rank 4: each key head is a batch row, with its group of query heads."""
+        """Any rank as [B, H, S, ·]."""
         if array.ndim == 4:
             return array
-        batch = len(self.k)
-        return array.reshape(batch, len(array) // batch if batch else 1, *array.shape[1:])
+        batch = math.prod(_batch_axes(self.k))
+        heads = math.prod(array.shape[:-2]) // batch if batch else 1
+        return array.reshape(batch, heads, *array.shape[-2:])
 
     def forward(self, q: Array, k: Array, v: Array) -> Array:
         self.q, self.k, self.v = q, k, v
@@ -46,12 +53,17 @@ class _FlashAttention(Node):
 
 def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
     check.float_dtype(_OP, q=q, k=k, v=v)
-    check.shape(_OP, "q", q, ("B·H", "Sq", "D") if q.ndim < 4 else ("B", "H", "Sq", "D"))
-    check.shape(_OP, "k", k, (*q.shape[:-3], "G", "Sk", q.shape[-1]))
+    check.shape(_OP, "q", q, (..., "Sq", "D"))
+    if q.ndim != k.ndim:
+        raise ValueError(
+            f"{_OP}: q has shape {list(q.shape)} and k has shape {list(k.shape)}, expected one rank"
+        )
+    leading = (*q.shape[:-3], "G") if q.ndim > 2 else ()
+    check.shape(_OP, "k", k, (*leading, "Sk", q.shape[-1]))
     check.shape(_OP, "v", v, (*k.shape[:-1], "E"))
     for name, operand in (("q", q), ("k", k), ("v", v)):
-        check.not_empty(_OP, name, operand, first_axis=1)
-    heads, groups = q.shape[-3], k.shape[-3]
+        check.not_empty(_OP, name, operand, first_axis=len(_batch_axes(k)))
+    heads, groups = (q.shape[-3], k.shape[-3]) if q.ndim > 2 else (1, 1)
     if heads != groups and (not 0 < groups < heads or heads % groups):
         raise ValueError(f"{_OP}: k has {groups} heads, expected a divisor of q's {heads}")
 
@@ -80,14 +92,16 @@ def _visible_keys(
 def _key_mask(given: Any, k: Operand) -> Array | None:
     if given is None:
         return None
+    if isinstance(given, list | tuple):
+        given = check.host_array(_OP, "key_mask", given)
     mask = to_backend(data_of(given), backend_of(data_of(k)))
     if mask.dtype.kind not in "biu":
         raise ValueError(
             f"{_OP}: key_mask has dtype {mask.dtype}, expected booleans or 0 and 1; for an "
             "additive mask use scaled_dot_product_attention"
         )
-    check.shape(_OP, "key_mask", mask, (k.shape[0], k.shape[-2]))
-    return mask != 0
+    check.shape(_OP, "key_mask", mask, (*_batch_axes(k), k.shape[-2]))
+    return (mask != 0).reshape(-1, k.shape[-2])
 
 
 def flash_attention(
@@ -108,8 +122,9 @@ def flash_attention(
     """y = softmax(scale·q·kᵀ)·v by blocks, with no [Sq, Sk] array. `scale` is 1/√D by default.
 
     q [B, H, Sq, D], k [B, G, Sk, D], v [B, G, Sk, E] → [B, H, Sq, E], or all with their first two
-    axes merged. G divides H, and head h reads key head h // (H/G). Transposed views of
-    [B, S, H, D] arrays are read in place, and the result is then laid out as they are.
+    axes merged or left out, or with B as several axes. G divides H, and head h reads key head
+    h // (H/G). Transposed views of [B, S, H, D] arrays are read in place, and the result is then
+    laid out as they are.
 
     Query i stands at key i + `query_offset`; pass Sk − Sq to decode with a cache. A query sees
     - with `causal`, no later key;
@@ -128,6 +143,6 @@ def flash_attention(
     pattern = Pattern(*visible, _key_mask(key_mask, k), drop_rate(_OP, "dropout", dropout))
     first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)
     if pattern.dropout:
-        seed, first_token = seed_and_offset(_OP, seed, k.shape[0] * q.shape[-2])
+        seed, first_token = seed_and_offset(_OP, seed, math.prod(_batch_axes(k)) * q.shape[-2])
         pattern = pattern._replace(seed=seed, first_token=first_token, first_head=first_head)
     return _FlashAttention(scale, pattern).apply(q, k, v)

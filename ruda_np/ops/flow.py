@@ -11,7 +11,7 @@ from ruda_np.ops import _operands as operands
 from ruda_np.ops._shapes import unbroadcast
 
 
-class _FlowMatch(NamedTuple):
+class FlowMatch(NamedTuple):
     state: Operand
     velocity: Operand
 
@@ -70,10 +70,10 @@ def flow_linear_velocity(clean: Operand, noise: Operand) -> Operand:
     return _LinearVelocity().apply(clean, noise)
 
 
-def flow_linear_match(clean: Operand, noise: Operand, time: Operand | float) -> _FlowMatch:
+def flow_linear_match(clean: Operand, noise: Operand, time: Operand | float) -> FlowMatch:
     """A training pair (state, velocity): `flow_linear_state` and `flow_linear_velocity`."""
     state = _linear_state("flow_linear_match", clean, noise, time)
-    return _FlowMatch(state, flow_linear_velocity(clean, noise))
+    return FlowMatch(state, flow_linear_velocity(clean, noise))
 
 
 @dataclass

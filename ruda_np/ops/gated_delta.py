@@ -150,12 +150,7 @@ def _checked(
 
     boundaries, sequences = None, batch
     if cu_seqlens is not None:
-        if batch != 1:
-            raise ValueError(
-                f"{op}: query has a batch of {batch}, expected 1 with cu_seqlens; "
-                "lay the sequences end to end"
-            )
-        boundaries = check.boundaries(op, "cu_seqlens", cu_seqlens, tokens)
+        boundaries = check.packed_boundaries(op, "query", cu_seqlens, batch, tokens)
         sequences = len(boundaries) - 1
     if initial_state is not None:
         check.float_dtype(op, initial_state=initial_state)

@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, Shape, backend_of, to_backend, to_host, work_dtype
+from ruda_np.backend import Array, Backend, Shape, backend_of, to_backend, work_dtype
 from ruda_np.backend.portable.embedding import scatter_rows, take_rows
 from ruda_np.ops import _checks as check
 from ruda_np.ops import _operands as operands
+
+
+def _scatter_added(backend: Backend, grad: Array, key: tuple[Any, ...], shape: Shape) -> Array:
+    dx = backend.zeros(shape, work_dtype(grad.dtype))
+    backend.xp.add.at(dx, key, backend.widen(grad))
+    return dx
 
 
 @dataclass
@@ -27,11 +33,9 @@ class _Index(Node):
 
     def backward(self, grad: Array) -> Array:
         if self.has_arrays:
-            dx = self.backend.zeros(self.shape, work_dtype(grad.dtype))
-            self.xp.add.at(dx, self.key, self.backend.widen(grad))
-        else:
-            dx = self.backend.zeros(self.shape, grad.dtype)
-            dx[self.key] = grad
+            return _scatter_added(self.backend, grad, self.key, self.shape)
+        dx = self.backend.zeros(self.shape, grad.dtype)
+        dx[self.key] = grad
         return dx
 
 
@@ -40,7 +44,7 @@ def _is_array(part: Any) -> bool:
 
 
 def _host_index(part: Any) -> Any:
-    array = to_host(data_of(part)).copy()
+    array = check.host_array("index", "key", part).copy()
     return array.astype(np.int64) if not array.size and array.dtype.kind == "f" else array
 
 
@@ -119,15 +123,17 @@ def gather(table: Operand, indices: Any) -> Operand:
     return _TakeRows((indices.size,)).apply(table, indices)
 
 
-class _GatherLastDim(_Index):
+class _GatherLastDim(Node):
     """Saves the indices."""
 
-    def forward(self, x: Array, indices: Array) -> Array:  # type: ignore[override]
-        self.key = (self.xp.arange(len(x))[:, None], indices)
-        return super().forward(x)
+    fresh_gradients = True
+
+    def forward(self, x: Array, indices: Array) -> Array:
+        self.shape, self.key = x.shape, (self.xp.arange(len(x))[:, None], indices)
+        return x[self.key]
 
     def backward(self, grad: Array) -> tuple[Array, None]:
-        return super().backward(grad), None
+        return _scatter_added(self.backend, grad, self.key, self.shape), None
 
 
 def gather_last_dim(x: Operand, indices: Any) -> Operand:
@@ -136,4 +142,4 @@ def gather_last_dim(x: Operand, indices: Any) -> Operand:
     check.shape("gather_last_dim", "x", x, ("R", "C"))
     indices = check.indices("gather_last_dim", "indices", indices, x.shape[1], beside=x)
     check.shape("gather_last_dim", "indices", indices, (x.shape[0], "K"))
-    return _GatherLastDim((), has_arrays=True).apply(x, indices)
+    return _GatherLastDim().apply(x, indices)

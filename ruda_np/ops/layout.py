@@ -122,17 +122,20 @@ class _SwapMiddle(Node):
         return _swap_middle(self.backend, grad, (outer, third, second, inner), self.source_shape)
 
 
-def _check_head_sizes(op: str, x: Operand, batch: int, seq_len: int, num_heads: int) -> None:
+def _head_sizes(op: str, x: Operand, batch: int, seq_len: int, num_heads: int) -> Shape:
     check.float_dtype(op, x=x)
-    check.integer(op, "batch", batch, minimum=0)
-    check.integer(op, "seq_len", seq_len)
-    check.integer(op, "num_heads", num_heads)
+    sizes = (
+        check.integer(op, "batch", batch, minimum=0),
+        check.integer(op, "seq_len", seq_len),
+        check.integer(op, "num_heads", num_heads),
+    )
     check.not_empty(op, "x", x, first_axis=1)
+    return sizes
 
 
 def split_heads(x: Operand, batch: int, seq_len: int, num_heads: int) -> Operand:
     """[B·S, H·D] → [B·H, S, D]."""
-    _check_head_sizes("split_heads", x, batch, seq_len, num_heads)
+    batch, seq_len, num_heads = _head_sizes("split_heads", x, batch, seq_len, num_heads)
     check.shape("split_heads", "x", x, (batch * seq_len, "H·D"))
     width, left_over = divmod(x.shape[1], num_heads)
     if left_over:
@@ -145,7 +148,7 @@ def split_heads(x: Operand, batch: int, seq_len: int, num_heads: int) -> Operand
 
 def merge_heads(x: Operand, batch: int, seq_len: int, num_heads: int) -> Operand:
     """[B·H, S, D] → [B·S, H·D]."""
-    _check_head_sizes("merge_heads", x, batch, seq_len, num_heads)
+    batch, seq_len, num_heads = _head_sizes("merge_heads", x, batch, seq_len, num_heads)
     check.shape("merge_heads", "x", x, (batch * num_heads, seq_len, "D"))
     sizes = (batch, num_heads, seq_len, x.shape[2])
     return _SwapMiddle(sizes, (batch * seq_len, num_heads * x.shape[2])).apply(x)

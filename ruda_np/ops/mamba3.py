@@ -178,12 +178,7 @@ def _scan(
     sequences, tokens = given.x.shape[:2]
     boundaries = None
     if cu_seqlens is not None:
-        if sequences != 1:
-            raise ValueError(
-                f"{op}: x has a batch of {sequences}, expected 1 with cu_seqlens; "
-                "lay the sequences end to end"
-            )
-        boundaries = check.boundaries(op, "cu_seqlens", cu_seqlens, tokens)
+        boundaries = check.packed_boundaries(op, "x", cu_seqlens, sequences, tokens)
         sequences = len(boundaries) - 1
     if state is not None:
         _check_state(op, given, state, sequences)

@@ -49,12 +49,8 @@ class _Mamba3Preprocess(Node):
     def forward(
         self, projected: Array, dt_bias: Array, b_weight: Array | None, c_weight: Array | None
     ) -> tuple[Array, ...]:
-        self.projected, self.dt_bias, self.b_weight, self.c_weight = (
-            projected,
-            dt_bias,
-            b_weight,
-            c_weight,
-        )
+        self.projected, self.dt_bias = projected, dt_bias
+        self.b_weight, self.c_weight = b_weight, c_weight
         z, x, b, c, raw_dt, raw_a, trap, angle = self._columns(projected)
         dt, a = self._step_size(raw_dt)[0], self._rate(raw_a)[0]
         outputs = x, z, self._norm(b, b_weight), self._norm(c, c_weight), dt, a * dt, trap, angle
@@ -74,12 +70,8 @@ class _Mamba3Preprocess(Node):
         parts = dz, dx, db, dc, d_raw_dt, d_adt * dt * a_slope, d_trap, d_angle
         for columns, part in zip(self._columns(d_projected), parts, strict=True):
             columns[...] = backend.cast(part, columns.dtype)
-        return (
-            d_projected,
-            unbroadcast(backend, d_raw_dt, self.dt_bias.shape),
-            d_b_weight,
-            d_c_weight,
-        )
+        d_dt_bias = unbroadcast(backend, d_raw_dt, self.dt_bias.shape)
+        return d_projected, d_dt_bias, d_b_weight, d_c_weight
 
     def _columns(self, array: Array) -> list[Array]:
         edges = itertools.accumulate(column_widths(self.config), initial=0)
@@ -151,7 +143,7 @@ def mamba3_preprocess(
     check_config(op, config)
     weights = {"b_norm_weight": b_norm_weight, "c_norm_weight": c_norm_weight}
     check.float_dtype(op, projected=projected, dt_bias=dt_bias, **check.given(**weights))
-    check.shape(op, "projected", projected, (..., "rows", sum(column_widths(config))))
+    check.shape(op, "projected", projected, (..., sum(column_widths(config))))
     check.shape(op, "dt_bias", dt_bias, (config.num_heads,))
     for name, weight in weights.items():
         check.shape(op, name, weight, (config.state_size,))

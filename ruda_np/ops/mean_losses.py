@@ -1,29 +1,32 @@
 """Losses that give one mean, of shape (), and differentiate their first argument only."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import FLOAT64, Array, HostArray, to_host, work_dtype
+from ruda_np.autograd import Node, Operand
+from ruda_np.backend import FLOAT64, Array, HostArray, work_dtype
 from ruda_np.backend.portable.logit_rows import softmax_gradient, softmax_statistics
 from ruda_np.ops import _checks as check
 
 _BCE_CLIP = 1e-7
 
 
-class _ElementwiseMean(Node):
-    """The mean of `terms`, whose derivatives are `slopes`. Saves its arguments."""
+class _ElementwiseMean(Node, ABC):
+    """The mean of one term for each element. Saves its arguments."""
 
     constant_inputs = (1, 2)
     fresh_gradients = True
 
+    @abstractmethod
     def terms(self, *arguments: Any, **_: Any) -> Array:
-        raise NotImplementedError
+        """From the op's arrays, widened."""
 
+    @abstractmethod
     def slopes(self, *arguments: Any, **_: Any) -> Array:
-        raise NotImplementedError
+        """The terms' derivatives by the first array."""
 
     def forward(self, *arguments: Array) -> Array:
         self.arguments = arguments
@@ -184,7 +187,7 @@ def masked_cross_entropy(
     """
     op = "masked_cross_entropy"
     rows = _check_logits(op, logits)
-    flags = to_host(data_of(mask))
+    flags = check.host_array(op, "mask", mask)
     if flags.dtype.kind not in "biu":
         check.float_dtype(op, mask=flags)
     check.shape(op, "mask", flags, (rows,))

@@ -89,7 +89,7 @@ def split(x: Operand, sizes: int | Sequence[int], dim: int = 0) -> tuple[Operand
     operands.any_dtype("split", "x", x)
     axis = check.axis("split", "dim", dim, x.ndim)
     total = x.shape[axis]
-    if isinstance(sizes, Sequence | np.ndarray):
+    if isinstance(sizes, Sequence) or (isinstance(sizes, np.ndarray) and sizes.ndim):
         pieces = [check.integer("split", "a size", size, minimum=0) for size in sizes]
     else:
         size = check.integer("split", "sizes", sizes)

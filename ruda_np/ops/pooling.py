@@ -10,7 +10,7 @@ from ruda_np.backend.portable.windows import Windows
 from ruda_np.ops._spatial import Size, pool_windows
 
 
-class _Pooled(NamedTuple):
+class MaxPoolResult(NamedTuple):
     output: Operand
     indices: Operand
 
@@ -48,5 +48,5 @@ def max_pool2d(
     (output, indices), where indices are flat offsets into the whole of x.
     """
     windows = pool_windows("max_pool2d", x, kernel_size, stride, padding)
-    pooled = _Pooled(*_MaxPool(windows, return_indices).apply(x))
+    pooled = MaxPoolResult(*_MaxPool(windows, return_indices).apply(x))
     return pooled if return_indices else pooled.output

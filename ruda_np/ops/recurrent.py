@@ -4,6 +4,7 @@
 state h, a = h·weight_hhᵀ + bias_hh.
 """
 
+from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from ruda_np.autograd import Node, Operand
@@ -14,18 +15,19 @@ from ruda_np.ops import _checks as check
 from ruda_np.ops._shapes import as_rows
 
 
-class _Recurrence(Node):
+class _Recurrence(Node, ABC):
     """Saves its inputs and the states. A cell is a scan of one step."""
 
     blocks: ClassVar[int]
     fresh_gradients = True
 
+    @abstractmethod
     def scan(self, gates: Array, weight: Array, bias: Array, first: Array) -> Array:
-        raise NotImplementedError
+        """Every state, [B, S, H]."""
 
+    @abstractmethod
     def scan_back(self, previous: Array, grad: Array) -> tuple[Array, Array, Array]:
         """The gradients of the gates, of a and of the first state."""
-        raise NotImplementedError
 
     def forward(
         self, gates: Array, weight: Array, bias: Array | None, first: Array | None
@@ -79,11 +81,8 @@ class _Gru(_Recurrence):
         return gru_states(self.backend, gates, weight, bias, first)
 
     def scan_back(self, previous: Array, grad: Array) -> tuple[Array, Array, Array]:
-        backend, gates, weight = (
-            self.backend,
-            self.steps(self.gates),
-            self.backend.widen(self.weight),
-        )
+        backend = self.backend
+        gates, weight = self.steps(self.gates), backend.widen(self.weight)
         # With every state known, one product gives a for all steps.
         a = backend.copy(self.xp.broadcast_to(self.wide_bias(), gates.shape))
         backend.matmul(as_rows(previous), weight.T, out=as_rows(a), accumulate=True)

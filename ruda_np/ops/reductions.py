@@ -73,24 +73,24 @@ def _reduced_axes(op: str, x: Operand, dim: Axes) -> tuple[int, ...]:
 
 def sum(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """Σx. Booleans and integers give integers."""
-    return _Sum(_reduced_axes("sum", x, dim), keepdim).apply(x)
+    return _Sum(_reduced_axes("sum", x, dim), bool(keepdim)).apply(x)
 
 
 def mean(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """Σx over the number of terms."""
     check.float_dtype("mean", x=x)
     axes = _reduced_axes("mean", x, dim)
-    return _Sum(axes, keepdim, math.prod(x.shape[axis] for axis in axes)).apply(x)
+    return _Sum(axes, bool(keepdim), math.prod(x.shape[axis] for axis in axes)).apply(x)
 
 
 def max(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """The largest values, without indices. Ties share the gradient evenly."""
-    return _Extreme(_reduced_axes("max", x, dim), keepdim, largest=True).apply(x)
+    return _Extreme(_reduced_axes("max", x, dim), bool(keepdim), largest=True).apply(x)
 
 
 def min(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """The smallest values, without indices. Ties share the gradient evenly."""
-    return _Extreme(_reduced_axes("min", x, dim), keepdim, largest=False).apply(x)
+    return _Extreme(_reduced_axes("min", x, dim), bool(keepdim), largest=False).apply(x)
 
 
 @dataclass
@@ -108,7 +108,9 @@ class _Cumsum(Node):
 
     def backward(self, grad: Array) -> Array:
         flip = self.xp.flip
-        return flip(flip(self.backend.widen(grad), self.axis).cumsum(axis=self.axis), self.axis)
+        grad = self.backend.widen(grad)
+        totals = flip(grad, self.axis).cumsum(self.axis, _total_dtype(grad))
+        return flip(self.backend.cast(totals, grad.dtype), self.axis)
 
 
 def cumsum(x: Operand, dim: int) -> Operand:

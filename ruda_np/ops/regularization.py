@@ -46,8 +46,8 @@ def dropout(
     if columns is not None and (not isinstance(columns, tuple | list) or len(columns) != 2):
         raise ValueError(f"dropout: columns is {columns!r}, expected (start, width)")
     start, width = (0, held) if columns is None else columns
-    check.integer("dropout", "the start in columns", start, minimum=0)
-    check.integer("dropout", "the width in columns", width, minimum=start + held)
+    start = check.integer("dropout", "the start in columns", start, minimum=0)
+    width = check.integer("dropout", "the width in columns", width, minimum=start + held)
     if p == 0:
         return x
     seed, offset = seed_and_offset("dropout", seed, rows * width)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, Backend, DType, Shape, to_host, work_dtype
+from ruda_np.autograd import Node, Operand
+from ruda_np.backend import Array, Backend, DType, Shape, is_float, work_dtype
 from ruda_np.backend.portable.rotary import rotate
 from ruda_np.ops import _checks as check
 
@@ -49,8 +49,7 @@ class _Rope(Node):
     fresh_gradients = True
 
     def rotated(self, x: Array, *, inverse: bool) -> Array:
-        backend: Any = self.backend  # hashable, which its protocol does not say
-        cos, sin = _tables(backend, work_dtype(x.dtype), self.angles)
+        cos, sin = _tables(self.backend, work_dtype(x.dtype), self.angles)
         y = rotate(self.backend, x.reshape(self.heads_shape), cos, sin, self.interleaved, inverse)
         return y.reshape(x.shape)
 
@@ -63,10 +62,7 @@ class _Rope(Node):
 
 def _heads_shape(x: Operand, num_heads: int, head_dim: int) -> Shape:
     """x's shape as [B, T, H, D]."""
-    heads = (
-        check.integer("rope", "num_heads", num_heads),
-        check.integer("rope", "head_dim", head_dim),
-    )
+    heads = num_heads, head_dim
     if x.ndim == 4:
         check.shape("rope", "x", x, ("B", "T", *heads))
     else:
@@ -86,11 +82,11 @@ def _positions(given: Any, batch: int, length: int) -> bytes:
 
 
 def _rates(given: Any, width: int) -> bytes:
-    rates = to_host(data_of(given)).astype(np.float64)
+    rates = check.host_array("rope", "inverse_frequencies", given)
     check.shape("rope", "inverse_frequencies", rates, (width // 2,))
-    if not np.isfinite(rates).all():
+    if not (is_float(rates.dtype) or rates.dtype.kind in "iu") or not np.isfinite(rates).all():
         raise ValueError(f"rope: inverse_frequencies is {rates}, expected finite numbers")
-    return rates.tobytes()
+    return rates.astype(np.float64).tobytes()
 
 
 def rope(
@@ -116,9 +112,12 @@ def rope(
     Both arrays are read on the host.
     """
     check.float_dtype("rope", x=x)
+    num_heads = check.integer("rope", "num_heads", num_heads)
+    head_dim = check.integer("rope", "head_dim", head_dim)
     shape = _heads_shape(x, num_heads, head_dim)
     name, width = ("head_dim", head_dim) if rotary_dim is None else ("rotary_dim", rotary_dim)
-    if check.integer("rope", name, width) % 2 or width > head_dim:
+    width = check.integer("rope", name, width)
+    if width % 2 or width > head_dim:
         limit = "" if rotary_dim is None else f" up to head_dim, {head_dim}"
         raise ValueError(f"rope: {name} is {width}, expected an even number{limit}")
     angles = _Angles(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, Tensor, data_of
-from ruda_np.backend import Array, HostArray, backend_of, to_backend
+from ruda_np.backend import Array, HostArray, backend_of, is_float, to_backend
 from ruda_np.backend.portable.embedding import take_rows
 from ruda_np.backend.portable.routing import (
     largest_columns,
@@ -18,15 +18,16 @@ from ruda_np.backend.portable.routing import (
     sum_routes,
 )
 from ruda_np.ops import _checks as check
+from ruda_np.ops import _operands as operands
 from ruda_np.ops._shapes import as_rows
 
 
-class _TopK(NamedTuple):
+class TopK(NamedTuple):
     values: Operand
     indices: Operand
 
 
-class _ExpertPlan(NamedTuple):
+class ExpertPlan(NamedTuple):
     packed_slot: Operand
     packed_token: Operand
     packed_expert: Operand
@@ -35,23 +36,24 @@ class _ExpertPlan(NamedTuple):
     offsets: Operand
 
 
-def top_k(x: Operand, k: int) -> _TopK:
+def top_k(x: Operand, k: int) -> TopK:
     """The k largest along the last axis, in falling order: (values, indices), each [..., k].
 
     A tie goes to the lower index, NaN counts as the largest, and k is cut to the axis's length.
     The values carry no gradient; `gather_last_dim` gives ones that do.
     """
-    check.float_dtype("top_k", x=x)
+    dtype = operands.any_dtype("top_k", "x", x)
     check.shape("top_k", "x", x, (..., "E"))
     check.not_empty("top_k", "x", x, first_axis=-1)
     count = min(check.integer("top_k", "k", k), x.shape[-1])
     backend, rows = backend_of(data_of(x)), as_rows(data_of(x))
-    indices = largest_columns(backend, rows, count)
+    largest = largest_columns if is_float(dtype) else largest_columns.portable
+    indices = largest(backend, rows, count)
     values = backend.xp.take_along_axis(rows, indices, axis=1)
-    return _TopK(*(_like(x, part.reshape(*x.shape[:-1], count)) for part in (values, indices)))
+    return TopK(*(_like(x, part.reshape(*x.shape[:-1], count)) for part in (values, indices)))
 
 
-def moe_expert_plan(indices: Operand, num_experts: int) -> _ExpertPlan:
+def moe_expert_plan(indices: Operand, num_experts: int) -> ExpertPlan:
     """Sort the slots of indices [T, K] by expert, keeping their order within each.
 
     Gives the named tuple of `packed_slot`, `packed_token` and `packed_expert` for each packed
@@ -68,7 +70,7 @@ def moe_expert_plan(indices: Operand, num_experts: int) -> _ExpertPlan:
     counts = np.bincount(chosen.ravel(), minlength=experts)
     offsets = np.concatenate([[0], np.cumsum(counts)])
     plan = slots, slots // chosen.shape[1], chosen.ravel()[slots], inverse, counts, offsets
-    return _ExpertPlan(*(_like(indices, part) for part in plan))
+    return ExpertPlan(*(_like(indices, part) for part in plan))
 
 
 class _RouteWeights(Node):

@@ -6,15 +6,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, HostArray, to_host
+from ruda_np.autograd import Node, Operand
+from ruda_np.backend import Array, HostArray
 from ruda_np.ops import _checks as check
 from ruda_np.ops._shapes import as_rows
 
 PoolingMode: TypeAlias = Literal["mean", "max", "first", "last"]
 
 
-class _PooledSequences(NamedTuple):
+class PooledSequences(NamedTuple):
     values: Operand
     valid_rows: Operand
     token_counts: Operand
@@ -85,7 +85,7 @@ class _Pool(Node):
 
 def pool_sequence(
     hidden: Operand, visible: Any = None, mode: PoolingMode = "mean"
-) -> _PooledSequences:
+) -> PooledSequences:
     """The "mean", "max", "first" or "last" of each row's visible tokens.
 
     hidden [B, T, H], visible boolean [B, T] (default: all) → (values [B, H], valid_rows [B],
@@ -100,7 +100,7 @@ def pool_sequence(
 
 def pool_packed(
     hidden: Operand, boundaries: Any, visible: Any = None, mode: PoolingMode = "mean"
-) -> _PooledSequences:
+) -> PooledSequences:
     """`pool_sequence` over documents that lie end to end, one row for each, empty ones too.
 
     hidden [N, H], boundaries [D + 1] from 0 to N, visible [N] → (values [D, H], valid_rows [D],
@@ -114,13 +114,14 @@ def pool_packed(
 
 def _pool(
     op: str, hidden: Operand, boundaries: HostArray, visible: Any, mode: PoolingMode
-) -> _PooledSequences:
+) -> PooledSequences:
     check.not_empty(op, "hidden", hidden, first_axis=hidden.ndim - 1)
     check.option(op, "mode", mode, ("mean", "max", "first", "last"))
-    mask = np.ones(hidden.shape[:-1], bool) if visible is None else to_host(data_of(visible))
+    visible = np.ones(hidden.shape[:-1], bool) if visible is None else visible
+    mask = check.host_array(op, "visible", visible)
     if mask.dtype != bool and mask.size:
         raise ValueError(f"{op}: visible has dtype {mask.dtype}, expected bool; pass mask != 0")
     check.shape(op, "visible", mask, hidden.shape[:-1])
     tokens = np.flatnonzero(mask)
     counts = np.diff(np.searchsorted(tokens, boundaries)).astype(np.int64)
-    return _PooledSequences(*_Pool(mode, tokens, counts).apply(hidden))
+    return PooledSequences(*_Pool(mode, tokens, counts).apply(hidden))

@@ -45,7 +45,8 @@ class _Convert(Node):
         return self.backend.cast(grad, work_dtype(self.source_dtype))
 
 
-def _converted(op: str, x: Operand, dtype: DTypeLike, device: str | None = None) -> Operand:
+def converted(op: str, x: Operand, dtype: DTypeLike, device: str | None = None) -> Operand:
+    """What `cast` and `Tensor.to` share. None leaves x on its device."""
     target = operands.supported(op, "dtype is", as_dtype(dtype))
     if operands.any_dtype(op, "x", x) == target and device is None:
         return x
@@ -54,4 +55,4 @@ def _converted(op: str, x: Operand, dtype: DTypeLike, device: str | None = None)
 
 def cast(x: Operand, dtype: DTypeLike) -> Operand:
     """x in another dtype, or x itself if it has that dtype. Integers carry no gradient."""
-    return _converted("cast", x, dtype)
+    return converted("cast", x, dtype)

@@ -139,8 +139,18 @@ def test_a_long_sequence_with_one_head_is_divided_among_threads_correctly():
 def test_both_attentions_mean_the_same_by_causal_at_unequal_lengths(queries, keys):
     inputs = normals((2, queries, 4), (2, keys, 4), (2, keys, 4))
     assert_same_function(
-        causal,
-        lambda *qkv: ops.scaled_dot_product_attention(*qkv, causal=True),
+        causal, lambda *qkv: ops.scaled_dot_product_attention(*qkv, causal=True), inputs, 1e-13
+    )
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3, 2), (2, 0, 2)], ids=str)
+def test_both_attentions_take_any_leading_axes(each_backend, leading):
+    inputs = normals((*leading, 5, 4), (*leading, 6, 4), (*leading, 6, 3))
+    shown = normals((*leading[:-1], 6))[0] > -0.5
+    mask = shown[..., None, None, :] if leading else shown
+    assert_same_function(
+        lambda *qkv: causal(*qkv, key_mask=shown),
+        lambda *qkv: ops.scaled_dot_product_attention(*qkv, mask, causal=True),
         inputs,
         1e-13,
     )
@@ -163,3 +173,10 @@ def test_split_heads_puts_head_h_of_row_b_at_b_times_heads_plus_h():
     heads = ops.split_heads(x, 2, 3, 4)
     np.testing.assert_array_equal(heads[1 * 4 + 2, 1], x[1 * 3 + 1, 10:15])
     np.testing.assert_array_equal(ops.merge_heads(heads, 2, 3, 4), x)
+
+
+def test_sizes_may_be_numpy_integers_too_narrow_for_their_product():
+    (x,), size = normals((400, 400)), np.uint8(20)
+    heads = ops.split_heads(x, size, size, size)
+    np.testing.assert_array_equal(ops.merge_heads(heads, size, size, size), x)
+    np.testing.assert_array_equal(ops.rope(x, size, size), ops.rope(x, 20, 20))

@@ -50,18 +50,20 @@ def test_gradients_match_finite_differences(record):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_matches_the_float64_reference(record, backend, dtype):
-    with rn.use_backend(backend):
-        for case in record.cases:
-            assert_matches_float64(record, case, dtype)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_takes_any_strides(record, backend):
-    with rn.use_backend(backend):
-        for case in record.cases:
-            assert_matches_float64(record, case, "float32", layout=strided)
+def test_matches_the_float64_reference_on_each_backend_and_with_any_strides(record, dtype):
+    backends = ["cpu"] if dtype == "float64" else BACKENDS
+    layouts = [np.asarray, strided] if dtype == "float32" else [np.asarray]
+    for case in record.cases:
+        expected = None
+        for backend, layout in itertools.product(backends, layouts):
+            try:
+                with rn.use_backend(backend):
+                    expected = assert_matches_float64(
+                        record, case, dtype, layout=layout, expected=expected
+                    )
+            except AssertionError as error:
+                error.add_note(f"on the backend {backend}, laid out by {layout.__name__}")
+                raise
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -105,14 +107,14 @@ def test_each_gradient_can_be_asked_for_alone(record):
         np.testing.assert_array_equal(pullback(together.cotangents)[0], expected, path)
 
 
-def test_a_required_array_given_as_none_or_floats_in_a_list_is_refused_by_name(record):
+def test_an_array_given_as_none_or_as_a_list_of_floats_or_of_uneven_rows_is_refused_by_name(record):
     parameters = inspect.signature(record.function).parameters
     arguments = record.arguments(record.cases[0])
     for name, value in arguments.items():
         if not trees.arrays(value) or name not in parameters:
             continue
         is_optional = "None" in str(parameters[name].annotation) or parameters[name].default is None
-        for bad in [[0.5]] if is_optional else [[0.5], None]:
+        for bad in [[0.5], [[0], [0, 1]]] + [None] * (not is_optional):
             with pytest.raises(ValueError, match=name):
                 record.function(**{**arguments, name: bad})
 

@@ -17,12 +17,6 @@ RECURRENT, CHUNKED = catalogue.family_records("gated_delta")
 TIMED = "query", "key", "value", "beta", "log_decay"
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def backend(request):
-    with rn.use_backend(request.param):
-        yield
-
-
 def arguments(batch, heads, tokens, key_size, value_size, *, group=1, states=None, dtype="float64"):
     rng, gates = np.random.default_rng(0), (batch, heads * group, tokens)
     key = rng.normal(size=(batch, heads, tokens, key_size))
@@ -42,7 +36,7 @@ def cut(given, tokens):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_case_worked_by_hand(backend, form):
+def test_a_case_worked_by_hand(each_backend, form):
     q, k, v, state = (
         np.array([[x]], float)
         for x in ([[1, 0], [1, 1]], [[1, 0], [0.6, 0.8]], [[2], [1]], [[1], [2]])
@@ -81,14 +75,14 @@ def test_tuned_chunks_match_the_recurrence(
 @pytest.mark.parametrize(
     ("tokens", "chunk_size"), [(1, 1), (3, 4), (7, 3), (67, 33), (64, 64), (65, 64), (129, 64)]
 )
-def test_any_chunk_size_gives_the_recurrence(backend, tokens, chunk_size):
+def test_any_chunk_size_gives_the_recurrence(each_backend, tokens, chunk_size):
     given = arguments(1, 2, tokens, 4, 3)
     found = evaluate(CHUNKED, given | {"chunk_size": chunk_size})
     assert_all_close(found.by_key(), evaluate(RECURRENT, given).by_key(), 1e-13)
 
 
 @pytest.mark.parametrize("l2norm", [False, True])
-def test_a_zero_scale_silences_only_the_output(backend, l2norm):
+def test_a_zero_scale_silences_only_the_output(each_backend, l2norm):
     given = arguments(1, 2, 19, 8, 3) | {"l2norm": l2norm}
     found = evaluate(CHUNKED, given | {"query_scale": 0.0})
     assert not found.outputs["output"].any()
@@ -96,7 +90,7 @@ def test_a_zero_scale_silences_only_the_output(backend, l2norm):
     assert_all_close(found.gradients, evaluate(RECURRENT, given, silent).gradients, 1e-13)
 
 
-def test_strong_decay_stays_finite_and_equals_the_recurrence(backend):
+def test_strong_decay_stays_finite_and_equals_the_recurrence(each_backend):
     given = arguments(1, 2, 64, 8, 8, dtype="float32")
     given["log_decay"][:] = -28
     found = evaluate(CHUNKED, given).by_key()
@@ -105,7 +99,7 @@ def test_strong_decay_stays_finite_and_equals_the_recurrence(backend):
 
 
 @pytest.mark.parametrize("op", [RECURRENT, CHUNKED], ids=lambda op: op.name)
-def test_packed_sequences_equal_separate_calls(backend, op):
+def test_packed_sequences_equal_separate_calls(each_backend, op):
     given = arguments(1, 2, 8, 4, 3, states=3)
     packed = evaluate(op, given | {"cu_seqlens": [0, 3, 3, 8]})
     for index, tokens in enumerate([slice(0, 3), slice(3, 3), slice(3, 8)]):
@@ -121,7 +115,7 @@ def test_packed_sequences_equal_separate_calls(backend, op):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_decoding_token_by_token_equals_one_call(backend, form):
+def test_decoding_token_by_token_equals_one_call(each_backend, form):
     given = arguments(2, 2, 20, 5, 3)
     whole, state = form(**given), given["initial_state"]
     for t in range(20):
@@ -131,7 +125,7 @@ def test_decoding_token_by_token_equals_one_call(backend, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_no_tokens_give_a_copy_of_the_state(backend, form):
+def test_no_tokens_give_a_copy_of_the_state(each_backend, form):
     given = arguments(2, 2, 0, 5, 3)
     output, state = form(**given)
     assert output.shape == (2, 2, 0, 3)
@@ -141,7 +135,7 @@ def test_no_tokens_give_a_copy_of_the_state(backend, form):
 
 @pytest.mark.parametrize("query_dtype", ["float64", "float32", "bfloat16"])
 @pytest.mark.parametrize("gate_dtype", ["float64", "float16"])
-def test_gates_and_state_take_any_float_dtype(backend, query_dtype, gate_dtype):
+def test_gates_and_state_take_any_float_dtype(each_backend, query_dtype, gate_dtype):
     given = {
         name: array.astype(query_dtype if name in TIMED[:3] else gate_dtype)
         for name, array in arguments(1, 2, 9, 4, 3).items()
@@ -160,7 +154,7 @@ def test_gates_and_state_take_any_float_dtype(backend, query_dtype, gate_dtype):
 
 
 @pytest.mark.parametrize("used", ["output", "final_state"])
-def test_either_result_alone_carries_gradients(backend, used):
+def test_either_result_alone_carries_gradients(each_backend, used):
     given = arguments(1, 2, 19, 4, 3)
 
     def function(*arrays):

@@ -16,12 +16,6 @@ RECORDS = {record.name: record for record in catalogue.family_records("mamba3")}
 TIMED = "c", "b", "x", "z", "adt", "dt", "trap", "angle"
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def backend(request):
-    with rn.use_backend(request.param):
-        yield
-
-
 def arguments(rank, batch=2, tokens=20, groups=1, heads=2, width=16, size=8, angles=3):
     """Rank 0 stands for SISO."""
     rng, gates, ranks = np.random.default_rng(0), (batch, tokens, heads), [rank] * bool(rank)
@@ -46,7 +40,7 @@ def forms(rank):
     )
 
 
-def test_two_tokens_worked_by_hand(backend):
+def test_two_tokens_worked_by_hand(each_backend):
     """Each step turns by a quarter and halves the state; λ = ½ and dt = 1."""
     c, b = (
         np.array([1.0, 0, 0, 1]).reshape(1, 2, 1, 2),
@@ -65,7 +59,7 @@ def test_two_tokens_worked_by_hand(backend):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_single_steps_equal_one_scan_and_leave_the_old_state(backend, rank):
+def test_single_steps_equal_one_scan_and_leave_the_old_state(each_backend, rank):
     given, (scan, step) = arguments(rank), forms(rank)
     whole, state = scan(**given, return_state=True), None
     for t in range(20):
@@ -79,7 +73,7 @@ def test_single_steps_equal_one_scan_and_leave_the_old_state(backend, rank):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_gradients_flow_through_a_carried_state(backend, rank):
+def test_gradients_flow_through_a_carried_state(each_backend, rank):
     given, (scan, _) = arguments(rank), forms(rank)
 
     def in_two(*arrays):
@@ -94,17 +88,25 @@ def test_gradients_flow_through_a_carried_state(backend, rank):
     assert_all_close(gradients, whole.gradients, 1e-12)
 
 
-def test_mimo_of_rank_one_is_siso(backend):
+def test_mimo_of_rank_one_is_siso(each_backend):
     given, ones = arguments(0), np.ones((2, 1, 16))
     as_mimo = given | {name: given[name][:, None] for name in ("c_bias", "b_bias")}
     found = ops.mamba3_mimo(**as_mimo, mimo_x=ones, mimo_z=ones, mimo_o=ones, pairing="interleaved")
     assert_close(found, ops.mamba3_siso(**given), 1e-14)
 
 
-def test_the_returned_angle_never_rounds_up_to_a_whole_turn(backend):
+def test_the_returned_angle_never_rounds_up_to_a_whole_turn(each_backend):
     given = {name: array.astype("float32") for name, array in arguments(0, tokens=1).items()}
     given["angle"][:] = -1e-9
     assert (ops.mamba3_siso_step(**given).state.angle < np.float32(2 * math.pi)).all()
+
+
+def test_preprocessing_takes_a_lone_row():
+    config, rng = ops.Mamba3Config(4, 2, 2, 1), np.random.default_rng(0)
+    row, dt_bias = rng.normal(size=19), rng.normal(size=2)
+    alone, in_a_batch = (ops.mamba3_preprocess(x, dt_bias, config) for x in (row, row[None]))
+    np.testing.assert_equal(list(alone), [part[0] for part in in_a_batch])
+    assert rn.gradcheck(lambda *arrays: ops.mamba3_preprocess(*arrays, config), row, dt_bias)
 
 
 @given(
@@ -198,6 +200,7 @@ def test_the_layer_has_the_official_parameters_and_first_values():
         ({"num_groups": 3}, "num_heads is 4, expected a multiple of num_groups 3"),
         ({"rope_fraction": 1.5}, "rope_fraction is 1.5"),
         ({"mimo_rank": 2, "mimo": False}, "mimo_rank is 2, expected 1"),
+        ({"dt_limit": (0.1, None)}, r"dt_limit is \(0.1, None\)"),
         ({"pairing": "odd"}, "pairing is 'odd'"),
     ],
 )

@@ -173,8 +173,11 @@ def test_a_broadcast_gradient_is_summed_in_float32():
         assert pullback(ones)[1].tolist() == [4096]
 
 
-def test_a_long_float32_mean_does_not_drift():
-    assert_close(ops.mean(np.full((200_000, 2), 0.1, np.float32), 0), [0.1, 0.1], 1e-7)
+def test_long_float32_sums_do_not_drift():
+    tenths = np.full((200_000, 2), 0.1, np.float32)
+    assert_close(ops.mean(tenths, 0), [0.1, 0.1], 1e-7)
+    totals, pullback = rn.vjp(lambda x: ops.cumsum(x, 0), tenths)
+    assert_close([totals[-1], pullback(tenths)[0][0]], np.full((2, 2), 20_000), 1e-7)
 
 
 def test_equality_goes_element_by_element():

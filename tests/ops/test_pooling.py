@@ -22,12 +22,6 @@ images = st.builds(
 )
 
 
-@pytest.fixture(params=["reference", "cpu"])
-def each_backend(request):
-    with rn.use_backend(request.param):
-        yield
-
-
 @settings(max_examples=60)
 @given(x=images, kernel=pairs(1, 5), stride=pairs(1, 4), padding=pairs(0, 2))
 def test_pools_reduce_the_real_pixels_of_each_window(x, kernel, stride, padding):

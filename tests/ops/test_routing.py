@@ -31,6 +31,12 @@ def test_top_k_takes_the_lower_index_of_equals(backend, row, k):
     assert values.tolist() == sorted(row, reverse=True)[:k]
 
 
+def test_top_k_ranks_integers_exactly(each_backend):
+    values, indices = ops.top_k(np.array([2**60, -1, 2**60 + 1, 2**60]), 3)
+    assert values.tolist() == [2**60 + 1, 2**60, 2**60]
+    assert indices.tolist() == [2, 0, 3]
+
+
 def test_top_k_values_carry_no_gradient():
     with rn.Tape():
         values, _ = ops.top_k(rn.tensor([1.0, 2], requires_grad=True), 1)

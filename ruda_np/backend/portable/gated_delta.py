@@ -97,9 +97,8 @@ def _forward(
         state = backend.copy(states[sequence])
         if keep:
             saved.append(state)
-        result, states[sequence] = form(
-            backend, *_operands(backend, inputs, options, tokens), state
-        ).forward()
+        run = form(backend, *_operands(backend, inputs, options, tokens), state)
+        result, states[sequence] = run.forward()
         output[:, :, tokens] = backend.cast(result, output.dtype)
     return output, states, saved
 
@@ -128,11 +127,9 @@ def _backward(
 
 def _own_states(backend: Backend, inputs: Inputs, options: Options, given: Array | None) -> Array:
     dtype = work_dtype(inputs.query.dtype)
-    return (
-        backend.zeros(state_shape(inputs, options), dtype)
-        if given is None
-        else backend.copy(given, dtype)
-    )
+    if given is None:
+        return backend.zeros(state_shape(inputs, options), dtype)
+    return backend.copy(given, dtype)
 
 
 def _runs(inputs: Inputs, options: Options) -> list[tuple[slice, slice]]:

@@ -62,9 +62,8 @@ def scan_forward(
         state = backend.copy(ssm[sequence]), backend.copy(theta[sequence])
         if keep:
             saved.append(state)
-        result, ssm[sequence], theta[sequence] = _Chunk(
-            backend, inputs, options, tokens, *state
-        ).forward()
+        chunk = _Chunk(backend, inputs, options, tokens, *state)
+        result, ssm[sequence], theta[sequence] = chunk.forward()
         y[:, tokens] = backend.cast(result.swapaxes(1, 2), y.dtype)
     return y, ssm, theta, saved
 
@@ -102,9 +101,8 @@ class Rotation:
 
     def __init__(self, backend: Backend, theta: Array, like: Array, interleaved: bool) -> None:
         self._backend = backend
-        self._cos, self._sin = (
-            backend.cast(f(theta), like.dtype) for f in (backend.xp.cos, backend.xp.sin)
-        )
+        self._cos = backend.cast(backend.xp.cos(theta), like.dtype)
+        self._sin = backend.cast(backend.xp.sin(theta), like.dtype)
         count, half = theta.shape[-1], like.shape[-1] // 2
         self._first = slice(0, 2 * count, 2) if interleaved else slice(0, count)
         self._second = slice(1, 2 * count, 2) if interleaved else slice(half, half + count)
@@ -115,9 +113,8 @@ class Rotation:
     def backward(self, rotated: Array, grad: Array) -> tuple[Array, Array]:
         """The gradients of x and of the angles."""
         first, second = (..., self._first), (..., self._second)
-        return self._turn(grad, -self._sin), grad[second] * rotated[first] - grad[first] * rotated[
-            second
-        ]
+        d_angles = grad[second] * rotated[first] - grad[first] * rotated[second]
+        return self._turn(grad, -self._sin), d_angles
 
     def _turn(self, x: Array, sin: Array) -> Array:
         result, u, v = self._backend.copy(x), x[..., self._first], x[..., self._second]
@@ -161,9 +158,8 @@ class _Chunk:
         self.decays = Decays(backend, adt)
         angle = by_head(inputs.angle)
         self.rate = math.pi * xp.tanh(angle) if options.bounded_angle else angle
-        self.theta = theta[:, :, None] + xp.cumsum(
-            backend.cast(self.rate * self.dt, FLOAT64), axis=2
-        )
+        turns = backend.cast(self.rate * self.dt, FLOAT64)
+        self.theta = theta[:, :, None] + xp.cumsum(turns, axis=2)
         self.rotation = Rotation(backend, self.theta[..., None, :], ssm, options.interleaved)
         self.q = self.rotation.forward(of_group(inputs.c) + inputs.c_bias[:, None])
         self.k = self.rotation.forward(of_group(inputs.b) + inputs.b_bias[:, None])
@@ -211,14 +207,9 @@ class _Chunk:
 
     def _read(self) -> Array:
         matmul, shape = self.backend.matmul, self.v.shape
-        past = self.decays.so_far[..., None] * matmul(_rows(self.q), turned(self.ssm)).reshape(
-            shape
-        )
-        return (
-            past
-            + matmul(self.mixing, _rows(self.v)).reshape(shape)
-            + self.inputs.d[:, None] * self.v
-        )
+        past = matmul(_rows(self.q), turned(self.ssm)).reshape(shape)
+        present = matmul(self.mixing, _rows(self.v)).reshape(shape)
+        return self.decays.so_far[..., None] * past + present + self.inputs.d[:, None] * self.v
 
     def _inverse_rms(self, o: Array) -> Array:
         return (row_dots(o, o) / o.shape[-1] + self.options.norm_eps) ** -0.5
@@ -283,10 +274,8 @@ class _Chunk:
             )
             grads[name] = by_group.sum(axis=2).transpose(0, 2, 3, 1, 4)
             d_angles = d_angles + d_angle.sum(axis=3)
-        from_here_on = backend.xp.cumsum(backend.cast(d_angles, FLOAT64)[:, :, ::-1], axis=2)[
-            :, :, ::-1
-        ]
-        from_here_on = from_here_on + d_theta[:, :, None]
+        last_first = backend.cast(d_angles, FLOAT64)[:, :, ::-1]
+        from_here_on = backend.xp.cumsum(last_first, axis=2)[:, :, ::-1] + d_theta[:, :, None]
         d_step = backend.cast(from_here_on, dq.dtype)
         grads["dt"] = turned((d_step * self.rate).sum(axis=3))
         d_rate = d_step * self.dt

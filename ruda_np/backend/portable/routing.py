@@ -10,7 +10,10 @@ from ruda_np.backend.protocol import Array, Backend
 
 @kernel
 def largest_columns(backend: Backend, rows: Array, count: int) -> Array:
-    """[R, C] → int64 [R, count], largest first. NaN is the largest, and ties keep their order."""
+    """[R, C] → int64 [R, count], largest first. NaN is the largest, and ties keep their order.
+
+    A tuned form gets only floats.
+    """
     # Sorting the mirrored rows upwards puts NaN, and the first of equals, at the end.
     order = backend.xp.argsort(backend.widen(rows)[:, ::-1], axis=1, kind="stable")
     return backend.cast(rows.shape[1] - 1 - order[:, ::-1][:, :count], as_dtype("int64"))
