@@ -58,6 +58,9 @@ class Communicator:
     ranks must construct it together. `Communicator()` is this process alone.
     """
 
+    rank: int
+    size: int
+    traffic: Traffic
     time_limit: float | None
     """The seconds that a collective may wait before it aborts the job; None for no limit."""
 
@@ -68,8 +71,8 @@ class Communicator:
         if mpi_comm is not None:
             _require_mpi_communicator(mpi_comm)
             faults.abort_on_uncaught_errors()
-        self.rank: int = 0 if mpi_comm is None else mpi_comm.Get_rank()
-        self.size: int = 1 if mpi_comm is None else mpi_comm.Get_size()
+        self.rank = 0 if mpi_comm is None else mpi_comm.Get_rank()
+        self.size = 1 if mpi_comm is None else mpi_comm.Get_size()
         self.traffic = Traffic()
         self.time_limit = _time_limit_from_environment()
         self.debug = os.environ.get("RUDA_NP_DEBUG_COLLECTIVES", "0") not in ("", "0")
@@ -101,8 +104,8 @@ class Communicator:
             extreme = getattr(backend.widen(rows), op)(axis=0, keepdims=True)
             return backend.cast(extreme, array.dtype).reshape(array.shape)
         total = backend.copy(backend.widen(array))
-        with self._issue(call, total.nbytes):
-            self._transport(backend).all_reduce(total.reshape(-1), op)
+        with self._carry(call, total.nbytes, backend) as transport:
+            transport.all_reduce(total.reshape(-1), op)
         return backend.cast(total, array.dtype)
 
     def all_gather(self, array: Operand) -> Array:
@@ -135,8 +138,9 @@ class Communicator:
             return backend.copy(array)
         wide = backend.contiguous(backend.widen(array))
         share = backend.empty((len(array) // self.size, *array.shape[1:]), wide.dtype)
-        with self._issue(_Call("reduce_scatter", array.dtype, array.shape), wide.nbytes):
-            self._transport(backend).reduce_scatter(wide.reshape(-1), share.reshape(-1))
+        call = _Call("reduce_scatter", array.dtype, array.shape)
+        with self._carry(call, wide.nbytes, backend) as transport:
+            transport.reduce_scatter(wide.reshape(-1), share.reshape(-1))
         return backend.cast(share, array.dtype)
 
     def all_to_all(
@@ -154,10 +158,10 @@ class Communicator:
         if self.size == 1:
             return backend.copy(flat)
         out = backend.empty((sum(received),), flat.dtype)
-        with self._issue(_Call("all_to_all", flat.dtype), flat.nbytes):
+        with self._carry(_Call("all_to_all", flat.dtype), flat.nbytes, backend) as transport:
             if self.debug:
                 self._check_counts(sent, received)
-            self._transport(backend).all_to_all(backend.contiguous(flat), sent, out, received)
+            transport.all_to_all(backend.contiguous(flat), sent, out, received)
         return out
 
     def broadcast(self, array: Operand, root: int = 0) -> Array:
@@ -166,8 +170,9 @@ class Communicator:
         backend, array = _adopt(array)
         result = backend.copy(array)
         if self.size > 1:
-            with self._issue(_Call("broadcast", array.dtype, array.shape, root), array.nbytes):
-                self._transport(backend).broadcast(result.reshape(-1), root)
+            call = _Call("broadcast", array.dtype, array.shape, root)
+            with self._carry(call, array.nbytes, backend) as transport:
+                transport.broadcast(result.reshape(-1), root)
         return result
 
     def barrier(self) -> None:
@@ -262,13 +267,24 @@ class Communicator:
             return lambda: None
         watchdog = self._issue(call, rows.nbytes)
         with watchdog:
-            finish = self._transport(backend_of(rows)).start_all_gather(rows.reshape(-1))
+            transport = self._transport(backend_of(rows))
+            finish = transport.start_all_gather(rows.reshape(-1))
+        watchdog.follow(transport.end_test())
 
         def wait() -> None:
             with watchdog:
                 finish()
 
         return wait
+
+    @contextmanager
+    def _carry(self, call: _Call, size_in_bytes: int, backend: Backend) -> Iterator[Transport]:
+        """Issue a collective, which the block hands to that backend's transport."""
+        watchdog = self._issue(call, size_in_bytes)
+        with watchdog:
+            transport = self._transport(backend)
+            yield transport
+        watchdog.follow(transport.end_test())
 
     def _issue(self, call: _Call, size_in_bytes: int) -> Watchdog:
         """Count and check a collective, which then runs under the returned watchdog."""

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from ruda_np.parallel.faults import abort_job
@@ -96,6 +97,11 @@ class Watchdog:
     def __exit__(self, *_: object) -> None:
         _waits.discard(self)
 
+    def follow(self, has_ended: Callable[[], bool] | None) -> None:
+        """Keep a collective that a device has only queued under the time limit, until it ends."""
+        if has_ended:
+            _queued.append((self, has_ended))
+
     def complaint(self, *, may_call_mpi: bool) -> str | None:
         waited = time.monotonic() - self.since
         if self.seconds is not None and waited > self.seconds:
@@ -116,8 +122,19 @@ def _patrol_waits() -> None:
     while True:
         time.sleep(_PATROL_SECONDS)
         for wait in tuple(_waits):
-            if complaint := wait.complaint(may_call_mpi=MPI.Query_thread() == MPI.THREAD_MULTIPLE):
-                abort_job(f"ruda_np: rank {MPI.COMM_WORLD.Get_rank()} {complaint}\n")
+            _act_on(wait.complaint(may_call_mpi=MPI.Query_thread() == MPI.THREAD_MULTIPLE))
+        while _queued and _queued[0][1]():
+            _queued.popleft()
+        if _queued:
+            # The main thread has gone on, perhaps as far as MPI_Finalize.
+            _act_on(_queued[0][0].complaint(may_call_mpi=False))
+
+
+def _act_on(complaint: str | None) -> None:
+    from mpi4py import MPI
+
+    if complaint:
+        abort_job(f"ruda_np: rank {MPI.COMM_WORLD.Get_rank()} {complaint}\n")
 
 
 def _say_farewell(process: int) -> None:
@@ -141,4 +158,6 @@ def _say_farewell(process: int) -> None:
 
 _ledgers: list[Ledger] = []
 _waits: set[Watchdog] = set()
+_queued: deque[tuple[Watchdog, Callable[[], bool]]] = deque()
+"""Oldest first, as a device runs them."""
 _patrol = threading.Thread(target=_patrol_waits, name="ruda_np watchdog", daemon=True)
