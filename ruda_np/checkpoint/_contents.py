@@ -6,6 +6,7 @@ from ruda_np.nn import Module
 from ruda_np.optim import Optimizer
 from ruda_np.parallel import Communicator, Partition, Placement, placement_of, world
 from ruda_np.parallel.communicator import require_communicator
+from ruda_np.parallel.placement import lasting
 
 
 def named_tensors(model: Module) -> dict[str, Tensor]:
@@ -14,7 +15,7 @@ def named_tensors(model: Module) -> dict[str, Tensor]:
         raise CheckpointError(f"model is a {type(model).__name__}, expected an nn.Module")
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model._named_state().items():
-        first_names.setdefault(id(tensor), (name, tensor))
+        first_names.setdefault(id(tensor), (name, lasting(tensor)))
     return dict(first_names.values())
 
 

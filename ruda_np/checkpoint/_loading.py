@@ -1,5 +1,6 @@
 """Loading. Every rank reads and checks all of its parts before any rank changes anything."""
 
+import functools
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ruda_np.autograd import Parameter, Tensor
+from ruda_np.autograd import FlatSource, Parameter, Tensor
 from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.backend import HostArray, backend_for, to_backend
 from ruda_np.checkpoint import _contents as contents
@@ -37,10 +38,8 @@ def load(
     """
     comm, folder = contents.communicator("checkpoint.load", comm), Path(folder)
     with comm.shared_errors():
-        manifest, tensors = read_manifest(folder), contents.named_tensors(model)
-        for shard in manifest.shards[comm.rank :: comm.size]:
-            require_present(folder, shard)
-        _check_model(folder, manifest, tensors, base_id)
+        tensors = contents.named_tensors(model)
+        manifest = _fitting_manifest(folder, tensors, comm, base_id)
         parameters = (
             {} if optimizer is None else _check_optimizer(folder, manifest, tensors, optimizer)
         )
@@ -65,9 +64,41 @@ def load(
     return manifest.extra
 
 
+def load_deferred(
+    folder: str | os.PathLike[str], model: Module, *, comm: Communicator, base_id: str | None = None
+) -> None:
+    """`load` for a model that is not divided yet: each weight is read and checked at its first use.
+
+    So after `fully_shard`, a rank reads only its own slices.
+    """
+    folder = Path(folder)
+    with comm.shared_errors():
+        tensors = contents.named_tensors(model)
+        manifest = _fitting_manifest(folder, tensors, comm, base_id)
+        reader = _Reader(folder, manifest)
+        for name, entry in manifest.tensors.items():
+            tensor = tensors[name]
+            if entry.files and isinstance(tensor, Parameter):
+                tensor._defer(reader.source(name, None, entry.dtype))
+            elif entry.files:
+                values = reader.read(name, None, entry.dtype, contents.placement(tensor))
+                tensor.data = to_backend(values, backend_for(tensor.device))
+
+
 def read_extra(folder: str | os.PathLike[str]) -> Any:
     """A checkpoint's `extra`, for when it says which model to build. It reads no shard."""
     return read_manifest(Path(folder)).extra
+
+
+def _fitting_manifest(
+    folder: Path, tensors: dict[str, Tensor], comm: Communicator, base_id: str | None
+) -> Manifest:
+    """The ranks share out the look for the shards, so call it inside `comm.shared_errors`."""
+    manifest = read_manifest(folder)
+    for shard in manifest.shards[comm.rank :: comm.size]:
+        require_present(folder, shard)
+    _check_model(folder, manifest, tensors, base_id)
+    return manifest
 
 
 def _check_model(
@@ -130,23 +161,29 @@ class _Reader:
         self._shards: dict[int, ShardReader] = {}
 
     def read(self, name: str, state: str | None, dtype: str, placement: Placement) -> HostArray:
-        entry, key = self._manifest.tensors[name], array_key(name, state)
+        saved, part = self._manifest.tensors[name].partition, placement._group.rank
+        if saved != placement._partition:
+            return placement._partition.read(self.source(name, state, dtype), part)
+        values = self._read_part(name, state, dtype, part, 0, saved.stored_size(part))
+        placement._zero_padding(values)
+        return values.reshape(saved.stored_shape(part))
 
-        def read_part(part: int, start: int, stop: int) -> HostArray:
-            if start == stop:
-                return np.empty(0, dtype)
-            shard = self._shard(entry.files[part])
-            position = shard.locate(key, dtype, entry.partition.stored_size(part))
-            values = np.empty(stop - start, dtype)
-            shard.read_into(position + start * values.itemsize, values)
-            return values
+    def source(self, name: str, state: str | None, dtype: str) -> FlatSource:
+        """The whole tensor, or one array of its optimizer state."""
+        read_part = functools.partial(self._read_part, name, state, dtype)
+        return self._manifest.tensors[name].partition.source(read_part)
 
-        if entry.partition != placement.partition:
-            return placement.read(entry.partition.source(read_part))
-        part = placement.group.rank
-        values = read_part(part, 0, entry.partition.stored_size(part))
-        placement.zero_padding(values)
-        return values.reshape(entry.partition.stored_shape(part))
+    def _read_part(
+        self, name: str, state: str | None, dtype: str, part: int, start: int, stop: int
+    ) -> HostArray:
+        if start == stop:
+            return np.empty(0, dtype)
+        entry = self._manifest.tensors[name]
+        shard = self._shard(entry.files[part])
+        position = shard.locate(array_key(name, state), dtype, entry.partition.stored_size(part))
+        values = np.empty(stop - start, dtype)
+        shard.read_into(position + start * values.itemsize, values)
+        return values
 
     def _shard(self, index: int) -> ShardReader:
         if index not in self._shards:

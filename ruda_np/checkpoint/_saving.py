@@ -1,9 +1,10 @@
 """Saving. New shards go beside the old ones, and replacing the manifest switches over."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -46,16 +47,13 @@ def save(
     comm, folder = contents.communicator("checkpoint.save", comm), Path(folder)
     with comm.shared_errors():
         manifest, arrays, own_parts = _collect(model, optimizer, comm, extra, base_id)
-    generation = comm.run_on_root(lambda: _prepare(folder))
-    try:
+    with ExitStack() as stack:
+        generation = comm.run_on_root(lambda: stack.enter_context(_claimed(folder)))
         path = folder / manifests.shard_name(generation, comm.rank)
         with comm.shared_errors(), _naming(path):
             shard = write_shard(path, arrays)
         reports = comm.all_gather_values([asdict(shard), own_parts])
         comm.run_on_root(lambda: _commit(folder, _completed(manifest, reports)))
-    finally:
-        if comm.rank == 0:
-            _remove_unlisted(folder)
     comm.barrier()
 
 
@@ -83,11 +81,11 @@ def _collect(
         dtypes = {key: array.dtype.name for key, array in state_arrays.items()}
         stored_state = StoredState(state.step, dtypes) if state else None
         entries[name] = StoredTensor(
-            tensor.dtype.name, tensor.requires_grad, placement.partition, [], stored_state
+            tensor.dtype.name, tensor.requires_grad, placement._partition, [], stored_state
         )
         frozen = isinstance(tensor, Parameter) and not tensor.requires_grad and state is None
-        if placement.leads(comm) and not (base_id and frozen):
-            own_parts[name] = placement.group.rank
+        if placement._group._includes_root_of(comm) and not (base_id and frozen):
+            own_parts[name] = placement._group.rank
             arrays[manifests.array_key(name)] = tensor.data
             for key, array in state_arrays.items():
                 arrays[manifests.array_key(name, key)] = array
@@ -110,9 +108,29 @@ def _as_json(extra: Any) -> Any:
         ) from None
 
 
+@contextmanager
+def _claimed(folder: Path) -> Iterator[int]:
+    """Keep out other saves, which would take these shards for litter, and clear up afterwards."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        lock = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, lock)
+        # Some network file systems have no locks.
+        with suppress(OSError):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"another process is saving in {folder}; give each job a folder of its own, "
+                    "and pass as comm the communicator of all the ranks that call save"
+                ) from None
+        generation = _prepare(folder)
+        stack.callback(_remove_unlisted, folder)
+        yield generation
+
+
 def _prepare(folder: Path) -> int:
     """Make room, and give a number that no file in the folder has."""
-    folder.mkdir(parents=True, exist_ok=True)
     generations = [int(name[1]) for name in _shard_names(folder)]
     if not generations and (folder / manifests.FILE_NAME).exists():
         try:

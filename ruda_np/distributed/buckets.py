@@ -9,7 +9,7 @@ import numpy as np
 from ruda_np.autograd import Parameter, current_tape
 from ruda_np.autograd.gradients import add_to_leaf
 from ruda_np.backend import Array, Backend, DType, Shape, backend_for, work_dtype
-from ruda_np.parallel import Placement
+from ruda_np.parallel.placement import Placement, StandIn
 
 if TYPE_CHECKING:
     from ruda_np.distributed.exchange import Exchange
@@ -17,21 +17,22 @@ if TYPE_CHECKING:
 _ALIGNMENT = 8
 
 
-class WholeWeight(Parameter):
+class WholeWeight(StandIn):
     """What a module's attribute holds during a call, in place of a parameter's flat slice.
 
-    Reading `.data` gathers the bucket if it is not here. To the tape this is a leaf, whose `.grad`
-    lasts until the bucket is reduced into the slices' gradients.
+    Reading `.data` gathers the bucket if it is not here. To the tape this is a leaf, whose gradient
+    is `unreduced` until the bucket is reduced into the slices' gradients.
     """
 
-    __slots__ = ("bucket", "gathered_version", "shard", "whole_shape")
+    __slots__ = ("bucket", "gathered_version", "unreduced", "whole_shape")
 
     def __init__(
         self, shard: Parameter, shape: Shape, placement: Placement | None, bucket: "Bucket"
     ) -> None:
         self.shard, self.whole_shape, self.bucket = shard, shape, bucket
         self.placement, self.gathered_version = placement, -1
-        self.grad = self._slot = self._data = self._deferred = None
+        self.unreduced: Array | None = None
+        self._slot = self._data = self._deferred = None
         is_view = bucket.exchange.comm.size == 1 and bucket.dtype is None
         self._refetch = None if is_view else self.fetch
         self.follow_shard()
@@ -50,14 +51,29 @@ class WholeWeight(Parameter):
     def data(self) -> Array:
         if tape := current_tape():
             self.bucket.exchange.notice(tape)
-        return self.fetch()
+        array = self.fetch()
+        # A write would reach the slice on one rank, and be lost on several. CuPy has no such flag.
+        if self.bucket.guards and isinstance(array, np.ndarray):
+            array.flags.writeable = False
+        return array
 
     @data.setter
     def data(self, _: Array) -> NoReturn:
         raise ValueError(
             f"{self._describe()} is gathered, so a change to it would be lost; change it outside "
-            "the module's call and any `gathered` block, or use dist.load_full_state_dict"
+            "the module's call and any `gathered` block, for instance by dist.load_full_state_dict"
         )
+
+    @property
+    def grad(self) -> Array | None:
+        return self.unreduced
+
+    @grad.setter
+    def grad(self, grad: Array | None) -> None:
+        """None, as `zero_grad` sets it, drops the slice's gradient too."""
+        self.unreduced = grad
+        if grad is None:
+            self.shard.grad = None
 
     @property
     def requires_grad(self) -> bool:
@@ -106,12 +122,14 @@ class Bucket:
         self.weights: list[WholeWeight] = []
         self.holders = 0
         """The open `gathered` blocks that keep the weights here."""
+        self.guards = 0
+        """All the open `gathered` blocks. A plain call has no guard: kernels would compile anew."""
         self.successors: dict[object, Bucket | None] = {}
         """The bucket that was gathered after this one last time, by how this one was reached."""
 
     @property
     def has_gradients(self) -> bool:
-        return any(w.grad is not None and w.shard.requires_grad for w in self.weights)
+        return any(w.unreduced is not None and w.shard.requires_grad for w in self.weights)
 
     def release(self) -> None:
         if not self.holders:
@@ -152,9 +170,9 @@ class Bucket:
         """
         comm, backend = self.exchange.comm, self._backend()
         weights = [weight for weight in self.weights if weight.shard.requires_grad]
-        present = [weight.grad is not None for weight in weights]
+        present = [weight.unreduced is not None for weight in weights]
         if comm.size == 1:
-            sums = [None if weight.grad is None else weight.grad.reshape(-1) for weight in weights]
+            sums = [None if w.unreduced is None else w.unreduced.reshape(-1) for w in weights]
         else:
             *offsets, width = itertools.accumulate((w.shard.size for w in weights), initial=0)
             row = comm.reduce_scatter(self._pack(backend, weights, offsets, width))[0]
@@ -169,27 +187,27 @@ class Bucket:
 
     def drop_gradients(self) -> None:
         for weight in self.weights:
-            weight.grad = None
+            weight.unreduced = None
 
     def _pack(
         self, backend: Backend, weights: Sequence[WholeWeight], offsets: Sequence[int], width: int
     ) -> Array:
         """The gradients by rank. If there are several, each row ends with a 1 for each one here."""
         ranks, first = self.exchange.comm.size, weights[0]
-        if len(weights) == 1 and first.grad is not None and first.size == ranks * width:
-            return first.grad.reshape(ranks, width)
-        flags = [weight.grad is not None for weight in weights] if len(weights) > 1 else []
+        if len(weights) == 1 and first.unreduced is not None and first.size == ranks * width:
+            return first.unreduced.reshape(ranks, width)
+        flags = [weight.unreduced is not None for weight in weights] if len(weights) > 1 else []
         dtype = work_dtype(*(weight.grad_dtype for weight in weights))
         rows = backend.empty((ranks, width + len(flags)), dtype)
         rows[:, width:] = 1
         for index, (weight, offset) in enumerate(zip(weights, offsets, strict=True)):
             column = rows[:, offset : offset + weight.shard.size]
-            if weight.grad is None:
+            if weight.unreduced is None:
                 column[...] = 0
                 rows[:, width + index : width + index + 1] = 0
             elif weight.size:
-                _deal(weight.grad.reshape(-1), column)
-            weight.grad = None
+                _deal(weight.unreduced.reshape(-1), column)
+            weight.unreduced = None
         return rows
 
     def _adopt(self, flats: Sequence[Array]) -> None:

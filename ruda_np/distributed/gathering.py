@@ -83,7 +83,7 @@ def gathered(module: ModuleT, *, lazy: bool = False) -> Iterator[ModuleT]:
     They are gathered once, so any number of calls need no communication, and their gradients add
     up locally for one reduction. With `lazy` they come and go block by block, as during a call:
     that suits a method other than `forward`. All ranks must enter, inside the tape if there is one.
-    Update weights outside the block.
+    Whole weights are read-only: change them outside the block, or through an optimizer.
     """
     with _opened(module) as (buckets, kept):
         held = [] if lazy else buckets
@@ -91,6 +91,8 @@ def gathered(module: ModuleT, *, lazy: bool = False) -> Iterator[ModuleT]:
             kept += held
         for bucket in held:
             bucket.holders += 1
+        for bucket in buckets:
+            bucket.guards += 1
         try:
             for bucket in held:
                 bucket.weights[0].fetch()
@@ -98,6 +100,8 @@ def gathered(module: ModuleT, *, lazy: bool = False) -> Iterator[ModuleT]:
         finally:
             for bucket in held:
                 bucket.holders -= 1
+            for bucket in buckets:
+                bucket.guards -= 1
 
 
 class ShardedCalls:

@@ -23,6 +23,8 @@ _TRAVELS_ALONE = 2**24
 class ShardingContext:
     """Shards several modules over one communicator. A parameter that they share stays shared."""
 
+    comm: Communicator
+
     def __init__(self, comm: Communicator) -> None:
         require_communicator("ShardingContext", comm)
         self.comm = comm
@@ -170,9 +172,9 @@ def _group_parameters(
 
 def _flat_placement(parameter: Parameter, data: Communicator) -> Placement:
     before = placement_of(parameter)
-    if before.is_flat:
+    if before._is_flat:
         raise ValueError(f"fully_shard: {parameter._describe()} is a flat slice already")
-    tensor, mesh = before.group, before.group._mesh
+    tensor, mesh = before._group, before._group._mesh
     if tensor.size == 1 or data.size == 1:
         group = data if tensor.size == 1 else tensor
     elif mesh is not None and mesh.data is data:
@@ -182,7 +184,7 @@ def _flat_placement(parameter: Parameter, data: Communicator) -> Placement:
             f"fully_shard: {parameter._describe()} is split by tensor parallelism, so comm must be "
             "the `.data` of the Mesh whose `.tensor` split it"
         )
-    return Placement(Partition(before.shape, before.partition.split, data.size), group)
+    return Placement(Partition(before.shape, before._partition.split, data.size), group)
 
 
 def _require_same_on_all_ranks(

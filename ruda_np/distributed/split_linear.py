@@ -93,11 +93,11 @@ def split_parameter(parameter: Parameter | None, comm: Communicator, split: Tens
     if parameter is None:
         return
     if before := parameter.placement:
-        if before.group is not comm or before.partition != Partition(before.shape, split):
+        if before._group is not comm or before._partition != Partition(before.shape, split):
             raise ValueError(f"{parameter._describe()} is tied, and is split in two different ways")
         return
     placement = Placement(Partition(parameter.shape, split), comm)
-    divide(parameter, placement.partition, comm.rank)
+    divide(parameter, placement._partition, comm.rank)
     parameter.placement = placement
 
 
@@ -136,7 +136,7 @@ def require_linear(caller: str, layer: Module, comm: Communicator) -> None:
 
 def require_unsplit(caller: str, module: Module, comm: Communicator) -> None:
     require_communicator(caller, comm)
-    if any(placement_of(parameter).is_flat for parameter in module.parameters()):
+    if any(placement_of(parameter)._is_flat for parameter in module.parameters()):
         raise ValueError(f"{caller}: the {type(module).__name__} is sharded; call fully_shard last")
     if any(map(_is_split, module.modules())):
         raise ValueError(f"{caller}: the {type(module).__name__} is split already")
@@ -146,7 +146,7 @@ def require_ties_split(caller: str, module: Module) -> None:
     """A dense layer that is tied to a split one would take this rank's piece for the whole."""
     for path, layer in module.named_modules():
         is_dense = isinstance(layer, Embedding | Linear | LoRALinear) and not _is_split(layer)
-        if is_dense and any(placement_of(p).partition.split for p in layer.parameters()):
+        if is_dense and any(placement_of(p)._partition.split for p in layer.parameters()):
             raise ValueError(
                 f"{caller}: the {type(layer).__name__} {path!r} is not split, but it is tied to a "
                 "layer that is; split both in the same way"

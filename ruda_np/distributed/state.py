@@ -5,9 +5,8 @@ from typing import Any
 
 from ruda_np.autograd import Parameter, Tensor, data_of
 from ruda_np.backend import Array, backend_for, backend_of, to_backend
-from ruda_np.distributed.buckets import WholeWeight
 from ruda_np.nn import Module
-from ruda_np.parallel import placement_of
+from ruda_np.parallel.placement import StandIn, lasting, placement_of
 
 
 def full_state_dict(module: Module) -> dict[str, Array]:
@@ -15,15 +14,20 @@ def full_state_dict(module: Module) -> dict[str, Array]:
 
     Each parameter costs one all-gather. Buffers are this rank's own.
     """
-    state = _stored_state(module)
+    state = {name: lasting(value) for name, value in module._named_state().items()}
     wholes = {id(value): _whole(value) for value in {id(v): v for v in state.values()}.values()}
     return {name: wholes[id(value)] for name, value in state.items()}
 
 
 def load_full_state_dict(module: Module, state: Mapping[str, Any], *, strict: bool = True) -> Any:
     """`load_state_dict` from whole arrays, of which each rank keeps its part. No communication."""
-    own, parts = _stored_state(module), dict(state)
-    for name, target in own.items():
+    parts = dict(state)
+    for name, target in module._named_state().items():
+        if isinstance(target, StandIn):
+            raise ValueError(
+                f"load_full_state_dict: {name} is gathered, expected a flat slice; load outside "
+                "the module's call and any `gathered` block"
+            )
         if name in state and isinstance(target, Parameter):
             placement = placement_of(target)
             whole = to_backend(data_of(state[name]), backend_for(target.device))
@@ -34,11 +38,6 @@ def load_full_state_dict(module: Module, state: Mapping[str, Any], *, strict: bo
                 )
             parts[name] = placement.cut(whole)
     return module.load_state_dict(parts, strict=strict)
-
-
-def _stored_state(module: Module) -> dict[str, Tensor]:
-    state = module._named_state()
-    return {name: v.shard if isinstance(v, WholeWeight) else v for name, v in state.items()}
 
 
 def _whole(value: Tensor) -> Array:

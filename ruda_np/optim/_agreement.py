@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from ruda_np.autograd import Parameter
-from ruda_np.optim.errors import ModelChanged, OptimizerError
+from ruda_np.optim.errors import ModelChanged, OptimizerError, UnsupportedDistributed
 from ruda_np.parallel import placement_of
 
 Result = TypeVar("Result")
@@ -28,12 +28,14 @@ class Agreement:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters = parameters
         self.placements = placements = [placement_of(parameter) for parameter in parameters]
-        members = grouped(range(len(parameters)), lambda index: placements[index].group)
+        members = grouped(range(len(parameters)), lambda index: placements[index]._group)
         self.groups = {group: indices for group, indices in members.items() if group.size > 1}
         self.fingerprints = {
             group: hash(tuple(placements[index].shape for index in indices)) % 2**62
             for group, indices in self.groups.items()
         }
+        unsharded = [p for p, at in zip(parameters, placements, strict=True) if not at._is_flat]
+        self._left_out = unsharded if len(unsharded) < len(parameters) else []
 
     def any(self, vote: bool) -> bool:
         for group in self.groups:
@@ -50,6 +52,7 @@ class Agreement:
         error: Exception | None = None
         try:
             result = check()
+            self._require_summed_gradients()
         except OptimizerError as refusal:
             error = refusal
         present = np.array([parameter.grad is not None for parameter in self.parameters], np.int64)
@@ -67,6 +70,16 @@ class Agreement:
         if failed:
             raise self._shared(error)
         return result, present.astype(bool).tolist(), skip
+
+    def _require_summed_gradients(self) -> None:
+        """Refused on one rank too, so that a script that is right there is right on several."""
+        for parameter in self._left_out:
+            if parameter.grad is not None:
+                raise UnsupportedDistributed(
+                    f"{parameter._describe()} is not sharded like the other parameters, so its "
+                    "gradient is not summed over ranks and they would drift apart; pass a module "
+                    "that holds it to fully_shard, or give it an optimizer of its own"
+                )
 
     def _shared(self, error: Exception | None) -> Exception:
         for group in self.groups:

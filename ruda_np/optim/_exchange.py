@@ -44,8 +44,8 @@ def orthogonalized(backend: Backend, updates: Sequence[Update]) -> Iterator[tupl
 
     def route(update: Update) -> tuple[Communicator | None, DType, str]:
         placement = update.placement
-        is_whole = placement.group.size == 1 and placement.partition.split is None
-        group = None if is_whole else placement.group
+        is_whole = placement._group.size == 1 and placement._partition.split is None
+        group = None if is_whole else placement._group
         return group, work_dtype(update.weight.dtype), update.rule.exchange
 
     for (group, dtype, exchange), routed in grouped(updates, route).items():
@@ -112,7 +112,7 @@ def _by_owners(
     """One all-to-all brings each owner the parts of its matrices, and another takes them back."""
     mine, ranks = owned[group.rank], range(group.size)
     held = [[update.weight.size for update in of_owner] for of_owner in owned]
-    wanted = [[update.placement.partition.stored_size(rank) for update in mine] for rank in ranks]
+    wanted = [[update.placement._partition.stored_size(rank) for update in mine] for rank in ranks]
     held_counts, wanted_counts = [sum(sizes) for sizes in held], [sum(sizes) for sizes in wanted]
 
     buffer = backend.empty((sum(held_counts),), dtype)
@@ -130,11 +130,11 @@ def _orthogonalize_parts(
     """In place, where `parts[rank][i]` is that rank's part of matrix i."""
     stacks = _Stacks.of(backend, updates, dtype)
     for i, update in enumerate(updates):
-        stacks.matrices[update][...] = update.placement.partition.join([row[i] for row in parts])
+        stacks.matrices[update][...] = update.placement._partition.join([row[i] for row in parts])
     stacks.orthogonalize(backend)
     for rank, row in enumerate(parts):
         for update, part in zip(updates, row, strict=True):
-            part[...] = update.placement.partition.cut(stacks.matrices[update], rank).reshape(-1)
+            part[...] = update.placement._partition.cut(stacks.matrices[update], rank).reshape(-1)
 
 
 def _cut(buffer: Array, sizes: Sequence[Sequence[int]]) -> list[list[Array]]:

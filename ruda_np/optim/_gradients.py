@@ -18,7 +18,7 @@ class Gradients:
 
     def __init__(self, parameters: Sequence[Parameter], factor: float = 1.0) -> None:
         self.backend: Backend = backend_for(parameters[0].device)
-        self.groups = [p.placement.group if p.placement else None for p in parameters]
+        self.groups = [p.placement._group if p.placement else None for p in parameters]
         self.arrays = [self._flat(parameter) for parameter in parameters]
         self.factors = self.backend.xp.full(len(parameters), factor, FLOAT64)
         self.total_norm: Array | None = None
@@ -54,7 +54,7 @@ class Gradients:
             return self.backend.zeros((parameter.size,), parameter.dtype)
         flat = self.backend.contiguous(data_of(parameter.grad)).reshape(-1)
         if parameter.placement:
-            parameter.placement.zero_padding(flat)
+            parameter.placement._zero_padding(flat)
         return flat
 
 
@@ -65,8 +65,8 @@ def check_gradient(
         return
     if not parameter.requires_grad:
         raise UnusedGradients(
-            f"{parameter._describe()} is frozen and has a gradient, expected none; set its .grad to "
-            "None"
+            f"{parameter._describe()} is frozen and has a gradient, expected none; set its .grad "
+            "to None"
         )
     check_array(parameter, "the gradient", data_of(parameter.grad), dtypes, hint)
     check_device(backend, parameter, "the gradient", data_of(parameter.grad))
@@ -84,7 +84,9 @@ def check_array(
     found, shape = getattr(array, "shape", None), parameter.shape if shape is None else shape
     if found != shape:
         has = f"is a {type(array).__name__}" if found is None else f"has shape {list(found)}"
-        raise ShapeMismatch(f"{what} of {parameter._describe()} {has}, expected shape {list(shape)}")
+        raise ShapeMismatch(
+            f"{what} of {parameter._describe()} {has}, expected shape {list(shape)}"
+        )
     if array.dtype not in dtypes:
         raise DTypeMismatch(
             f"{what} of {parameter._describe()} has dtype {array.dtype}, expected "

@@ -9,6 +9,7 @@ import numpy as np
 
 from ruda_np.autograd import Parameter
 from ruda_np.optim.errors import InvalidConfig, UnknownParameter
+from ruda_np.parallel.placement import lasting
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -80,4 +81,5 @@ def parameters(params: Any) -> list[Parameter]:
     for item in listed:
         if not isinstance(item, Parameter):
             raise UnknownParameter(f"params holds a {type(item).__name__}, expected rn.Parameter")
-    return listed
+    # Inside `dist.gathered`, a module lists stand-ins, which keep no gradient and take no update.
+    return [lasting(item) for item in listed]

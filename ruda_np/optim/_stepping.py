@@ -40,6 +40,16 @@ class Member(NamedTuple):
 class Stepper:
     """The part of `Optimizer` that takes steps."""
 
+    param_groups: list[Group]
+    parameters: list[Parameter]
+    state: dict[Parameter, ParameterState]
+    skip_nonfinite: bool
+    skipped_steps: int
+    """The steps that `skip_nonfinite` has left out."""
+
+    gradient_norm: Array | None
+    """The unscaled norm before clipping, on the device, if the last step measured it."""
+
     gradient_scale = 1.0
     """What the loss was multiplied by. Pass it to `tape.backward` as the seed."""
 
@@ -54,12 +64,11 @@ class Stepper:
     ) -> None:
         """`rules` gives each rule's base rate, relative to the `lr` of a step."""
         self.param_groups = groups
-        self.parameters: list[Parameter] = [p for group in groups for p in group["params"]]
-        self.state: dict[Parameter, ParameterState] = {}
+        self.parameters = [p for group in groups for p in group["params"]]
+        self.state = {}
         self.skip_nonfinite = check.flag("skip_nonfinite", skip_nonfinite)
         self.skipped_steps = 0
-        self.gradient_norm: Array | None = None
-        """The unscaled norm before clipping, on the device, if the last step measured it."""
+        self.gradient_norm = None
 
         if not self.parameters:
             raise InvalidConfig("params is empty, expected at least one parameter")
@@ -215,7 +224,7 @@ class Stepper:
         (parameter, placement, rule, lr), backend = member, gradients.backend
         dtype = self._state_dtype(parameter)
         if parameter.placement:
-            placement.zero_padding(parameter.data)
+            placement._zero_padding(parameter.data)
         state = self.state.setdefault(parameter, ParameterState(0, {}))
         if self._has_masters and not state.arrays:
             state.arrays["master"] = backend.copy(parameter.data, FLOAT32)

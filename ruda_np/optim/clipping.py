@@ -97,10 +97,8 @@ def clip_grad_norm(
     absent gradient stays absent. With `dtype`, float32 or float64, gradients are first cast to it.
     All ranks that share the parameters must call this.
     """
-    clipping, dtype = (
-        ClipByGlobalNorm(max_norm, eps),
-        None if dtype is None else as_dtype(dtype),
-    )
+    clipping = ClipByGlobalNorm(max_norm, eps)
+    dtype = None if dtype is None else as_dtype(dtype)
     if dtype is not None and dtype != work_dtype(dtype):
         raise InvalidConfig(f"dtype is {dtype}, expected float32 or float64")
     parameters = list(dict.fromkeys(check.parameters(params)))

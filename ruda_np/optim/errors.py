@@ -58,4 +58,4 @@ class IncompatibleRecord(OptimizerError):
 
 
 class UnsupportedDistributed(OptimizerError):
-    """One rank's slices were given where whole tensors are needed."""
+    """Slices were given where whole tensors are needed, or an unsharded parameter among sharded."""

@@ -127,7 +127,8 @@ def muon_groups(params: Params, rule: MuonRule, lr: float) -> list[Group]:
             raise EmptyMatrix(f"{parameter._describe()} has shape {shape}, expected no empty axis")
         if not parameter.requires_grad:
             raise FrozenParameter(
-                f"{parameter._describe()} is frozen, expected a trainable one for Muon; leave it out"
+                f"{parameter._describe()} is frozen, expected a trainable one for Muon; leave it "
+                "out"
             )
     return groups
 

@@ -41,7 +41,7 @@ class Optimizer(Stepper):
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The `_record`, the placements, and a copy of this rank's state by parameter number."""
+        """The options, the progress, and a copy of this rank's state by parameter number."""
         placements = [_placement_record(parameter) for parameter in self.parameters]
         return self._exported(placements, lambda _, array: backend_of(array).copy(array))
 
@@ -106,7 +106,9 @@ class Optimizer(Stepper):
         except InvalidConfig as error:
             raise IncompatibleRecord(f"the saved {error}") from None
 
-    def _restore(self, record: Mapping[str, Any], state: Mapping[Parameter, ParameterState]) -> None:
+    def _restore(
+        self, record: Mapping[str, Any], state: Mapping[Parameter, ParameterState]
+    ) -> None:
         """Adopt a `_record` and this rank's arrays, copying them only to reach their device."""
         self._check_record(record)
         adopted = _mapped(self._checked_state(state), _adopted)
@@ -198,14 +200,14 @@ def _adopted(parameter: Parameter, array: Array) -> Array:
     array = backend.contiguous(to_backend(array, backend))
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         array = backend.copy(array)
-    placement_of(parameter).zero_padding(array)
+    placement_of(parameter)._zero_padding(array)
     return array
 
 
 def _placement_record(parameter: Parameter) -> Any:
     if (placement := parameter.placement) is None:
         return None
-    return json.loads(json.dumps({"rank": placement.group.rank, **placement.partition.to_json()}))
+    return json.loads(json.dumps({"rank": placement._group.rank, **placement._partition.to_json()}))
 
 
 def _difference(path: str, found: Any, expected: Any) -> str | None:

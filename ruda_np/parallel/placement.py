@@ -2,11 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from typing import TypeVar
 
-from ruda_np.autograd import FlatSource, Parameter
-from ruda_np.backend import Array, HostArray, Shape, backend_of
+from ruda_np.autograd import Operand, Parameter, Tensor, data_of
+from ruda_np.backend import Array, Shape, backend_of
 from ruda_np.parallel.communicator import Communicator
 from ruda_np.parallel.partition import Partition
+
+TensorT = TypeVar("TensorT", bound=Tensor)
 
 # Not made at import, since a Communicator can refuse the environment's settings.
 _alone = functools.cache(Communicator)
@@ -14,54 +17,64 @@ _alone = functools.cache(Communicator)
 
 @dataclass(frozen=True)
 class Placement:
-    """Rank i of `group` stores part i of `partition`, so each element is on exactly one of them.
+    """Which part of a whole tensor this rank stores. `placement_of` gives a parameter's."""
 
-    Ranks outside the group, if there are any, form groups that hold equal copies.
-    """
-
-    partition: Partition
-    group: Communicator
+    # Rank i of the group stores part i, so each element is on exactly one of them. Ranks outside
+    # the group, if there are any, form groups that hold equal copies.
+    _partition: Partition
+    _group: Communicator
 
     def __post_init__(self) -> None:
-        if self.partition.parts != self.group.size:
+        if self._partition.parts != self._group.size:
             raise ValueError(
-                f"the tensor is divided into {self.partition.parts} parts, expected one for each "
-                f"of the {self.group.size} ranks"
+                f"the tensor is divided into {self._partition.parts} parts, expected one for each "
+                f"of the {self._group.size} ranks"
             )
 
     @property
     def shape(self) -> Shape:
         """The shape of the whole tensor."""
-        return self.partition.shape
+        return self._partition.shape
+
+    def cut(self, whole: Operand) -> Array:
+        """This rank's part of the whole tensor, in new memory."""
+        return self._partition.cut(_array("cut", "whole", whole), self._group.rank)
+
+    def gather(self, stored: Operand) -> Array:
+        """The whole tensor, from each rank's part of the weight or its gradient. One all-gather."""
+        stored, group = _array("gather", "stored", stored), self._group
+        if stored.size != (size := self._partition.stored_size(group.rank)):
+            raise ValueError(
+                f"gather: stored has {stored.size} elements, expected the {size} of this rank's "
+                f"part of a tensor of shape {list(self.shape)}"
+            )
+        rows = backend_of(stored).zeros((group.size, self._partition.widest), stored.dtype)
+        rows[group.rank, :size] = stored.reshape(-1)
+        group.start_all_gather(rows)()
+        return self._partition.join([rows[rank] for rank in range(group.size)])
 
     @property
-    def is_flat(self) -> bool:
+    def _is_flat(self) -> bool:
         """Whether the parameter is a flat slice, as `fully_shard` leaves it."""
-        return self.partition.shards is not None
+        return self._partition.shards is not None
 
-    def cut(self, whole: Array) -> Array:
-        """This rank's part of the whole tensor, in new memory."""
-        return self.partition.cut(whole, self.group.rank)
-
-    def read(self, source: FlatSource) -> HostArray:
-        """This rank's part, from a source of the whole tensor."""
-        return self.partition.read(source, self.group.rank)
-
-    def gather(self, stored: Array) -> Array:
-        """The whole tensor, from each rank's part of the weight or its gradient. One all-gather."""
-        rows = backend_of(stored).zeros((self.group.size, self.partition.widest), stored.dtype)
-        rows[self.group.rank, : stored.size] = stored.reshape(-1)
-        self.group.start_all_gather(rows)()
-        return self.partition.join([rows[rank] for rank in range(self.group.size)])
-
-    def zero_padding(self, stored: Array) -> None:
+    def _zero_padding(self, stored: Array) -> None:
         """Zero, in place, the slots of a C-ordered part that hold no element."""
-        for start, stop in self.partition.padding(self.group.rank):
+        for start, stop in self._partition.padding(self._group.rank):
             stored.reshape(-1)[start:stop] = 0
 
-    def leads(self, comm: Communicator) -> bool:
-        """Whether this rank's group holds the copy that includes rank 0 of `comm`."""
-        return self.group._includes_root_of(comm)
+
+class StandIn(Parameter):
+    """What a module holds for a while in place of the parameter `shard`."""
+
+    __slots__ = ("shard",)
+
+    shard: Parameter
+
+
+def lasting(tensor: TensorT) -> TensorT | Parameter:
+    """The tensor itself, or the parameter that it stands in for."""
+    return tensor.shard if isinstance(tensor, StandIn) else tensor
 
 
 def placement_of(parameter: Parameter) -> Placement:
@@ -78,3 +91,10 @@ def divide(parameter: Parameter, partition: Partition, part: int) -> None:
         parameter._defer(source, partition.stored_shape(part))
     else:
         parameter.data = partition.cut(parameter.data, part)
+
+
+def _array(caller: str, name: str, value: Operand) -> Array:
+    array = data_of(value)
+    if not hasattr(array, "shape"):
+        raise ValueError(f"{caller}: {name} is a {type(value).__name__}, expected an array")
+    return array

@@ -58,7 +58,7 @@ class _Scatter(Node):
         return self.placement.cut(x)
 
     def backward(self, grad: Array | None) -> Array | None:
-        partition, comm = self.placement.partition, self.placement.group
+        partition, comm = self.placement._partition, self.placement._group
         rows = comm.all_gather(_flagged(self.backend, grad, partition.widest, self.dtype)[None])
         if grad is None and not self.backend.widen(rows[:, -1]).any():
             return None

@@ -1,4 +1,6 @@
 import json
+import resource
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -64,3 +66,20 @@ def manifest_of(folder):
 def rewrite(folder, content):
     """Write a manifest with a true checksum, as a faulty writer would."""
     (folder / "manifest.json").write_bytes(seal(content))
+
+
+@contextmanager
+def room_for(size):
+    """Writes past this size fail in the kernel, as they do on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def flip(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)

@@ -1,16 +1,15 @@
 import errno
 import itertools
 import os
-import resource
 import shutil
 import signal
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 from ruda_np import checkpoint
-from tests.checkpoint.support import bits, build, shards, train
+from ruda_np.checkpoint import _saving
+from tests.checkpoint.support import bits, build, room_for, shards, train
 
 FILE_CALLS = {"mkdir", "open", "flush", "fsync", "replace", "unlink", "write"}
 
@@ -55,17 +54,6 @@ def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
     assert len(survivors) > 20
 
 
-@contextmanager
-def room_for(size):
-    """Writes past this size fail in the kernel, as they do on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 @pytest.mark.parametrize(("spare", "file"), [(-100, "shard-2"), (100, "manifest.json")])
 def test_a_full_disk_leaves_the_old_checkpoint_and_no_litter(tmp_path, spare, file):
     run = train(*build())
@@ -80,3 +68,20 @@ def test_a_full_disk_leaves_the_old_checkpoint_and_no_litter(tmp_path, spare, fi
     assert failure.value.errno == errno.EFBIG
     checkpoint.load(tmp_path, *run)
     assert (bits(*run), set(tmp_path.iterdir())) == (expected, names)
+
+
+def test_a_second_save_at_the_same_time_is_refused_and_harms_nothing(tmp_path, monkeypatch):
+    run, write_shard = train(*build()), _saving.write_shard
+
+    def write_and_be_disturbed(path, arrays):
+        monkeypatch.undo()
+        shard = write_shard(path, arrays)
+        with pytest.raises(checkpoint.CheckpointError, match="another process is saving"):
+            checkpoint.save(tmp_path, *build(seed=9))
+        return shard
+
+    monkeypatch.setattr(_saving, "write_shard", write_and_be_disturbed)
+    checkpoint.save(tmp_path, *run)
+    loaded = build(seed=9)
+    checkpoint.load(tmp_path, *loaded)
+    assert bits(*loaded) == bits(*run)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ruda_np import checkpoint
-from tests.checkpoint.support import bits, build, manifest_of, rewrite, shards, train
+from tests.checkpoint.support import bits, build, flip, manifest_of, rewrite, shards, train
 
 
 @pytest.fixture
@@ -24,12 +24,6 @@ def assert_refused(folder, message):
     with pytest.raises(checkpoint.CheckpointError, match=message):
         checkpoint.load(folder, *loaded)
     assert bits(*loaded) == before
-
-
-def flip(path, position):
-    content = bytearray(path.read_bytes())
-    content[position] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize(

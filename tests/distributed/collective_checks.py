@@ -10,7 +10,6 @@ import ruda_np as rn
 from ruda_np import distributed as dist
 from ruda_np.backend import ReferenceBackend
 from ruda_np.backend.transport import MpiTransport, StagedTransport
-from ruda_np.parallel import Partition
 from tests.distributed.harness import Checks
 
 CHECKS = Checks()
@@ -166,8 +165,7 @@ def mesh_ranks(comm):
         assert (mesh.data.size, mesh.tensor.size) == (comm.size // tensor, tensor)
         assert (mesh.data.rank, mesh.tensor.rank) == divmod(comm.rank, tensor)
         equal(mesh.data.all_gather(comm.rank), np.arange(comm.rank % tensor, comm.size, tensor))
-        copy = dist.Placement(Partition((5,), shards=mesh.data.size), mesh.data)
-        assert copy.leads(comm) == (mesh.tensor.rank == 0)
+        assert mesh.data._includes_root_of(comm) == (mesh.tensor.rank == 0)
     with pytest.raises(ValueError, match=f"tensor is 5, expected .* ranks, {comm.size}"):
         dist.Mesh(comm, tensor=5)
 

@@ -1,6 +1,10 @@
 """Training a model whole and divided, side by side, on every rank."""
 
 import functools
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -22,10 +26,10 @@ def share(count, comm):
     return range(min(comm.rank * size, count), min((comm.rank + 1) * size, count))
 
 
-def twins(build):
-    """Two modules with the same initial weights."""
+def twins(build, count=2):
+    """Modules with the same initial weights."""
     modules = []
-    for _ in range(2):
+    for _ in range(count):
         rn.manual_seed(3)
         modules.append(build())
     return modules
@@ -36,6 +40,15 @@ def meshes(comm, with_data_only=False):
     """Every grid that the ranks can form."""
     sizes = range(1 if with_data_only or comm.size == 1 else 2, comm.size + 1)
     return [dist.Mesh(comm, tensor=size) for size in sizes if comm.size % size == 0]
+
+
+@contextmanager
+def scratch_folder(comm):
+    """One folder for all ranks. After a failure it stays, since the others may not follow."""
+    folder = comm.run_on_root(tempfile.mkdtemp)
+    yield Path(folder)
+    comm.barrier()
+    comm.run_on_root(lambda: shutil.rmtree(folder))
 
 
 def with_adapters(model, targets):

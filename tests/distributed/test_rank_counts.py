@@ -1,20 +1,25 @@
-"""Every check in this folder, on one process and under mpirun."""
+"""Every check in this folder, on one process and under mpirun: one launch for each rank count."""
+
+import importlib
+from pathlib import Path
 
 import pytest
 
 import ruda_np as rn
 from ruda_np import distributed as dist
-from tests.distributed import collective_checks, sharding_checks, tensor_checks, training_checks
+from tests.distributed.checkpoint_checks import on_four_ranks
 from tests.distributed.harness import Checks
+from tests.distributed.path_checks import ranks_take_different_paths
+from tests.distributed.training_checks import a_gated_delta_model_with_muon
 from tests.support.mpi import run_on_ranks
 
-EVERY_CHECK = Checks(
+EVERY_CHECK = [
     check
-    for module in (collective_checks, sharding_checks, tensor_checks, training_checks)
-    for check in module.CHECKS
-)
+    for path in sorted(Path(__file__).parent.glob("*_checks.py"))
+    for check in importlib.import_module(f"tests.distributed.{path.stem}").CHECKS
+]
 
-# MPICH ignores these, and so repeats a run over shared memory.
+# MPICH ignores these, and so runs over shared memory.
 TCP_ON_LOOPBACK = {
     "OMPI_MCA_btl": "tcp,self",
     "OMPI_MCA_btl_tcp_if_include": "lo",
@@ -23,13 +28,16 @@ TCP_ON_LOOPBACK = {
 
 
 def run_checks(backend, names):
+    known = {check.__name__: check for check in (*EVERY_CHECK, on_four_ranks)}
     with rn.use_backend(backend):
-        Checks(check for check in EVERY_CHECK if not names or check.__name__ in names).run()
+        Checks(known[name] for name in names).run()
 
 
-def launch(ranks, backend, names=(), **environment):
+def launch(ranks, backend, checks, **environment):
+    names = [check.__name__ for check in checks]
+    assert len(set(names)) == len(names)
     done = run_on_ranks(ranks, run_checks, backend, names, **environment)
-    assert f"{len(names or EVERY_CHECK)} checks passed on {ranks} ranks" in done.stdout
+    assert f"{len(names)} checks passed on {ranks} ranks" in done.stdout
 
 
 @pytest.mark.parametrize("check", EVERY_CHECK, ids=lambda check: check.__name__)
@@ -37,21 +45,18 @@ def test_without_a_launcher(check):
     check(dist.world())
 
 
-def test_every_check_on_the_tuned_backend_with_collectives_compared():
-    launch(2, "cpu", RUDA_NP_DEBUG_COLLECTIVES="1")
+def test_two_ranks_on_the_tuned_backend_with_collectives_compared():
+    launch(2, "cpu", EVERY_CHECK, RUDA_NP_DEBUG_COLLECTIVES="1")
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
-def test_every_check(ranks):
-    launch(ranks, "reference")
+def test_three_ranks_over_tcp():
+    launch(3, "reference", EVERY_CHECK, **TCP_ON_LOOPBACK)
+
+
+def test_four_ranks():
+    launch(4, "reference", [*EVERY_CHECK, on_four_ranks])
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_training(ranks):
-    names = ["a_gated_delta_model_with_muon", "ranks_take_different_paths"]
-    launch(ranks, "reference", names)
-
-
-def test_over_tcp():
-    names = ["arrays_of_every_dtype", "uneven_exchange", "a_gated_delta_model_with_muon"]
-    launch(2, "reference", names, **TCP_ON_LOOPBACK)
+    launch(ranks, "reference", [a_gated_delta_model_with_muon, ranks_take_different_paths])

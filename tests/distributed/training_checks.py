@@ -1,16 +1,13 @@
 """Three steps of training on every mesh equal three steps on one process."""
 
 import dataclasses
-import shutil
-import tempfile
 
 import numpy as np
 
 import ruda_np as rn
-from ruda_np import checkpoint, losses, models, nn, optim
 from ruda_np import distributed as dist
+from ruda_np import losses, models, nn, optim
 from ruda_np.models.parallelize import parallelize, vocabulary_split
-from tests.checkpoint import support as runs
 from tests.distributed.harness import (
     EXACT,
     F64,
@@ -76,24 +73,27 @@ def adamw(model):
 
 def assert_same_training(comm, build, make_optimizer, terms_of, divide=parallelize):
     """`terms_of(model, step, rows)` gives LossTerms for those rows of a batch of 5."""
-    for mesh in meshes(comm, with_data_only=True):
-        divided, dense = twins(build)
-        runs = [(divide(divided, mesh), mesh.data), (dense, ALONE)]
-        optimizers = [make_optimizer(model) for model, _ in runs]
-        for step in range(3):
-            found = []
-            for model, data in runs:
-                rows = share(5, data)
-                with rn.random_step(step, rows=rows), rn.Tape() as tape:
-                    loss = terms_of(model, step, rows).global_mean(data)
-                tape.backward(loss)
-                found.append(loss.item())
-            assert_close(*found, EXACT, f"the loss of step {step} on {mesh}")
-            assert_same_gradients(divided, dense)
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        assert_same_weights(divided, dense)
+    grids = meshes(comm, with_data_only=True)
+    dense, *others = twins(build, 1 + len(grids))
+    divided = [(divide(model, mesh), mesh) for model, mesh in zip(others, grids, strict=True)]
+    optimizers = [make_optimizer(model) for model in (dense, *others)]
+
+    def loss_of(model, step, data):
+        rows = share(5, data)
+        with rn.random_step(step, rows=rows):
+            return backward(lambda: terms_of(model, step, rows).global_mean(data))
+
+    for step in range(3):
+        expected = loss_of(dense, step, ALONE)
+        for model, mesh in divided:
+            found = loss_of(model, step, mesh.data)
+            assert_close(found, expected, EXACT, f"the loss of step {step} on {mesh}")
+            assert_same_gradients(model, dense)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for model in others:
+        assert_same_weights(model, dense)
 
 
 def tokens(step, rows, vocabulary=11):
@@ -208,15 +208,3 @@ def an_encoder(comm):
             with rn.random_step(0, rows=rows):
                 backward(lambda m=model, ids=ids, c=cotangent: total(m(ids, ids > 1) * c))
         assert_same_gradients(divided, dense)
-
-
-@CHECKS.add
-def a_resume_on_the_same_ranks_is_bit_identical(comm):
-    folder = comm.run_on_root(tempfile.mkdtemp)
-    unbroken = runs.train(*runs.build(dtype="bfloat16", comm=comm))
-    checkpoint.save(folder, *unbroken, comm=comm)
-    expected = runs.bits(*runs.train(*unbroken))
-    resumed = runs.build(seed=9, dtype="bfloat16", comm=comm)
-    checkpoint.load(folder, *resumed, comm=comm)
-    assert runs.bits(*runs.train(*resumed)) == expected
-    comm.run_on_root(lambda: shutil.rmtree(folder))

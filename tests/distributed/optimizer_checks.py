@@ -1,4 +1,4 @@
-"""Optimizers on divided parameters under mpirun, against the same steps in one process."""
+"""Optimizers on divided parameters, against the same steps in one process."""
 
 import numpy as np
 import pytest
@@ -8,33 +8,13 @@ from ruda_np import distributed as dist
 from ruda_np import losses, nn, optim
 from ruda_np.optim import _exchange
 from ruda_np.parallel import Partition, Placement, TensorSplit, placement_of
+from tests.distributed.harness import Checks, meshes
 from tests.support.compare import assert_all_close, assert_close
-from tests.support.mpi import run_on_ranks
+
+CHECKS = Checks()
 
 MATRICES = [(6, 5), (2, 1), (6, 5), (3, 8), (7, 7), (6, 5)]
 SHAPES = [*MATRICES, (5, 3), (7,), ()]
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_optimizers_on_ranks(ranks):
-    run_on_ranks(ranks, check_everything)
-
-
-def check_everything():
-    comm = dist.world()
-    divisions = [flat_shards(comm), tensor_splits(comm)]
-    if comm.size == 4:
-        divisions.append(both(dist.Mesh(comm, data=2, tensor=2)))
-    for divide in divisions:
-        for exchange in "owner", "gather":
-            check_steps(divide, "float64", 1e-10, exchange=exchange, clipping=optim.ClipByNorm(2))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_exchange, "ROUND_ELEMENTS", 40)
-            check_steps(divide, "float64", 1e-10, clipping=optim.ClipByGlobalNorm(2), amsgrad=True)
-        check_steps(divide, "bfloat16", 1e-4, stable_normalization=True)
-        check_agreement(divide, comm)
-    check_one_owner(comm)
-    check_tied_model(comm)
 
 
 def flat_shards(comm):
@@ -66,6 +46,11 @@ def both(mesh):
     return divide
 
 
+def divisions(comm):
+    grids = [mesh for mesh in meshes(comm) if mesh.data.size > 1]
+    return [flat_shards(comm), tensor_splits(comm), *map(both, grids)]
+
+
 def parameters(divide=None, dtype="float64"):
     rng, made = np.random.default_rng(0), []
     for shape in SHAPES:
@@ -81,7 +66,7 @@ def give_gradients(weights, step):
     for weight in weights:
         placement = placement_of(weight)
         weight.grad = placement.cut(np.asarray(rng.normal(size=placement.shape), weight.dtype))
-        for start, stop in placement.partition.padding(placement.group.rank):
+        for start, stop in placement._partition.padding(placement._group.rank):
             weight.grad.reshape(-1)[start:stop] = np.nan
     if step == 1:
         weights[0].grad = None
@@ -109,7 +94,7 @@ def assert_same(divided, dense, tolerance):
             np.testing.assert_array_equal(weight.data, arrays["master"].astype(weight.dtype))
         else:
             assert_close(placement.gather(weight.data), whole.data, tolerance)
-        for start, stop in placement.partition.padding(placement.group.rank):
+        for start, stop in placement._partition.padding(placement._group.rank):
             assert not any(x.reshape(-1)[start:stop].any() for x in (weight.data, *arrays.values()))
 
 
@@ -133,6 +118,17 @@ def check_steps(divide, dtype, tolerance, **options):
 
     norms = [optim.clip_grad_norm(optimizer.parameters, 1) for optimizer in (divided, dense)]
     assert_close(*norms, 1e-6 if dtype == "bfloat16" else tolerance)
+
+
+@CHECKS.add
+def steps_on_divided_parameters(comm):
+    for divide in divisions(comm):
+        for exchange in "owner", "gather":
+            check_steps(divide, "float64", 1e-10, exchange=exchange, clipping=optim.ClipByNorm(2))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_exchange, "ROUND_ELEMENTS", 40)
+            check_steps(divide, "float64", 1e-10, clipping=optim.ClipByGlobalNorm(2), amsgrad=True)
+        check_steps(divide, "bfloat16", 1e-4, stable_normalization=True)
 
 
 def check_agreement(divide, comm):
@@ -170,8 +166,14 @@ def check_agreement(divide, comm):
             optim.AdamW([weights[0], weights[3]][:: -1 if is_last else 1]).step()
 
 
-def check_one_owner(comm):
-    """Each matrix is orthogonalised once in all, and the exchange is two collectives."""
+@CHECKS.add
+def the_ranks_agree_on_a_step(comm):
+    for divide in divisions(comm):
+        check_agreement(divide, comm)
+
+
+@CHECKS.add
+def each_matrix_has_one_owner_and_the_exchange_is_two_collectives(comm):
     weights = parameters(flat_shards(comm))[: len(MATRICES)]
     give_gradients(weights, 0)
     counts, orthogonalize = [], _exchange.orthogonalize_in_place
@@ -205,7 +207,8 @@ class Tied(nn.Module):
         return losses.linear_cross_entropy(self.mix(self.table(ids)), self.table.weight, ids)
 
 
-def check_tied_model(comm):
+@CHECKS.add
+def a_tied_model_in_micro_batches(comm):
     """Three rows, so that on four ranks one has an empty batch. Two micro-batches a step."""
     windows = np.random.default_rng(2).integers(5, size=(3, 2, 3, 4))
 

@@ -1,7 +1,6 @@
-"""One launch of four ranks, which split into groups of the sizes needed."""
+"""Checkpoints that several ranks save and load."""
 
 from contextlib import nullcontext
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -10,22 +9,31 @@ import pytest
 import ruda_np as rn
 from ruda_np import checkpoint, models, optim
 from ruda_np import distributed as dist
+from ruda_np.checkpoint._loading import load_deferred
 from ruda_np.checkpoint._shards import ShardReader
 from ruda_np.models.parallelize import parallelize
-from tests.checkpoint.support import bits, build, shards, train
-from tests.checkpoint.test_atomic import room_for
-from tests.checkpoint.test_damage import flip
-from tests.support.mpi import run_on_ranks
+from tests.checkpoint.support import bits, build, flip, room_for, shards, train
+from tests.distributed.harness import Checks, scratch_folder
+
+CHECKS = Checks()
 
 
-def test_on_four_ranks(tmp_path):
-    run_on_ranks(4, on_four_ranks, tmp_path)
+@CHECKS.add
+def a_resume_on_the_same_ranks_is_bit_identical(comm):
+    unbroken = train(*build(dtype="bfloat16", comm=comm))
+    with scratch_folder(comm) as folder:
+        checkpoint.save(folder, *unbroken, comm=comm)
+        expected = bits(*train(*unbroken))
+        resumed = build(seed=9, dtype="bfloat16", comm=comm)
+        checkpoint.load(folder, *resumed, comm=comm)
+    assert bits(*train(*resumed)) == expected
 
 
-def on_four_ranks(folder):
-    world, folder = dist.world(), Path(folder)
+def on_four_ranks(world):
+    """They split into groups of the sizes needed."""
     for check in (rank_counts, meshes, partial_reads, failures_on_one_rank):
-        check(world, folder / check.__name__)
+        with scratch_folder(world) as folder:
+            check(world, folder)
 
 
 def rank_counts(world, folder):
@@ -87,13 +95,26 @@ def partial_reads(world, folder):
         if world.rank == 0:
             checkpoint.save(folder, wide(dist.Communicator()), comm=dist.Communicator())
     world.barrier()
-    original = ShardReader._checked_block
-    with mock.patch.object(
-        ShardReader, "_checked_block", autospec=True, side_effect=original
-    ) as spy:
-        checkpoint.load(folder, wide(world))
-    blocks = {call.args[1] for call in spy.call_args_list}
-    assert 256 // 4 <= len(blocks) <= 256 // 4 + 2
+
+    def load_before_sharding():
+        model = rn.nn.Linear(256, 256, bias=False)
+        load_deferred(folder, model, comm=world)
+        return dist.fully_shard(model, world)
+
+    def load_after_sharding():
+        model = wide(world)
+        checkpoint.load(folder, model)
+        return model
+
+    original, found = ShardReader._checked_block, []
+    for load in (load_before_sharding, load_after_sharding):
+        with mock.patch.object(
+            ShardReader, "_checked_block", autospec=True, side_effect=original
+        ) as spy:
+            found.append(bits(load()))
+        blocks = {call.args[1] for call in spy.call_args_list}
+        assert 256 // 4 <= len(blocks) <= 256 // 4 + 2
+    assert found[0] == found[1]
 
 
 def failures_on_one_rank(world, folder):
