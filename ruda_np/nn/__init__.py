@@ -7,7 +7,7 @@ from ruda_np.nn.caches import GatedDeltaCache, KeyValueCache
 from ruda_np.nn.containers import ModuleList, Sequential
 from ruda_np.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from ruda_np.nn.gated_delta_net import GatedDeltaNet
-from ruda_np.nn.heads import AdaptedTransformerHead, TransformerHead
+from ruda_np.nn.heads import AdaptedTransformerHead, SequenceLogits, TransformerHead
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.lookup import Embedding
 from ruda_np.nn.lora import LoRALinear, attach_lora, merge_lora
@@ -66,6 +66,7 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "Rotary",
+    "SequenceLogits",
     "Sequential",
     "ShortConv",
     "SiLU",

@@ -1,4 +1,7 @@
-"""Activations as modules, for use in `Sequential`."""
+"""Activations as modules, for use in `Sequential`.
+
+Those that take `inplace` in PyTorch take it here, and give a new array all the same.
+"""
 
 from typing import Literal
 
@@ -6,6 +9,11 @@ from ruda_np import ops
 from ruda_np.autograd import Operand
 from ruda_np.nn.module import Module
 from ruda_np.ops import _checks as check
+
+
+class _TakesInplace(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
 
 class GELU(Module):
@@ -22,23 +30,25 @@ class GELU(Module):
         return f"approximate={self.approximate!r}"
 
 
-class LeakyReLU(Module):
-    """x if x > 0, else α·x."""
+class LeakyReLU(_TakesInplace):
+    """x if x > 0, else negative_slope·x."""
 
-    def __init__(self, alpha: float = 0.01) -> None:
-        self.alpha = check.finite("LeakyReLU", "alpha", alpha)
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.negative_slope = check.finite("LeakyReLU", "negative_slope", negative_slope)
 
     def forward(self, x: Operand) -> Operand:
-        return ops.leaky_relu(x, self.alpha)
+        return ops.leaky_relu(x, self.negative_slope)
 
     def extra_repr(self) -> str:
-        return f"alpha={self.alpha}"
+        return f"negative_slope={self.negative_slope}"
 
 
-class ELU(Module):
+class ELU(_TakesInplace):
     """x if x > 0, else α·(eˣ − 1)."""
 
-    def __init__(self, alpha: float = 1.0) -> None:
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = check.finite("ELU", "alpha", alpha)
 
     def forward(self, x: Operand) -> Operand:
@@ -48,14 +58,14 @@ class ELU(Module):
         return f"alpha={self.alpha}"
 
 
-class SiLU(Module):
+class SiLU(_TakesInplace):
     """x·σ(x)."""
 
     def forward(self, x: Operand) -> Operand:
         return ops.silu(x)
 
 
-class ReLU(Module):
+class ReLU(_TakesInplace):
     """max(x, 0)."""
 
     def forward(self, x: Operand) -> Operand:
@@ -76,7 +86,7 @@ class Sigmoid(Module):
         return ops.sigmoid(x)
 
 
-class Mish(Module):
+class Mish(_TakesInplace):
     """x·tanh(softplus x)."""
 
     def forward(self, x: Operand) -> Operand:

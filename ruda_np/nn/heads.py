@@ -15,7 +15,9 @@ from ruda_np.ops.sequence_pooling import PoolingMode
 from ruda_np.parallel import placement_of
 
 
-class _SequenceLogits(NamedTuple):
+class SequenceLogits(NamedTuple):
+    """A head's logits [B, C], which rows had a visible token, and how many each had."""
+
     logits: Tensor
     valid_rows: Operand
     token_counts: Operand
@@ -77,13 +79,13 @@ class TransformerHead(Module):
 
     def forward_sequence(
         self, hidden: Operand, visible: Any = None, pooling: PoolingMode = "mean"
-    ) -> _SequenceLogits:
+    ) -> SequenceLogits:
         """Pool [B, T, H] by `ops.pool_sequence`, then → (logits [B, C], valid_rows, token_counts).
 
         A row with no visible token gives the head of a zero vector; mask it with `valid_rows`.
         """
         values, valid_rows, token_counts = ops.pool_sequence(hidden, visible, pooling)
-        return _SequenceLogits(self(values), valid_rows, token_counts)
+        return SequenceLogits(self(values), valid_rows, token_counts)
 
     def forward_packed(
         self,
@@ -91,10 +93,10 @@ class TransformerHead(Module):
         layout: PackedSequenceLayout,
         visible: Any = None,
         pooling: PoolingMode = "mean",
-    ) -> _SequenceLogits:
+    ) -> SequenceLogits:
         """`forward_sequence` for packed documents [N, H], with one row for each."""
         values, valid_rows, counts = ops.pool_packed(hidden, layout.boundaries, visible, pooling)
-        return _SequenceLogits(self(values), valid_rows, counts)
+        return SequenceLogits(self(values), valid_rows, counts)
 
 
 class AdaptedTransformerHead(TransformerHead):

@@ -17,15 +17,15 @@ class Embedding(Module):
     """A row of weight [num_embeddings, embedding_dim] for each integer index.
 
     The weight starts normal, with standard deviation `init_std`. Row `padding_idx` starts at zero
-    and gets no gradient.
+    and gets no gradient; a negative one counts from the end.
     """
 
     def __init__(
         self,
         num_embeddings: int,
         embedding_dim: int,
-        *,
         padding_idx: int | None = None,
+        *,
         init_std: float = 1.0,
         dtype: DTypeLike = "float32",
         device: str = "cpu",
@@ -33,6 +33,8 @@ class Embedding(Module):
         self.num_embeddings = check.integer("Embedding", "num_embeddings", num_embeddings)
         self.embedding_dim = check.integer("Embedding", "embedding_dim", embedding_dim)
         if padding_idx is not None:
+            if padding_idx in range(-num_embeddings, 0):
+                padding_idx += num_embeddings
             operands.position("Embedding", "padding_idx", padding_idx, num_embeddings)
         self.padding_idx = padding_idx
 

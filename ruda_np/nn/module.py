@@ -1,7 +1,7 @@
 """Module: a tree of parameters, buffers and other modules."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from ruda_np.backend import (
     to_host,
 )
 from ruda_np.ops._conversion import dtype_and_device
+from ruda_np.parallel import labels
 
 _CallWrapper: TypeAlias = Callable[..., Any]
 
@@ -56,23 +57,56 @@ class Module:
         return remove
 
     def __setattr__(self, name: str, value: Any) -> None:
+        layer, replaced = type(self).__name__, vars(self).get(name)
+        if isinstance(replaced, Parameter) and not isinstance(value, Parameter | None):
+            raise ValueError(
+                f"{layer}.{name} is given a {type(value).__name__}, which would be neither trained "
+                f"nor saved; expected an rn.Parameter or None, or set {name}.data"
+            )
+        if isinstance(value, list) and any(isinstance(item, Module) for item in value):
+            raise ValueError(
+                f"{layer}.{name} is a list of modules, whose parameters would not be found; wrap "
+                "it in nn.ModuleList"
+            )
         # Names are for error messages. The outermost module that adopts a parameter has the say.
         if isinstance(value, Parameter):
             value.name = value.name or name
         elif isinstance(value, Module):
-            for path, parameter in value.named_parameters():
-                parameter.name = f"{name}.{path}"
-        elif isinstance(value, list) and any(isinstance(item, Module) for item in value):
-            raise ValueError(
-                f"{type(self).__name__}.{name} is a list of modules, whose parameters would not "
-                "be found; wrap it in nn.ModuleList"
-            )
+            for path, parameter in value.named_parameters(name):
+                parameter.name = path
+        elif name in self._buffers and not isinstance(value, Tensor | None):
+            value = Tensor(value)
         super().__setattr__(name, value)
 
-    def register_buffer(self, name: str, value: Any, *, persistent: bool = True) -> None:
+    def add_module(self, name: str, module: "Module") -> None:
+        """Assign a module under a name that need not be an identifier."""
+        layer = type(self).__name__
+        if not isinstance(module, Module):
+            raise ValueError(
+                f"{layer}: item {name} is a {type(module).__name__}, expected a Module"
+            )
+        self._check_name(name)
+        setattr(self, name, module)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add state that is not trained. It moves with `to`, and is saved if `persistent`."""
+        self._check_name(name)
+        setattr(self, name, None if tensor is None else Tensor(tensor))
         self._buffers = {**self._buffers, name: persistent}
-        setattr(self, name, None if value is None else Tensor(value))
+
+    def _check_name(self, name: str) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ValueError(
+                f"{type(self).__name__}: the name is {name!r}, expected a string that has no dot "
+                "and is not taken by the class"
+            )
+
+    def get_submodule(self, target: str) -> "Module":
+        """The module at a dotted path."""
+        modules = dict(self.named_modules(remove_duplicate=False))
+        if target not in modules:
+            raise AttributeError(f"{type(self).__name__} has no submodule {target!r}")
+        return modules[target]
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         return ((name, child) for name, child in vars(self).items() if isinstance(child, Module))
@@ -80,61 +114,78 @@ class Module:
     def children(self) -> Iterator["Module"]:
         return (child for _, child in self.named_children())
 
-    def named_modules(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
-        """This module, named "", and all below it, parents first."""
+    def named_modules(
+        self, *, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, "Module"]]:
+        """This module, named `prefix`, and all below it, parents first."""
 
         def walk(path: str, module: Module) -> Iterator[tuple[str, Module]]:
             yield path, module
             for name, child in module.named_children():
                 yield from walk(_join(path, name), child)
 
-        return _unique(walk("", self)) if remove_duplicate else walk("", self)
+        return _unique(walk(prefix, self)) if remove_duplicate else walk(prefix, self)
 
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
     def named_parameters(
-        self, *, recurse: bool = True, remove_duplicate: bool = True
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Parameters by dotted name. A tied one comes once, under its first name."""
-        modules = self.named_modules(remove_duplicate=False) if recurse else [("", self)]
         named = (
             (_join(path, name), value)
-            for path, module in modules
+            for path, module in self._owners(prefix, recurse)
             for name, value in vars(module).items()
             if isinstance(value, Parameter)
         )
         return _unique(named) if remove_duplicate else named
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def named_buffers(self, *, persistent_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-        for path, module in self.named_modules(remove_duplicate=False):
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        named = ((name, buffer) for name, buffer, _ in self._all_buffers(prefix, recurse))
+        return _unique(named) if remove_duplicate else named
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def _owners(self, prefix: str, recurse: bool) -> Iterable[tuple[str, "Module"]]:
+        if not recurse:
+            return [(prefix, self)]
+        return self.named_modules(prefix=prefix, remove_duplicate=False)
+
+    def _all_buffers(self, prefix: str, recurse: bool) -> Iterator[tuple[str, Tensor, bool]]:
+        """Every name of every buffer, with the buffer and whether it is persistent."""
+        for path, module in self._owners(prefix, recurse):
             for name, persistent in module._buffers.items():
-                if getattr(module, name) is not None and (persistent or not persistent_only):
-                    yield _join(path, name), getattr(module, name)
+                if (buffer := getattr(module, name, None)) is not None:
+                    yield _join(path, name), buffer, persistent
 
     def _named_state(self) -> dict[str, Tensor]:
         """What `state_dict` copies: every name of every parameter, and the persistent buffers."""
         return {
             **dict(self.named_parameters(remove_duplicate=False)),
-            **dict(self.named_buffers(persistent_only=True)),
+            **{name: buffer for name, buffer, saved in self._all_buffers("", True) if saved},
         }
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the weights and buffers. A sharded module gives this rank's slices."""
         state = self._named_state()
         copies = {id(t): backend_of(t.data).copy(t.data) for _, t in _unique(iter(state.items()))}
-        return {name: copies[id(value)] for name, value in state.items()}
+        return labels.labelled({name: copies[id(t)] for name, t in state.items()}, state.values())
 
-    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> _KeyReport:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _KeyReport:
         """Copy values in, converted to each tensor's dtype and device. All checks come first.
 
         One name is enough for a tied parameter. Returns the missing and the unexpected keys,
         which are errors if `strict`.
         """
         own = self._named_state()
+        state = labels.unlabelled(state_dict, own.values())
         given: dict[int, tuple[str, Array]] = {}
         for name in (name for name in own if name in state):
             value = backend_of(data_of(state[name])).asarray(data_of(state[name]))
@@ -160,12 +211,21 @@ class Module:
             )
         for name, value in given.values():
             backend = backend_for(own[name].device)
-            own[name].data = backend.copy(to_backend(value, backend), own[name].dtype)
+            own[name]._load(backend.copy(to_backend(value, backend), own[name].dtype))
         return report
 
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
     def train(self, mode: bool = True) -> Self:
-        for module in self.modules():
-            module.training = mode
+        """Set `training`, and call each child's `train`, which may be its own."""
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -189,7 +249,7 @@ class Module:
         dtype = None if dtype is None else as_float_dtype(dtype)
         for parameter in self.parameters():
             parameter._convert(dtype=dtype, device=device)
-        for _, buffer in self.named_buffers():
+        for buffer in self.buffers():
             backend = backend_for(device or buffer.device)
             buffer.data = to_backend(
                 buffer.data, backend, dtype if is_float(buffer.dtype) else None

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.autograd import Operand, Parameter, Tensor, data_of
-from ruda_np.backend import DTypeLike, HostArray, backend_of, is_float, to_backend, to_host
+from ruda_np.autograd import Operand, Parameter, Tensor
+from ruda_np.backend import DTypeLike, backend_of, is_float, to_backend
 from ruda_np.nn import init
 from ruda_np.nn._sequences import head_major, token_major
 from ruda_np.nn.linear import Linear
@@ -78,37 +78,24 @@ class MultiheadAttention(Module):
         """query [B, L, embed_dim], key [B, S, kdim], value [B, S, vdim] → output, weights or None.
 
         `key_padding_mask` is [B, S], and `attn_mask` [L, S] or [B·heads, L, S]; float masks are
-        added to the scores. With `is_causal`, query i sees keys 0 to i.
+        added to the scores, and get a gradient. With `is_causal`, query i sees keys 0 to i.
         """
         q, k, v = self._project(query, key, value)
         batch, heads, queries, _ = q.shape
         keys, dropout, weights = k.shape[2], self.dropout if self.training else 0.0, None
-        padding = _host_mask("key_padding_mask", key_padding_mask, (batch, keys))
-        shapes = (queries, keys), (batch * heads, queries, keys)
-        mask = _host_mask("attn_mask", attn_mask, *shapes)
+        padding = _mask("key_padding_mask", key_padding_mask, (batch, keys))
+        mask = _mask("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
 
-        plain_padding = padding is None or padding.dtype == bool
-        if (
-            plain_padding
-            and mask is None
-            and not need_weights
-            and (queries == keys or not is_causal)
-        ):
-            visible = None if padding is None else ~padding
+        plain_masks = mask is None and (padding is None or padding.dtype == bool)
+        if plain_masks and not need_weights and (queries == keys or not is_causal):
+            visible = None if padding is None else ~padding.numpy()
             y = ops.flash_attention(q, k, v, causal=is_causal, key_mask=visible, dropout=dropout)
         else:
-            bias = np.triu(np.full((queries, keys), -np.inf if is_causal else 0.0), 1)
-            if mask is not None:
-                bias = bias + _additive(mask).reshape(
-                    mask.shape if mask.ndim == 2 else (batch, heads, queries, keys)
-                )
             if padding is not None:
-                bias = bias + _additive(padding)[:, None, None]
-            bias = to_backend(bias, backend_of(q.data), q.dtype)
-            scores = q @ k.transpose(2, 3)
-            weights = ops.dropout(
-                ops.softmax_scaled_masked(scores, bias, q.shape[3] ** -0.5), dropout
-            )
+                padding = padding.reshape(batch, 1, 1, keys)
+            if mask is not None and mask.ndim == 3:
+                mask = mask.reshape(batch, heads, queries, keys)
+            weights = ops.dropout(_weights(q, k, is_causal, padding, mask), dropout)
             y = weights @ v
 
         output = self.out_proj(token_major(y, merged=True))
@@ -146,10 +133,10 @@ class MultiheadAttention(Module):
         return f"{self.embed_dim}, num_heads={self.num_heads}, batch_first={self.batch_first}"
 
 
-def _host_mask(name: str, given: Any, *shapes: tuple[int, ...]) -> HostArray | None:
+def _mask(name: str, given: Any, *shapes: tuple[int, ...]) -> Tensor | None:
     if given is None:
         return None
-    mask = to_host(data_of(given))
+    mask = given if isinstance(given, Tensor) else Tensor(check.host_array(_NAME, name, given))
     if mask.dtype != bool and not is_float(mask.dtype):
         raise ValueError(f"{_NAME}: {name} has dtype {mask.dtype}, expected booleans or floats")
     if mask.shape not in shapes:
@@ -158,5 +145,13 @@ def _host_mask(name: str, given: Any, *shapes: tuple[int, ...]) -> HostArray | N
     return mask
 
 
-def _additive(mask: HostArray) -> HostArray:
-    return np.where(mask, -np.inf, 0.0) if mask.dtype == bool else mask.astype(np.float64)
+def _weights(q: Tensor, k: Tensor, is_causal: bool, *masks: Tensor | None) -> Tensor:
+    """The softmax of the scores [B, heads, L, S], to which the masks broadcast."""
+    scores = (q * q.shape[3] ** -0.5) @ k.transpose(2, 3)
+    hidden = np.triu(np.full(scores.shape[2:], is_causal), 1)
+    for mask in masks:
+        if mask is not None and mask.dtype == bool:
+            hidden = hidden | mask.numpy()
+        elif mask is not None:
+            scores = scores + mask.to(q.dtype, q.device)
+    return ops.softmax_scaled_masked(scores, to_backend(~hidden, backend_of(q.data)), 1.0)

@@ -1,10 +1,13 @@
 """Normalisation layers. Each starts with a gain of 1 and a bias of 0."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.autograd import Operand, Tensor, is_replaying, tensor
-from ruda_np.backend import DTypeLike
+from ruda_np.autograd import Operand, Tensor, data_of, is_replaying, tensor
+from ruda_np.backend import DTypeLike, Shape, backend_of
 from ruda_np.nn import init
 from ruda_np.nn.module import Module
 from ruda_np.ops import _checks as check
@@ -14,61 +17,93 @@ from ruda_np.ops import _operands as operands
 class _Norm(Module):
     def __init__(
         self,
-        width: int,
+        shape: Shape,
         eps: float,
+        gain: float | None,
         bias: bool,
         dtype: DTypeLike,
         device: str,
-        *,
-        groups: int | None = None,
-        initial_weight: float = 1.0,
     ) -> None:
-        layer = type(self).__name__
-        self.width = check.integer(layer, "the width", width)
-        self.eps = check.positive(layer, "eps", eps)
-        shape = [width] if groups is None else [check.integer(layer, "groups", groups), width]
-        self.weight = init.constant(shape, initial_weight, dtype=dtype, device=device)
-        self.bias = init.constant(shape, 0.0, dtype=dtype, device=device) if bias else None
+        """`gain` is the weight's first value. With None there is no weight and no bias."""
+        self._shape, self.width = shape, shape[-1]
+        self.eps = check.positive(type(self).__name__, "eps", eps)
+        self.weight = self.bias = None
+        if gain is not None:
+            self.weight = init.constant(shape, gain, dtype=dtype, device=device)
+            self.bias = init.constant(shape, 0.0, dtype=dtype, device=device) if bias else None
+
+    def _weight_for(self, x: Operand) -> Operand:
+        """The weight, or ones in the place of none."""
+        if self.weight is not None:
+            return self.weight
+        dtype = check.float_dtype(type(self).__name__, x=x)
+        return Tensor(backend_of(data_of(x)).xp.ones(self._shape, dtype))
 
     def extra_repr(self) -> str:
-        return f"{self.width}, eps={self.eps}"
+        return f"{', '.join(map(str, self._shape))}, eps={self.eps}"
 
 
-class LayerNorm(_Norm):
-    """`ops.layer_norm` over the last axis."""
+class _OverLastAxes(_Norm):
+    @property
+    def normalized_shape(self) -> Shape:
+        return self._shape
+
+    def _checked(self, shape: int | Sequence[int]) -> Shape:
+        sizes = list(operands.listed(shape)) or [shape]
+        return tuple(check.integer(type(self).__name__, "normalized_shape", n) for n in sizes)
+
+    def _over_last_axes(self, norm: Callable[..., Tensor], x: Operand, *bias: Operand) -> Tensor:
+        """`norm(x, weight, *bias)`, which knows one axis, with the normalised axes as that one."""
+        vectors, axes = (self._weight_for(x), *bias), len(self._shape)
+        if axes == 1:
+            return norm(x, *vectors)
+        check.float_dtype(type(self).__name__, x=x)
+        check.shape(type(self).__name__, "x", x, (..., *self._shape))
+        return norm(ops.flatten(x, -axes), *map(ops.flatten, vectors)).reshape(x.shape)
+
+
+class LayerNorm(_OverLastAxes):
+    """`ops.layer_norm` over the last axis, or the last few if `normalized_shape` lists them."""
 
     def __init__(
         self,
-        width: int,
+        normalized_shape: int | Sequence[int],
         eps: float = 1e-5,
+        elementwise_affine: bool = True,
         bias: bool = True,
         *,
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        super().__init__(width, eps, bias, dtype, device)
+        gain = 1.0 if elementwise_affine else None
+        super().__init__(self._checked(normalized_shape), eps, gain, bias, dtype, device)
 
     def forward(self, x: Operand) -> Tensor:
-        return ops.layer_norm(x, self.weight, self.bias, self.eps)
+        bias = () if self.bias is None else (self.bias,)
+        return self._over_last_axes(functools.partial(ops.layer_norm, eps=self.eps), x, *bias)
 
 
-class RMSNorm(_Norm):
-    """`ops.rms_norm` over the last axis. The gain is weight + weight_offset."""
+class RMSNorm(_OverLastAxes):
+    """`ops.rms_norm` over the axes of `LayerNorm`. The gain is weight + weight_offset."""
 
     def __init__(
         self,
-        width: int,
+        normalized_shape: int | Sequence[int],
         eps: float = 1e-5,
+        elementwise_affine: bool = True,
         *,
         weight_offset: float = 0.0,
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        self.weight_offset = check.finite("RMSNorm", "weight_offset", weight_offset)
-        super().__init__(width, eps, False, dtype, device, initial_weight=1 - weight_offset)
+        offset = check.finite("RMSNorm", "weight_offset", weight_offset)
+        self.weight_offset = offset if elementwise_affine else 0.0
+        gain = 1 - offset if elementwise_affine else None
+        super().__init__(self._checked(normalized_shape), eps, gain, False, dtype, device)
 
     def forward(self, x: Operand) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.eps, weight_offset=self.weight_offset)
+        norm = functools.partial(ops.rms_norm, eps=self.eps, weight_offset=self.weight_offset)
+        return self._over_last_axes(norm, x)
 
 
 class GatedRMSNorm(_Norm):
@@ -84,7 +119,9 @@ class GatedRMSNorm(_Norm):
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        super().__init__(width, eps, bias, dtype, device, groups=groups)
+        heads = () if groups is None else (check.integer("GatedRMSNorm", "groups", groups),)
+        shape = (*heads, check.integer("GatedRMSNorm", "width", width))
+        super().__init__(shape, eps, 1.0, bias, dtype, device)
 
     def forward(self, x: Operand, gate: Operand) -> Tensor:
         return ops.rms_norm_gated(x, self.weight, self.bias, gate, self.eps)
@@ -103,7 +140,8 @@ class ChannelNorm(_Norm):
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        super().__init__(channels, eps, bias, dtype, device)
+        shape = (check.integer("ChannelNorm", "channels", channels),)
+        super().__init__(shape, eps, 1.0, bias, dtype, device)
         self.relu = relu
 
     def forward(self, x: Operand) -> Tensor:
@@ -114,44 +152,54 @@ class BatchNorm2d(_Norm):
     """`ops.batch_norm2d`, with running statistics for evaluation.
 
     Each rank takes statistics over its own part of the batch. `unbiased_running_var=True` tracks
-    the variance as PyTorch does.
+    the variance as PyTorch does. With `momentum=None` all batches weigh the same, and without
+    `track_running_stats` evaluation too uses the batch's own statistics.
     """
 
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
         *,
+        bias: bool = True,
         unbiased_running_var: bool = False,
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        super().__init__(num_features, eps, True, dtype, device)
-        self.momentum = operands.fraction("BatchNorm2d", "momentum", momentum)
-        self.unbiased_running_var = unbiased_running_var
-        for name, start in (("running_mean", 0.0), ("running_var", 1.0)):
-            self.register_buffer(
-                name, tensor(np.full(self.width, start), dtype=dtype, device=device)
-            )
-        self.register_buffer("num_batches_tracked", tensor(0, device=device))
+        self.num_features = check.integer("BatchNorm2d", "num_features", num_features)
+        super().__init__((self.num_features,), eps, 1.0 if affine else None, bias, dtype, device)
+        if momentum is not None:
+            momentum = operands.fraction("BatchNorm2d", "momentum", momentum)
+        self.momentum, self.unbiased_running_var = momentum, unbiased_running_var
+        for name, start in {
+            "running_mean": tensor(np.zeros(num_features), dtype=dtype, device=device),
+            "running_var": tensor(np.ones(num_features), dtype=dtype, device=device),
+            "num_batches_tracked": tensor(0, device=device),
+        }.items():
+            self.register_buffer(name, start if track_running_stats else None)
 
     def forward(self, x: Operand) -> Tensor:
+        batches, momentum = self.num_batches_tracked, self.momentum
+        if momentum is None:
+            momentum = 0.0 if batches is None else 1 / (batches.item() + 1)
         y: Tensor = ops.batch_norm2d(
             x,
-            self.weight,
+            self._weight_for(x),
             self.bias,
             self.running_mean,
             self.running_var,
-            self.training,
-            self.momentum,
+            self.training or batches is None,
+            momentum,
             self.eps,
             self.unbiased_running_var,
         )
-        if self.training and y.size and not is_replaying():
-            self.num_batches_tracked.data += 1
+        if batches is not None and self.training and y.size and not is_replaying():
+            batches.data += 1
         return y

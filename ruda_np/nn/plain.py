@@ -9,10 +9,13 @@ from ruda_np.ops import _operands as operands
 
 
 class Dropout(Module):
-    """`ops.dropout` in training, and the identity in evaluation. p = 1 gives zeros."""
+    """`ops.dropout` in training, and the identity in evaluation. p = 1 gives zeros.
 
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = operands.fraction("Dropout", "p", p)
+    `inplace` is PyTorch's argument, and changes nothing.
+    """
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = operands.fraction("Dropout", "p", p), inplace
 
     def forward(self, x: Operand, *, columns: tuple[int, int] | None = None) -> Operand:
         if not self.training or self.p == 0:

@@ -6,7 +6,7 @@ from ruda_np import ops
 from ruda_np.autograd import Operand
 from ruda_np.nn.module import Module
 from ruda_np.ops import _checks as check
-from ruda_np.ops._spatial import Size, per_axis, pool_options
+from ruda_np.ops._spatial import Size, check_images, per_axis, pool_options
 
 
 class _Pool(Module):
@@ -37,10 +37,26 @@ class MaxPool2d(_Pool):
 
 
 class AvgPool2d(_Pool):
-    """`ops.avg_pool2d`. Padding is left out of the divisor."""
+    """`ops.avg_pool2d`. Padding is left out of the divisor, unless `count_include_pad`."""
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        *,
+        count_include_pad: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding)
+        self.count_include_pad = count_include_pad
 
     def forward(self, x: Operand) -> Operand:
-        return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
+        if not (self.count_include_pad and any(self.padding)):
+            return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
+        check_images("AvgPool2d", x)
+        rows, columns = self.padding
+        padded = ops.pad(x, (columns, columns, rows, rows))
+        return ops.avg_pool2d(padded, self.kernel_size, self.stride)
 
 
 class AdaptiveAvgPool2d(Module):

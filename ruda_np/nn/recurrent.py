@@ -1,7 +1,7 @@
 """Recurrent layers, with PyTorch's weight names. Weights start uniform within ±1/√hidden_size."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
@@ -56,19 +56,32 @@ class _Cell(_Recurrent):
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size, dtype, device)
 
-    def forward(self, x: Operand, hidden: Operand | None = None) -> Tensor:
-        """x [B, input_size] and the state [B, hidden_size], zeros by default → the next state."""
+    def forward(self, x: Operand, hx: Operand | None = None) -> Tensor:
+        """x [B, input_size] and the state hx [B, hidden_size], or zeros → the next state."""
         layer = type(self).__name__
-        check.float_dtype(layer, x=x, **check.given(hidden=hidden))
+        check.float_dtype(layer, x=x, **check.given(hx=hx))
         check.shape(layer, "x", x, ("B", self.input_size))
-        check.shape(layer, "hidden", hidden, (len(x), self.hidden_size))
-        return self._states("", x[:, None], hidden).squeeze(1)
+        check.shape(layer, "hx", hx, (len(x), self.hidden_size))
+        return self._states("", x[:, None], hx).squeeze(1)
 
 
 class RNNCell(_Cell):
     """One step of `RNN`."""
 
     _blocks, _scan = 1, ops.rnn_scan
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: Literal["tanh"] = "tanh",
+        *,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        check.option("RNNCell", "nonlinearity", nonlinearity, ("tanh",))
+        super().__init__(input_size, hidden_size, bias, dtype=dtype, device=device)
 
 
 class GRUCell(_Cell):
@@ -83,11 +96,11 @@ class _Stack(_Recurrent):
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
-        *,
         bias: bool = True,
         batch_first: bool = True,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        *,
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
@@ -102,18 +115,18 @@ class _Stack(_Recurrent):
             for direction in self._directions:
                 self._add_weights(f"_l{depth}{direction}", inputs, dtype, device)
 
-    def forward(self, x: Operand, h0: Operand | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Operand, hx: Operand | None = None) -> tuple[Tensor, Tensor]:
         """x [B, S, input_size] → the top layer's states [B, S, D·H], and every last state.
 
-        D is the number of directions. h0, zeros by default, and the last states are
+        D is the number of directions. hx, zeros by default, and the last states are
         [num_layers·D, B, H]. Without `batch_first`, x and the states are [S, B, ...].
         """
         layer, leading = type(self).__name__, ("B", "S") if self.batch_first else ("S", "B")
-        check.float_dtype(layer, x=x, **check.given(h0=h0))
+        check.float_dtype(layer, x=x, **check.given(hx=hx))
         check.shape(layer, "x", x, (*leading, self.input_size))
         x = x if self.batch_first else ops.transpose(x, 0, 1)
         scans = self.num_layers * len(self._directions)
-        check.shape(layer, "h0", h0, (scans, len(x), self.hidden_size))
+        check.shape(layer, "hx", hx, (scans, len(x), self.hidden_size))
 
         last: list[Tensor] = []
         for depth in range(self.num_layers):
@@ -121,7 +134,7 @@ class _Stack(_Recurrent):
                 x = ops.dropout(x, self.dropout)
             outputs = []
             for reverse in self._directions:
-                first = None if h0 is None else h0[len(last)]
+                first = None if hx is None else hx[len(last)]
                 states = self._states(f"_l{depth}{reverse}", x[:, ::-1] if reverse else x, first)
                 outputs.append(states[:, ::-1] if reverse else states)
                 last.append(states[:, -1])
@@ -137,6 +150,24 @@ class RNN(_Stack):
     """Layers of `ops.rnn_scan`, with dropout between them. The batch axis is first by default."""
 
     _blocks, _scan = 1, ops.rnn_scan
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh"] = "tanh",
+        bias: bool = True,
+        batch_first: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        check.option("RNN", "nonlinearity", nonlinearity, ("tanh",))
+        options = bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, num_layers, *options, dtype=dtype, device=device)
 
 
 class GRU(_Stack):

@@ -20,11 +20,12 @@ from tests.support.differentiate import normals
         (lambda: nn.AdaptiveAvgPool2d(0), "AdaptiveAvgPool2d: output_size is 0"),
         (lambda: nn.Upsample(scale_factor=2, mode="area"), "Upsample: mode is 'area'"),
         (lambda: nn.GRU(4, 6, dropout=1), "GRU: dropout is 1"),
+        (lambda: nn.RNN(4, 6, 1, "relu"), "RNN: nonlinearity is 'relu'"),
         (lambda: nn.RNN(4, 6, 0), "RNN: num_layers is 0"),
         (lambda: nn.GRU(4, 6)(np.ones((2, 4), "f")), r"GRU: x has .* expected \[B, S, 4\]"),
         (
             lambda: nn.GRU(4, 6, 2)(np.ones((3, 5, 4), "f"), np.ones((3, 6), "f")),
-            r"GRU: h0 has shape \[3, 6\], expected \[2, 3, 6\]",
+            r"GRU: hx has shape \[3, 6\], expected \[2, 3, 6\]",
         ),
         (lambda: nn.RNNCell(4, 6)(np.ones((2, 3), "f")), r"RNNCell: x has .* expected \[B, 4\]"),
     ],

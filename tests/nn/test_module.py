@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -107,3 +109,34 @@ def test_a_module_list_indexes_like_a_list():
 def test_modules_in_a_plain_list_are_refused():
     with pytest.raises(ValueError, match=r"wrap it in nn\.ModuleList"):
         Tied().blocks = [nn.Linear(1, 1)]
+
+
+def test_a_tensor_cannot_take_a_parameters_place_and_an_array_can_take_a_buffers():
+    model = Tied()
+    with pytest.raises(ValueError, match=r"Linear\.bias is given a Tensor"):
+        model.layers[0].bias = 2 * model.layers[0].bias
+    model.count = np.array(7)
+    assert model.state_dict()["count"] == 7
+
+
+def test_a_childs_own_train_is_called():
+    class Frozen(nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    assert [layer.training for layer in nn.Sequential(Frozen(), nn.Tanh()).train()] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["a.b", "", "forward", 0])
+def test_a_name_that_would_spoil_the_paths_or_hide_a_method_is_refused(name):
+    with pytest.raises(ValueError, match="the name is"):
+        nn.Sequential({name: nn.Tanh()})
+
+
+def test_a_deep_copy_keeps_ties_and_shares_nothing():
+    model = Tied()
+    twin = copy.deepcopy(model)
+    np.testing.assert_equal(twin.state_dict(), model.state_dict())
+    twin.layers[0].weight.data[:] = 0
+    assert not twin.layers[1].weight.data.any()
+    assert model.layers[1].weight.data.all()

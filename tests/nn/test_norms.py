@@ -104,7 +104,8 @@ def test_the_padding_row_starts_at_zero_and_gets_no_gradient():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: nn.LayerNorm(0), "LayerNorm: the width is 0"),
+        (lambda: nn.LayerNorm(0), "LayerNorm: normalized_shape is 0"),
+        (lambda: nn.LayerNorm([]), r"normalized_shape is \[\]"),
         (lambda: nn.RMSNorm(4, eps=0), "RMSNorm: eps is 0"),
         (lambda: nn.GatedRMSNorm(4, groups=0), "groups is 0"),
         (lambda: nn.BatchNorm2d(4, momentum=2), "momentum is 2"),
@@ -117,3 +118,8 @@ def test_the_padding_row_starts_at_zero_and_gets_no_gradient():
 def test_bad_settings_are_refused_at_construction(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_several_normalised_axes_must_each_match():
+    with pytest.raises(ValueError, match=r"x has shape \[4, 3, 2, 5\], expected \[..., 5, 2\]"):
+        nn.LayerNorm((5, 2), dtype="float64")(IMAGES)

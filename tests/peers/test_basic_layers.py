@@ -29,7 +29,8 @@ def state_of(module):
         ("RMSNorm", (5, 1e-3)),
         ("Embedding", (7, 3)),
         ("GELU", ("none",)),
-        ("LeakyReLU", (0.2,)),
+        ("LayerNorm", ((2, 5),)),
+        ("LeakyReLU", (0.2, True)),
         ("ELU", (0.5,)),
         *((name, ()) for name in ("SiLU", "ReLU", "Tanh", "Sigmoid", "Mish", "Softplus")),
         ("Flatten", ()),
@@ -43,9 +44,10 @@ def test_layer_equals_its_namesake(name, arguments):
     assert_close(ours(x), theirs(torch.tensor(x)).detach(), 1e-12)
 
 
-def test_batch_norm_tracks_and_evaluates_as_pytorch_does():
-    theirs = randomized(torch.nn.BatchNorm2d(3))
-    ours = nn.BatchNorm2d(3, unbiased_running_var=True, dtype="float64")
+@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"track_running_stats": False}])
+def test_batch_norm_tracks_and_evaluates_as_pytorch_does(options):
+    theirs = randomized(torch.nn.BatchNorm2d(3, **options))
+    ours = nn.BatchNorm2d(3, **options, unbiased_running_var=True, dtype="float64")
     ours.load_state_dict(state_of(theirs))
     for training, x in [(True, IMAGES), (True, IMAGES**2), (False, IMAGES)]:
         expected = theirs.train(training)(torch.tensor(x)).detach()

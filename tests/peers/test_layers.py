@@ -25,10 +25,18 @@ LAYERS = [
     ("GRUCell", (4, 7, False), {}, [(2, 4)]),
     ("RNN", (4, 7), {"batch_first": True}, [SEQUENCE]),
     ("RNN", (4, 7), {"batch_first": True, "bias": False, **DEEP}, [SEQUENCE, (4, 2, 7)]),
-    ("GRU", (4, 7, 3), {"batch_first": True}, [SEQUENCE]),
+    ("RNN", (4, 7, 2, "tanh", False, False, 0.0, True), {}, [SEQUENCE]),
+    ("GRU", (4, 7, 3, True, True), {}, [SEQUENCE]),
     ("GRU", (4, 7), {"batch_first": False, **DEEP}, [SEQUENCE, (4, 5, 7)]),
 ]
-POOLS = [
+WITHOUT_RANDOM_WEIGHTS = [
+    ("LayerNorm", ((9, 8), 1e-3), {}, [IMAGE]),
+    ("LayerNorm", ([8], 1e-3, False), {}, [IMAGE]),
+    ("LayerNorm", (8, 1e-3, True, False), {}, [IMAGE]),
+    ("RMSNorm", (IMAGE, 1e-3), {}, [IMAGE]),
+    ("RMSNorm", ((9, 8), 1e-3, False), {}, [IMAGE]),
+    ("BatchNorm2d", (4, 1e-3, 0.1, False), {}, [IMAGE]),
+    ("AvgPool2d", ((3, 5), 2, (1, 2)), {"count_include_pad": True}, [IMAGE]),
     ("MaxPool2d", (3, 2, 1), {}, [IMAGE]),
     ("AvgPool2d", ((2, 3),), {}, [IMAGE]),
     ("AdaptiveAvgPool2d", ((4, 3),), {}, [IMAGE]),
@@ -63,7 +71,9 @@ def assert_same_function(ours, theirs, shapes, tolerance=1e-10):
     )
 
 
-@pytest.mark.parametrize(("name", "arguments", "options", "shapes"), LAYERS + POOLS)
+@pytest.mark.parametrize(
+    ("name", "arguments", "options", "shapes"), LAYERS + WITHOUT_RANDOM_WEIGHTS
+)
 def test_same_weights_give_the_same_function(name, arguments, options, shapes):
     ours, theirs = (getattr(package, name)(*arguments, **options) for package in (nn, torch.nn))
     assert list(ours.state_dict()) == list(theirs.state_dict())
