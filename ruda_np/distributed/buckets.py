@@ -43,7 +43,8 @@ class WholeWeight(StandIn):
         self._grad_dtype = work_dtype(self.dtype, self.shard.dtype)
 
     def fetch(self) -> Array:
-        if self._data is None or self.gathered_version != self.shard.version:
+        # A prefetch may bring values from before an update, and then it takes a second gather.
+        while self._data is None or self.gathered_version != self.shard.version:
             self.bucket.exchange.gather(self.bucket)
         return self._data
 
@@ -140,8 +141,9 @@ class Bucket:
         """Start one all-gather. Call the result to finish it, with whether to keep the weights."""
         comm, backend = self.exchange.comm, self._backend()
         slices = [backend.cast(weight.shard.data, weight.dtype) for weight in self.weights]
+        versions = [weight.version for weight in self.weights]
         if comm.size == 1:
-            return lambda _: self._adopt(slices)
+            return lambda _: self._adopt(slices, versions)
 
         # As bytes, so that weights of several dtypes share one collective.
         alignment = _ALIGNMENT if len(slices) > 1 else 1
@@ -159,7 +161,8 @@ class Bucket:
         def finish(keep: bool) -> None:
             wait()
             if keep:
-                self._adopt([backend.contiguous(column).reshape(-1) for column in columns])
+                flats = [backend.contiguous(column).reshape(-1) for column in columns]
+                self._adopt(flats, versions)
 
         return finish
 
@@ -210,10 +213,10 @@ class Bucket:
             weight.unreduced = None
         return rows
 
-    def _adopt(self, flats: Sequence[Array]) -> None:
-        for weight, flat in zip(self.weights, flats, strict=True):
+    def _adopt(self, flats: Sequence[Array], versions: Sequence[int]) -> None:
+        for weight, flat, version in zip(self.weights, flats, versions, strict=True):
             weight._data = flat[: weight.size].reshape(weight.shape)
-            weight.gathered_version = weight.version
+            weight.gathered_version = version
 
     def _backend(self) -> Backend:
         devices = {weight.device: weight for weight in self.weights}

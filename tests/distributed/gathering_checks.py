@@ -22,6 +22,7 @@ from tests.distributed.harness import (
 from tests.distributed.small_models import (
     COTANGENT,
     IDS,
+    Block,
     Bypass,
     Stack,
     assert_same_stack,
@@ -151,3 +152,20 @@ def training_and_saving_inside_a_gathered_block_reach_the_slices(comm):
         checkpoint.load(folder, loaded, comm=comm)
         assert_close(loaded.table.weight.data, dense.table.weight.data, EXACT)
     assert_same_weights(loaded, dense)
+
+
+@CHECKS.add
+def a_prefetch_from_before_an_update_is_not_used(comm):
+    """In one block, the last gather of a call comes to prefetch the first of the next call."""
+    x, results = normal(2, 3), []
+    sharded, dense = twins(lambda: nn.Sequential(Block(), Block()).eval())
+    for model in (dist.fully_shard(sharded, comm), dense):
+        optimizer = optim.AdamW(model.parameters(), 0.1, weight_decay=1)
+        for parameter in model.parameters():
+            parameter.grad = np.zeros(parameter.shape)
+        with dist.gathered(model, lazy=True):
+            for _ in range(4):
+                y = model(x)
+                optimizer.step()
+        results.append(y)
+    assert_close(*results, EXACT)
