@@ -60,7 +60,12 @@ def load(
             optimizer._restore(manifest.optimizer.record, states)
         set_random_state(get_random_state()._replace(**manifest.random))  # type: ignore[arg-type]
     for name in list(weights):
-        tensors[name].data = to_backend(weights.pop(name), backend_for(tensors[name].device))
+        values = to_backend(weights.pop(name), backend_for(tensors[name].device))
+        if name in parameters:
+            # Not as a load, which would overrule the master that has just been restored.
+            tensors[name].data = values
+        else:
+            tensors[name]._load(values)
     return manifest.extra
 
 

@@ -67,6 +67,7 @@ def _collect(
     stored_optimizer, states = None, {}
     if optimizer is not None:
         parameters = contents.optimized(optimizer, tensors)
+        optimizer._follow_loads()
         stored_optimizer = StoredOptimizer(list(parameters), optimizer._record())
         states = {name: optimizer.state.get(parameter) for name, parameter in parameters.items()}
 

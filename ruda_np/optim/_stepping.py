@@ -119,6 +119,9 @@ class Stepper:
     def _after_step(self, *, taken: bool) -> None:
         """For a subclass that follows the steps."""
 
+    def _follow_loads(self) -> None:
+        """For a subclass that keeps copies of the weights, before they are updated or saved."""
+
     def _members(self, lr: float | None = None, adamw_lr: float | None = None) -> list[Member]:
         """Each parameter with its group's present options."""
         listed = []
@@ -213,6 +216,7 @@ class Stepper:
         self.gradient_norm = gradients.total_norm
 
     def _update(self, members: Sequence[Member], gradients: Gradients) -> None:
+        self._follow_loads()
         updates = [self._begin(member, gradients, index) for index, member in enumerate(members)]
         for kind, batch in grouped(updates, lambda update: type(update.rule)).items():
             kind.apply(gradients.backend, batch)

@@ -58,4 +58,4 @@ class IncompatibleRecord(OptimizerError):
 
 
 class UnsupportedDistributed(OptimizerError):
-    """Slices were given where whole tensors are needed, or an unsharded parameter among sharded."""
+    """Slices were given for whole tensors, or an unsharded parameter beside sharded ones."""

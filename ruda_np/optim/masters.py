@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ruda_np.autograd import Parameter
+from ruda_np.backend import FLOAT32, backend_of, to_backend
 from ruda_np.optim import _options as check
+from ruda_np.optim._rule import ParameterState
 from ruda_np.optim._stepping import MASTERED_DTYPES, Member
 from ruda_np.optim.clipping import Clipping, checked_clipping, clipping_record
 from ruda_np.optim.errors import InvalidConfig
@@ -17,8 +20,9 @@ class Fp32MasterOptimizer(Optimizer):
     """Runs `inner` on float32 copies of the weights, and rounds them into the parameters.
 
     A master is taken from its parameter at the first update. From then on it is the master that
-    counts, and changes to the parameter are overwritten. Parameters and gradients may each be
-    float32, float16 or bfloat16. Gradients are divided by `gradient_scale` and then clipped.
+    counts, and changes to the parameter are overwritten, except those of `load_state_dict` and
+    `checkpoint.load`. Parameters and gradients may each be float32, float16 or bfloat16.
+    Gradients are divided by `gradient_scale` and then clipped.
 
     With `skip_nonfinite`, all ranks skip a step in which any has an infinite or NaN gradient. With
     `growth_interval`, they also halve the scale then, and double it after that many good steps.
@@ -56,6 +60,7 @@ class Fp32MasterOptimizer(Optimizer):
         self._clipping = checked_clipping(clipping)
         self._growth_interval = growth_interval
         self._good_steps = 0
+        self._note_loads()
         self._check_scale(self._members())
 
     def _check_scale(self, members: Sequence[Member]) -> None:
@@ -74,6 +79,28 @@ class Fp32MasterOptimizer(Optimizer):
             self.gradient_scale = max(self.gradient_scale / 2, _SMALLEST_SCALE)
         elif self._good_steps >= self._growth_interval:
             self.gradient_scale, self._good_steps = min(self.gradient_scale * 2, _LARGEST_SCALE), 0
+
+    def _note_loads(self) -> None:
+        self._loads_seen = [parameter._loads for parameter in self.parameters]
+
+    def _follow_loads(self) -> None:
+        """A master takes the loaded values. Where one is its own rounding it keeps its low bits."""
+        for parameter, seen in zip(self.parameters, self._loads_seen, strict=True):
+            if parameter._loads != seen and (state := self.state.get(parameter)):
+                master = state.arrays["master"]
+                backend = backend_of(master)
+                loaded = to_backend(parameter.data, backend, FLOAT32)
+                rounded = backend.widen(backend.cast(master, parameter.dtype))
+                state.arrays["master"] = backend.asarray(
+                    backend.xp.where(loaded == rounded, master, loaded)
+                )
+        self._note_loads()
+
+    def _restore(
+        self, record: Mapping[str, Any], state: Mapping[Parameter, ParameterState]
+    ) -> None:
+        super()._restore(record, state)
+        self._note_loads()
 
     def _configuration(self) -> dict[str, Any]:
         return {

@@ -147,6 +147,7 @@ class Optimizer(Stepper):
     def _exported(
         self, placements: list[Any], export: Callable[[Parameter, Array], Array]
     ) -> dict[str, Any]:
+        self._follow_loads()
         state = {
             number: {
                 "step": state.step,

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file
 import ruda_np as rn
 from ruda_np import checkpoint, nn, optim
 from tests.checkpoint.support import Net, bits, build, manifest_of, shards, train
+from tests.support.mpi import ROOT
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
@@ -96,6 +98,35 @@ def test_weights_load_without_the_optimizer_and_leave_the_random_state(tmp_path)
     assert rn.autograd.seeds.get_random_state() == before
 
 
+@pytest.mark.parametrize("way", ["checkpoint", "state_dict", "then a resume", "then its state"])
+def test_weights_that_are_loaded_under_live_masters_last(tmp_path, way):
+    other = build(seed=9, dtype="bfloat16")[0]
+    checkpoint.save(tmp_path, other)
+    model, optimizer = train(*build(dtype="bfloat16"))
+    if way == "state_dict":
+        model.load_state_dict(other.state_dict())
+    else:
+        checkpoint.load(tmp_path, model)
+    if way == "then a resume":
+        checkpoint.save(tmp_path, model, optimizer)
+        checkpoint.load(tmp_path, model, optimizer)
+    elif way == "then its state":
+        optimizer.load_state_dict(optimizer.state_dict())
+    for parameter in optimizer.state:
+        parameter.grad = np.ones(parameter.shape, np.float32)
+    assert optimizer.step(0)
+    assert bits(model) == bits(other)
+
+
+@pytest.mark.parametrize("weights_first", [True, False])
+def test_state_dicts_resume_with_the_masters_low_bits_in_either_order(weights_first):
+    unbroken = train(*build(dtype="bfloat16"))
+    resumed = train(*build(seed=9, dtype="bfloat16"), steps=1)
+    for target, source in list(zip(resumed, unbroken, strict=True))[:: 1 if weights_first else -1]:
+        target.load_state_dict(source.state_dict())
+    assert bits(*resumed) == bits(*unbroken)
+
+
 def test_an_adapter_only_checkpoint_holds_no_frozen_weight(tmp_path):
     def adapted(seed):
         rn.manual_seed(0)
@@ -179,3 +210,16 @@ def test_a_save_replaces_the_last_one_and_nothing_else(tmp_path):
     checkpoint.save(tmp_path, model)
     names = sorted(path.name for path in tmp_path.iterdir())
     assert names == ["manifest.json", "model.safetensors", "shard-2-00000.safetensors"]
+
+
+def test_the_manual_names_every_key_of_a_manifest(tmp_path):
+    model = Net("bfloat16")
+    clippings = {"clipping": optim.ClipByValue(1), "adamw_clipping": optim.ClipByNorm(1)}
+    inner = optim.MuonAdamW.from_model(model, ["hidden.weight"], 0.1, amsgrad=True, **clippings)
+    optimizer = optim.Fp32MasterOptimizer(inner, clipping=optim.ClipByGlobalNorm(1))
+    checkpoint.save(tmp_path, *train(model, optimizer))
+    keys = set()
+    json.loads((tmp_path / "manifest.json").read_text(), object_hook=keys.update)
+    page = (ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")
+    words = re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", page)))
+    assert keys - set(words) - set(model.state_dict()) == set()

@@ -10,6 +10,7 @@ from tests.distributed.harness import (
     F64,
     Checks,
     assert_same_weights,
+    scratch_folder,
 )
 from tests.distributed.small_models import (
     Stack,
@@ -70,3 +71,26 @@ def whole_weights_go_in_and_out(comm):
     assert_same_weights(other, dense, 0)
     with pytest.raises(ValueError, match=r"table.weight has shape \[3, 5\], expected \[5, 3\]"):
         dist.load_full_state_dict(sharded, {"table.weight": np.zeros((3, 5))}, strict=False)
+
+
+@CHECKS.add
+def a_state_dict_from_another_rank_or_mesh_is_refused(comm):
+    if comm.size == 1:
+        assert list(dist.fully_shard(Stack(), comm).state_dict()) == list(Stack().state_dict())
+        return
+    sharded, split = (nn.Linear(4, 12, bias=False) for _ in range(2))
+    dist.fully_shard(sharded, comm)
+    dist.fully_shard(dist.column_parallel(split, comm), dist.Communicator())
+    before = dist.full_state_dict(sharded)
+    with scratch_folder(comm) as folder:
+        np.savez(folder / str(comm.rank), **sharded.state_dict())
+        comm.barrier()
+        neighbour = (comm.rank + 1) % comm.size
+        with (
+            np.load(folder / f"{neighbour}.npz") as state,
+            pytest.raises(ValueError, match=f"parts of rank {neighbour} .* of rank {comm.rank} "),
+        ):
+            sharded.load_state_dict(state, strict=False)
+    with pytest.raises(ValueError, match=f"mesh 1x{comm.size}, expected .* mesh {comm.size}x1"):
+        sharded.load_state_dict(split.state_dict())
+    np.testing.assert_equal(dist.full_state_dict(sharded), before)

@@ -156,7 +156,7 @@ def test_the_master_gathers_small_updates_and_overrules_the_parameter(dtype):
     for _ in range(64):
         optimizer.step()
         assert weight.data == optimizer.state[weight].arrays["master"].astype(dtype)
-        weight.data[...] = 7
+        weight.data = np.full(1, 7, dtype)
     assert optimizer.state[weight].arrays["master"] == pytest.approx(1 - 2**-7)
 
 
