@@ -131,7 +131,9 @@ def _strided(name: str, dtype: DType, axes: int, array: Array | None) -> Any:
         raise ValueError(
             f"kernel argument {name} has strides {array.strides}, expected {axes} and dense rows"
         )
-    strides = [stride // dtype.itemsize for stride in array.strides[:axes]]
+    # An axis of one may have any stride, but even a copy of nothing needs an aligned address.
+    leading = zip(array.strides[:axes], array.shape, strict=False)
+    strides = [stride // dtype.itemsize if size > 1 else 0 for stride, size in leading]
     return _by_value(struct.pack(f"P{axes}q", array.data.ptr, *strides))
 
 

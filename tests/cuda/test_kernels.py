@@ -8,12 +8,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import ruda_np as rn
 from ruda_np import ops
 from ruda_np.backend import FLOAT16, FLOAT32, Kernel, portable, to_host
 from ruda_np.reference.evaluation import evaluate
 from ruda_np.reference.records import Case
 from tests.cuda import workloads
-from tests.cuda.support import emulated_only
+from tests.cuda.support import emulated_only, normal
 from tests.cuda.workloads import CASES, record_and_case
 from tests.support.catalogue_checks import assert_matches_float64
 
@@ -79,6 +80,19 @@ def test_views_of_one_projection_give_the_same_bits(backend, offset):
         found = op(*views)
         np.testing.assert_array_equal(to_host(found), to_host(op(*plain.values())))
         assert offset or found.swapaxes(1, 2).flags.c_contiguous
+
+
+def test_backward_finds_the_weights_of_huge_scores_again(backend):
+    """Each query sees its own key alone. A fused multiply-add would miss the peak by hundreds."""
+    q = backend.asarray(1e5 * np.diag(1 + np.arange(8) / 8)[None, None], "bfloat16")
+    v, grad = (backend.asarray(normal(1, 1, 8, 8, seed=seed), "bfloat16") for seed in (1, 2))
+    _, pullback = rn.vjp(functools.partial(ops.flash_attention, causal=True), q, q, v)
+    np.testing.assert_array_equal(to_host(pullback(grad)[2]), to_host(grad))
+
+
+def test_the_stride_of_a_single_token_does_not_matter(backend):
+    q = backend.asarray(normal(1, 1, 1, 9), "bfloat16")[..., :8]
+    np.testing.assert_array_equal(to_host(ops.flash_attention(q, q, q, causal=True)), to_host(q))
 
 
 @emulated_only

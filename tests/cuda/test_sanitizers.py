@@ -124,6 +124,7 @@ def test_the_sanitizer_finds_a_planted_fault(sanitizer, body, blocks, report):
         ("if (threadIdx.x < 32) __syncthreads();", "some threads are at"),
         ("if (threadIdx.x % 2) exchange(0, 1);", "some threads are at"),
         ("store(x, load<4>(x + 1));", "misaligned"),
+        ("start_copy(&static_shared<Packed<float, 4>>(), x + 1, false);", "misaligned"),
         ("static_shared<Floats<63>>()[threadIdx.x + 1] = 0;", "out of bounds"),
         ("dynamic_shared<float>() = 0;", "too little dynamic shared memory"),
     ],

@@ -101,6 +101,9 @@ struct Owner {
     }
 };
 
+// Rounded, and never fused into the subtraction after it, which then cancels exactly at the peak.
+DEVICE float scaled(float scale, float score) { return __fmul_rn(scale, score); }
+
 DEVICE bool is_kept(Rows<const bool> key_mask, int batch, int key) {
     return !key_mask.data || key_mask[batch][key];
 }
@@ -134,7 +137,7 @@ DEVICE void each_key_tile(const Owner& owner, const Tokens& queries, KeyStage (&
         Sums<TILE> scores = queries.dot(stage.keys);
         scores.each([&](Position at, float& score) {
             const bool paired = owner.pairs(at.side, owner.other_start(step) + at.column);
-            score = paired ? scale * score : -infinity();
+            score = paired ? scaled(scale, score) : -infinity();
         });
         if (key_mask.data) {
             scores.each([&](Position at, float& score) {
@@ -288,8 +291,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_key_gradients(
         const int first_query = owner.other_start(step / shape.group);
         Sums<TILE> weights = shared.keys.dot(stage.queries);
         weights.each([&](Position at, float& x) {
-            const float weight = __expf(scale * x - stage.statistics.lse[at.column]);
-            x = owner.pairs(at.side, first_query + at.column) ? weight : 0.0f;
+            const bool paired = owner.pairs(at.side, first_query + at.column);
+            x = __expf(paired ? scaled(scale, x) - stage.statistics.lse[at.column] : -infinity());
         });
         value_grad.add(weights.rounded(), stage.upstream, first_slice);
 

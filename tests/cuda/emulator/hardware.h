@@ -13,6 +13,7 @@ extern "C" float fmaxf(float, float), fminf(float, float), fabsf(float);
 
 #define __expf expf
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int min(int a, int b) { return a < b ? a : b; }
@@ -53,6 +54,7 @@ Layout& dynamic_shared() {
 
 // The target holds NaN until the copy is waited for, and only then is the source read.
 __attribute__((noinline)) inline void start_copy(void* target, const void* source, bool present) {
+    [[maybe_unused]] const Piece& aligned = *static_cast<const Piece*>(source);  // even if absent
     *static_cast<Piece*>(target) = {{~0u, ~0u, ~0u, ~0u}};
     emulator_queue_copy({target, present ? source : nullptr});
 }
