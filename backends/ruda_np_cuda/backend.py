@@ -19,7 +19,11 @@ _AMPERE = 80  # the first compute capability with bfloat16 and asynchronous copi
 
 
 class CudaBackend(Backend):
-    """One GPU for each process. All work is queued on CuPy's current stream."""
+    """One GPU for each process. All work is queued on CuPy's current stream.
+
+    CUDA's current device belongs to a thread, starts as device 0, and can be changed by any
+    library. So each way in, by finding an array's backend or by making an array, selects the GPU.
+    """
 
     name = "cuda"
     device = "cuda"
@@ -42,10 +46,13 @@ class CudaBackend(Backend):
         check_products(self)
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, self.xp.ndarray)
+        if is_own := isinstance(array, self.xp.ndarray):
+            self.gpu.use()
+        return is_own
 
     def asarray(self, data: Any, dtype: DTypeLike | None = None) -> Array:
-        if not self.owns(data):
+        self.gpu.use()  # to which CuPy also copies an array of another GPU
+        if not isinstance(data, self.xp.ndarray):
             locate = getattr(data, "__dlpack_device__", None)
             if locate and locate()[0] in CUDA_DEVICE_TYPES:
                 # PyTorch exports no tensor that requires a gradient.
@@ -58,9 +65,11 @@ class CudaBackend(Backend):
         return np.asarray(self.xp.asnumpy(array))
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        self.gpu.use()
         return self.xp.empty(tuple(shape), dtype)
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        self.gpu.use()
         return self.xp.zeros(tuple(shape), dtype)
 
     def cast(self, array: Array, dtype: DType) -> Array:
@@ -88,6 +97,7 @@ class CudaBackend(Backend):
         self.gpu.synchronize()
 
     def peak_memory_bytes(self) -> int:
+        self.gpu.use()
         # The pool keeps what is freed, so its size only falls when someone empties it.
         self._peak_bytes = max(self._peak_bytes, self.xp.get_default_memory_pool().total_bytes())
         return self._peak_bytes

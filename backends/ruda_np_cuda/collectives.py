@@ -6,7 +6,7 @@ import os
 import socket
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,10 @@ from ruda_np.backend.transport import MpiTransport, Reduction, StagedTransport, 
 CHOICE_VARIABLE = "RUDA_NP_CUDA_TRANSPORT"
 _TRANSPORTS = ("nccl", "mpi", "staged")  # in order of preference
 _NCCL_ID_BYTES = 128
+
+# Destroying one is a collective, which the garbage collector would start on each rank at a time of
+# its own. So they last as long as the process.
+_nccl_communicators: list[Any] = []
 
 
 def choose_transport(backend: Backend, host: MpiTransport) -> Transport:
@@ -78,6 +82,7 @@ class NcclTransport(Transport):
             identifier[:] = np.frombuffer(nccl.get_unique_id(), np.uint8)
         host.broadcast(identifier, 0)
         self._comm = nccl.NcclCommunicator(host.size, identifier.tobytes(), host.rank)
+        _nccl_communicators.append(self._comm)
 
     def start_all_gather(self, buffer: Array) -> Wait:
         block = buffer.nbytes // self._size
@@ -125,6 +130,19 @@ class NcclTransport(Transport):
         self._comm.broadcast(
             pointer, pointer, buffer.nbytes, self._nccl.NCCL_UINT8, root, _stream()
         )
+
+    def end_test(self) -> Callable[[], bool]:
+        gpu, event = cupy.cuda.Device(), cupy.cuda.Event(disable_timing=True)
+        event.record()
+
+        def has_ended() -> bool:
+            try:
+                gpu.use()  # or the asking thread would make a context on device 0
+            except RuntimeError:  # the GPU has failed, and the next op raises that
+                return True
+            return event.done
+
+        return has_ended
 
     @contextmanager
     def _group(self) -> Iterator[None]:

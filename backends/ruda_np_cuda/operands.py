@@ -43,11 +43,12 @@ class Spans(NamedTuple):
 
 def spans(batch: int, boundaries: HostArray, piece_length: int, *, fewest: int = 0) -> Spans:
     """Cut each batch row at the boundaries, and each sequence into at least `fewest` pieces."""
-    return _spans(batch, boundaries.astype(np.int64).tobytes(), piece_length, fewest)
+    stream = cupy.cuda.get_current_stream().ptr  # no other stream waits for the tables' upload
+    return _spans(batch, boundaries.astype(np.int64).tobytes(), piece_length, fewest, stream)
 
 
 @functools.lru_cache(maxsize=32)  # every layer of a model asks for the same tables
-def _spans(batch: int, boundaries: bytes, piece_length: int, fewest: int) -> Spans:
+def _spans(batch: int, boundaries: bytes, piece_length: int, fewest: int, _stream: int) -> Spans:
     edges = np.frombuffer(boundaries, np.int64)
     if edges[-1] > np.iinfo(np.int32).max:
         raise ValueError(f"a row has {edges[-1]} tokens, expected fewer than 2^31 on a GPU")

@@ -44,13 +44,14 @@ class _BatchAxis(NamedTuple):
     """In bytes, for a, b and the result."""
 
 
-class Products(threading.local):
-    """A cuBLAS handle for each thread, apart from CuPy's, whose settings others may change."""
+class Products:
+    """A cuBLAS handle apart from CuPy's, whose settings others may change."""
 
     def __init__(self, *, has_bfloat16: bool) -> None:
         self._has_bfloat16 = has_bfloat16
         self._handle = cublas.create()
         cublas.setMathMode(self._handle, _EXACT_REDUCTIONS)
+        self._lock = threading.Lock()  # CuPy points the handle at the caller's stream in each call
 
     def multiply(self, a: Array, b: Array, out: Array, *, accumulate: bool, tf32: bool) -> None:
         """out = a·b, or out += a·b."""
@@ -88,7 +89,8 @@ class Products(threading.local):
                 sum(i * axis.strides[operand] for i, axis in zip(place, outer, strict=True))
                 for operand in range(3)
             ]
-            self._gemm((a, b, out), offsets, inner, accumulate, tf32)
+            with self._lock:
+                self._gemm((a, b, out), offsets, inner, accumulate, tf32)
 
     def _gemm(
         self,

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -54,6 +55,26 @@ def test_dlpack_shares_memory_both_ways(backend, dtype):
     assert to_host(ops.relu(rn.tensor(Foreign(tensor.data), device="cuda")).data).tolist() == [
         [1, 0, 3]
     ]
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: rn.tensor([1.0], device="cuda"),
+        lambda x: x * x,
+        lambda x: backend_of(x.data),
+        lambda x: get_backend("cuda").empty((1,), FLOAT32),
+        lambda x: get_backend("cuda").zeros((1,), FLOAT32),
+    ],
+    ids=["a new tensor", "an op", "lookup", "empty", "zeros"],
+)
+def test_every_thread_works_on_the_backends_gpu(backend, monkeypatch, work):
+    x = rn.tensor([1.0], device="cuda")
+    monkeypatch.setattr(backend, "gpu", backend.xp.cuda.Device(2))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work, x).result()
+        assert thread.submit(backend.xp.cuda.Device).result().id == 2
 
 
 @st.composite

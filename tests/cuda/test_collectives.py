@@ -1,6 +1,7 @@
 """Collectives on device arrays under mpirun, by each transport."""
 
 import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -87,7 +88,7 @@ def on_imitated_machines():
     def mpi_says(answer):
         return mock.patch.object(collectives, "mpi_reads_device_memory", return_value=answer)
 
-    with mpi_says(False), mock.patch.object(cuda.Device, "current", 0):
+    with mpi_says(False), mock.patch.object(cuda.Device, "pci_bus_id", "0000:00:00.0"):
         assert transport_in_use() == "PinnedTransport", "ranks share a GPU"
     with mock.patch.object(nccl, "available", rank != 1):
         with mpi_says(rank != 2):
@@ -105,3 +106,22 @@ def test_what_this_machine_offers():
 @support.emulated_only
 def test_each_transport_is_chosen_only_if_every_rank_has_it():
     run_on_ranks(3, on_imitated_machines)
+
+
+def hang_on_the_device():
+    support.prepare()
+    from tests.cuda.stand_in import cuda
+
+    comm, array = dist.world(), get_backend("cuda").zeros((4,), np.float32)
+    comm.broadcast(array)
+    comm.time_limit = 0.5
+    cuda.Event.record = lambda event: setattr(event, "done", False)
+    comm.all_reduce(array)
+    time.sleep(60)  # as the host would, in its next wait for the GPU
+
+
+@support.emulated_only
+def test_the_time_limit_ends_a_job_that_hangs_inside_nccl():
+    finished = run_on_ranks(2, hang_on_the_device, check=False)
+    assert finished.returncode
+    assert "waited more than 0.5 s in all_reduce(sum) of float32[4]" in finished.stderr

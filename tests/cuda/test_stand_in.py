@@ -41,6 +41,7 @@ def test_results_are_of_cupys_kinds():
     halves = cupy.ones(4096, np.float32).astype(BFLOAT16)
     assert (type(halves.sum()), float(halves.sum())) == (cupy.ndarray, 4096)
     assert cupy.where(halves > 0, halves, halves).dtype == np.float32
+    assert cupy.ones((2, 3, 4)).cumsum(axis=1).strides == (96, 8, 24)
 
 
 @emulated_only
@@ -95,12 +96,13 @@ def test_cupy_has_every_name_of_the_stand_in():
         (cuda.namespace, real.cupy.cuda),
         (cuda.namespace.runtime, real.cupy.cuda.runtime),
         (cuda.Device, real.cupy.cuda.Device),
+        (cuda.Event, real.cupy.cuda.Event),
         (cuda.Stream, real.cupy.cuda.Stream),
         (cuda.MemoryPool, real.cupy.cuda.MemoryPool),
         (array.ndarray, real.cupy.ndarray),
     ]:
-        # Two are the tests' own, and two exist only once there is a library or an instance.
-        assert public(imitation).keys() - set(dir(original)) <= {"current", "host", "cublas", "ptr"}
+        # One is the tests' own, and two exist only once there is a library or an instance.
+        assert public(imitation).keys() - set(dir(original)) <= {"host", "cublas", "ptr"}
     assert hasattr(real.cupy.RawKernel, "max_dynamic_shared_size_bytes")
     for name in cuda.Device.attributes:
         assert hasattr(real.cupy.cuda.runtime, f"cudaDevAttr{name}")

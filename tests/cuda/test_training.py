@@ -54,30 +54,12 @@ def test_the_other_commands(tmp_path, text):
         "eval", "--model", run, *text, "--seq-len", 16, "--eval-rows", 2, *cuda
     )
 
-    models.save(tiny("llama", "float32"), tmp_path / "teacher")
-    short = (
-        "--steps",
-        2,
-        "--batch-size",
-        2,
-        "--seq-len",
-        8,
-        "--eval-rows",
-        2,
-        "--sample-tokens",
-        0,
-    )
-    succeed(
-        "distill",
-        "--teacher",
-        tmp_path / "teacher",
-        *text,
-        *short,
-        *cuda,
-        "--out",
-        tmp_path / "student",
-    )
-    assert np.isfinite(column(tmp_path / "student", "loss")).all()
+    teacher, student = tmp_path / "teacher", tmp_path / "student"
+    models.save(tiny("llama", "float32"), teacher)
+    short = ("--steps", 2, "--batch-size", 2, "--seq-len", 8)
+    quiet = ("--eval-rows", 2, "--sample-tokens", 0)
+    succeed("distill", "--teacher", teacher, *text, *short, *quiet, *cuda, "--out", student)
+    assert np.isfinite(column(student, "loss")).all()
 
 
 def steps_wait_for_nothing():

@@ -2,6 +2,7 @@
 
 import functools
 import resource
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,13 +15,19 @@ DEVICE_COUNT = 4
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
+class _ThreadState(threading.local):
+    device = 0
+
+
+_thread = _ThreadState()
+
+
 class Device:
-    current = 0
     compute_capability = "90"
     attributes = {"MaxSharedMemoryPerBlockOptin": 227 * 1024, "MultiProcessorCount": 2}  # noqa: RUF012
 
     def __init__(self, device=None):
-        self.id = Device.current if device is None else device
+        self.id = _thread.device if device is None else device
 
     @property
     def pci_bus_id(self):
@@ -28,10 +35,20 @@ class Device:
 
     def use(self):
         assert 0 <= self.id < DEVICE_COUNT
-        Device.current = self.id
+        _thread.device = self.id
 
     def synchronize(self):
         waits.record()
+
+
+class Event:
+    done = True
+
+    def __init__(self, block=False, disable_timing=False):
+        pass
+
+    def record(self, stream=None):
+        pass
 
 
 class Stream:
@@ -90,6 +107,7 @@ def _as_passed(argument):
 
 namespace = SimpleNamespace(
     Device=Device,
+    Event=Event,
     alloc_pinned_memory=lambda size: bytearray(b"\xff" * size),
     cublas=cublas,
     get_current_stream=Stream,

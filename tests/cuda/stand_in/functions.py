@@ -82,6 +82,9 @@ def _run(name, function, args, kwargs):
     for array in arrays:
         if result is array.host:
             return array
+    if name == "cumsum" and result.ndim > 1:  # the summed axis is the innermost in memory
+        axis = kwargs["axis"] if "axis" in kwargs else args[1]
+        return wrap(np.moveaxis(np.moveaxis(result, axis, -1).copy(), -1, axis))
     is_new = isinstance(result, np.ndarray) and result.base is None
     keeps_order = name in _KEEPING_ORDER or "order" in kwargs
     return wrap(np.asarray(result, order="C") if is_new and not keeps_order else result)

@@ -53,7 +53,7 @@ class NcclCommunicator:
             world.send((rank, world.rank), first, tag)
             members = world.recv(source=first, tag=tag)
         self._comm = world.Create_group(world.group.Incl([members[i] for i in range(ndev)]), tag)
-        assert len(set(self._comm.allgather(cuda.Device.current))) == ndev, "Duplicate GPU detected"
+        assert len(set(self._comm.allgather(cuda.Device().id))) == ndev, "Duplicate GPU detected"
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         self._reduce(memory(sendbuf, count, _DTYPES[datatype]), op, recvbuf, slice(None))
