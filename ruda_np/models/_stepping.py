@@ -61,7 +61,7 @@ class _Stepper:
         if type(module) is nn.Linear and module.bias is None:
             matrix = module.weight.data.T if module.layout == "out_in" else module.weight.data
             return lambda x: backend.matmul(x, matrix)
-        if type(module) is nn.RMSNorm:
+        if type(module) is nn.RMSNorm and module.weight is not None and module.weight.ndim == 1:
             settings = module.weight.data, module.eps, module.weight_offset
             return lambda x: rms_norm_forward(backend, x, *settings)
         if type(module) is nn.GatedMLP and module.activation == "silu":

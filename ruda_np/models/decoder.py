@@ -1,5 +1,8 @@
 """The causal language model that all the decoder architectures share."""
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +33,17 @@ class DecoderCache:
 
     def __init__(self, layers: list[LayerCache]) -> None:
         self.layers, self.length = layers, 0
+
+    @contextlib.contextmanager
+    def _feeding(self, count: int) -> Iterator[None]:
+        """A call that fails part of the way down the layers leaves the cache as it was."""
+        before = [copy.copy(layer) for layer in self.layers]
+        try:
+            yield
+        except BaseException:
+            self.layers = before
+            raise
+        self.length += count
 
 
 class LanguageHead(nn.Module):
@@ -156,6 +170,8 @@ class Decoder(Transformer):
         ids = self._token_ids(ids)
         if labels is not None and (features or last_only):
             raise ValueError("Decoder: labels are given with features or last_only, expected one")
+        if cache is not None:
+            self._check_cache(cache)
         edges = document_edges("Decoder", cu_seqlens, ids.shape, cache)
         if edges is None:
             positions = np.arange(ids.shape[1]) + (cache.length if cache else 0)
@@ -168,9 +184,15 @@ class Decoder(Transformer):
             if shift and edges is not None:
                 labels = np.where(positions == 0, _IGNORED, labels)
 
-        hidden = self.model(ids, positions, edges, cache, self.recompute)
-        if cache:
-            cache.length += ids.shape[1]
-        if last_only and ids.shape[1] > 1:
-            hidden = hidden[:, -1:]
-        return self.lm_head(hidden, labels, shift=shift, features=features)
+        with cache._feeding(ids.shape[1]) if cache else contextlib.nullcontext():
+            hidden = self.model(ids, positions, edges, cache, self.recompute)
+            if last_only and ids.shape[1] > 1:
+                hidden = hidden[:, -1:]
+            return self.lm_head(hidden, labels, shift=shift, features=features)
+
+    def _check_cache(self, cache: object) -> None:
+        layers = cache.layers if isinstance(cache, DecoderCache) else []
+        attends = [isinstance(layer, nn.KeyValueCache) for layer in layers]
+        if attends != [kind == ATTENTION for kind in self.config.layer_types]:
+            found = "that of another model" if layers else f"a {type(cache).__name__}"
+            raise ValueError(f"Decoder: cache is {found}, expected one from model.new_cache()")

@@ -19,6 +19,11 @@ _DECAY_RATES = (1 / 2, 1 / 256)
 
 def spread_layers(config: DecoderConfig, share: float = 0.25) -> list[int]:
     """That share of the attention layers, at least one, evenly spaced."""
+    if not isinstance(config, DecoderConfig):
+        raise ValueError(
+            f"spread_layers: config has type {type(config).__name__}, expected a DecoderConfig, "
+            "such as teacher.config"
+        )
     if check.positive("spread_layers", "share", share) > 1:
         raise ValueError(f"spread_layers: share is {share}, expected above 0 and at most 1")
     candidates = _attention_layers(config)

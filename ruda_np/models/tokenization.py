@@ -141,20 +141,30 @@ class _PretrainedTokenizer(Tokenizer):
     def __init__(self, files: Mapping[str, bytes], where: str, eos_id: int | None) -> None:
         self.files, self._where, self._model_eos_id = files, where, eos_id
         self._parsed: dict[bool, Any] = {}
+        # Only a Unigram model has this key, and older files do not state the model's type.
+        self._is_unigram = b'"unk_id"' in files[TOKENIZER_FILE]
 
-    def _library(self, special_tokens: bool = False) -> Any:
+    def _encoder(self, special_tokens: bool) -> Any:
         if special_tokens not in self._parsed:
             tokenizers = import_extra("tokenizers", "hf")
             try:
-                parsed = tokenizers.Tokenizer.from_str(self.files[TOKENIZER_FILE].decode())
+                description = self.files[TOKENIZER_FILE].decode()
+                if self._is_unigram and not special_tokens:
+                    description = _without_special_pieces(description)
+                parsed = tokenizers.Tokenizer.from_str(description)
                 self._parsed[special_tokens] = _prepared(parsed, special_tokens)
             except Exception as error:  # The library raises the base class.
                 raise ValueError(f"{self._where}/{TOKENIZER_FILE} is damaged: {error}") from None
         return self._parsed[special_tokens]
 
+    @property
+    def _library(self) -> Any:
+        """One with the true vocabulary: if it can be, the one that plain text needs anyway."""
+        return self._encoder(special_tokens=self._is_unigram)
+
     @functools.cached_property
     def vocab_size(self) -> int:
-        return max(self._library().get_vocab().values(), default=-1) + 1
+        return max(self._library.get_vocab().values(), default=-1) + 1
 
     @functools.cached_property
     def eos_id(self) -> int | None:
@@ -162,13 +172,13 @@ class _PretrainedTokenizer(Tokenizer):
         settings = Settings.parse(self.files.get(name, b"{}"), f"{self._where}/{name}")
         token = settings.get("eos_token")
         spelling = token.get("content") if isinstance(token, dict) else token
-        found = self._library().token_to_id(spelling) if isinstance(spelling, str) else None
+        found = self._library.token_to_id(spelling) if isinstance(spelling, str) else None
         return self._model_eos_id if found is None else found
 
     def encode_batch(
         self, texts: Sequence[str], *, special_tokens: bool = False, framed: bool = False
     ) -> list[HostArray]:
-        texts, library = _checked(texts), self._library(special_tokens)
+        texts, library = _checked(texts), self._encoder(special_tokens)
         if hasattr(library, "encode_batch_fast"):  # Before version 1.
             encodings = library.encode_batch_fast(texts, add_special_tokens=framed)
         else:
@@ -178,7 +188,19 @@ class _PretrainedTokenizer(Tokenizer):
         return [np.array(encoding.ids, np.int64) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._library().decode(list(map(int, ids)), skip_special_tokens=False)
+        return self._library.decode(list(map(int, ids)), skip_special_tokens=False)
+
+
+def _without_special_pieces(text: str) -> str:
+    """A Unigram model finds its special tokens in text as it does any piece, so rename them."""
+    description = json.loads(text)
+    special = [token for token in description.get("added_tokens") or () if token["special"]]
+    names = {token["content"]: f"\0{token['id']}\0" for token in special}
+    for token in special:
+        token.update(content=names[token["content"]], normalized=False)
+    pieces = description["model"]["vocab"]
+    description["model"]["vocab"] = [[names.get(piece, piece), score] for piece, score in pieces]
+    return json.dumps(description)
 
 
 def _prepared(parsed: Any, special_tokens: bool) -> Any:

@@ -26,9 +26,10 @@ def test_each_gradient_matches_finite_differences(kind):
         start, direction = parameter.data, rng.normal(size=parameter.shape)
         direction /= np.linalg.norm(direction)
         ends = []
-        for values in (start + step * direction, start - step * direction, start):
+        for values in (start + step * direction, start - step * direction):
             parameter.data = values
             ends.append(model(IDS, labels=IDS).mean().item())
+        parameter.data = start
         # The differences carry the loss's rounding, 1e-15, over the step.
         expected = pytest.approx((ends[0] - ends[1]) / (2 * step), rel=1e-6, abs=3e-10)
         assert (found[name] * direction).sum() == expected, name
@@ -130,6 +131,8 @@ def test_muon_gets_the_matrices_of_the_blocks_one_by_one():
         (IDS, {"labels": IDS[:, 1:]}, r"labels has shape \[2, 10\], expected \[2, 11\]"),
         (IDS, {"labels": IDS, "features": True}, "labels are given with features"),
         (IDS, {"cu_seqlens": [0, 11]}, "end at 22"),
+        (IDS, {"cache": True}, "cache is a bool, expected one from model.new_cache"),
+        (IDS, {"cache": models.DecoderCache([nn.KeyValueCache()])}, "that of another model"),
     ],
 )
 def test_bad_calls(ids, options, message):
@@ -137,16 +140,20 @@ def test_bad_calls(ids, options, message):
         tiny("gpt2")(ids, **options)
 
 
-def test_a_cache_refuses_to_cut_gradients_or_change_its_batch():
-    model = tiny("llama")
-    cache = model.new_cache()
-    model(IDS, cache=cache)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_a_refused_call_leaves_the_cache_as_it_was(kind):
+    model = tiny(kind)
+    cache = model.new_cache(2)
+    model(IDS[:, :4], cache=cache)
     with rn.Tape(), pytest.raises(ValueError, match="passes no gradient"):
         model(IDS, cache=cache)
-    with pytest.raises(ValueError, match=r"keys has shape \[1, 2, 11, 8\], expected \[2,"):
+    with pytest.raises(ValueError, match=r"has shape \[[12], .*expected \[[12],"):
         model(IDS[:1], cache=cache)
     with pytest.raises(ValueError, match="cu_seqlens is given with a cache"):
         model(IDS, cache=cache, cu_seqlens=[0, 22])
+    with pytest.raises(ValueError, match="labels holds"):
+        model(IDS, cache=cache, labels=IDS + 257)
+    assert_close(model(IDS[:, 4:], cache=cache), model(IDS)[:, 4:], 1e-12)
 
 
 @pytest.mark.parametrize(

@@ -50,32 +50,26 @@ def load_or_refuse(folder):
     assert len(message) < 2000
 
 
+def fuzz_json(path):
+    @settings(max_examples=40)
+    @given(altered(json.loads(path.read_text())))
+    def check(document):
+        path.write_text(json.dumps(document))
+        load_or_refuse(path.parent)
+
+    check()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_altered_config(kind, tmp_path):
     models.save(tiny(kind), tmp_path)
-    path = tmp_path / "config.json"
-
-    @settings(max_examples=40)
-    @given(altered(json.loads(path.read_text())))
-    def check(config):
-        path.write_text(json.dumps(config))
-        load_or_refuse(tmp_path)
-
-    check()
+    fuzz_json(tmp_path / "config.json")
 
 
 def test_altered_adapter_config(tmp_path):
     models.save(tiny("gpt2"), tmp_path)
     models.save_adapter(adapted(tiny("gpt2")), tmp_path, overwrite=True)
-    path = tmp_path / "adapter_config.json"
-
-    @settings(max_examples=40)
-    @given(altered(json.loads(path.read_text())))
-    def check(config):
-        path.write_text(json.dumps(config))
-        load_or_refuse(tmp_path)
-
-    check()
+    fuzz_json(tmp_path / "adapter_config.json")
 
 
 def test_altered_index(tmp_path):

@@ -64,6 +64,8 @@ def test_layers_are_spread_over_the_attention_layers():
     assert models.spread_layers(config) == [2, 6]
     assert models.spread_layers(config, 1.0) == list(range(8))
     assert models.spread_layers(models.DecoderConfig(), 0.1) == [3]
+    with pytest.raises(ValueError, match="config has type Decoder, expected a DecoderConfig"):
+        models.spread_layers(tiny())
 
 
 @pytest.mark.parametrize("layers", [[], [0], [2], [-1]])

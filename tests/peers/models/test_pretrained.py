@@ -98,6 +98,18 @@ print(models.load({MINILM!r}).tokenizer.encode("hello", framed=True))
     assert done.stdout == "[ 101 7592  102]\n", done.stderr
 
 
+def test_a_unigram_tokenizer_leaves_a_spelled_special_token_as_text(tmp_path):
+    pieces = [("<unk>", 0.0), ("</s>", 0.0), *((letter, -5.0) for letter in "</s>")]
+    library = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0))
+    library.add_special_tokens(["<unk>", "</s>"])
+    library.add_tokens(["word"])
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = models.load_tokenizer(tmp_path)
+    assert tokenizer.encode("</s>word?").tolist() == [2, 3, 4, 5, 6, 0]
+    assert tokenizer.encode("</s>word?", special_tokens=True).tolist() == [1, 6, 0]
+    assert tokenizer.decode([1]) == "</s>"
+
+
 def test_a_tokenizer_that_starts_texts_and_marks_spaces_as_llama_s_does(tmp_path):
     library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "▁a": 1, "▁b": 2}))
     library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
