@@ -185,10 +185,10 @@ class Module:
         which are errors if `strict`.
         """
         own = self._named_state()
-        state = labels.unlabelled(state_dict, own.values())
+        labels.require_own(state_dict, own.values())
         given: dict[int, tuple[str, Array]] = {}
-        for name in (name for name in own if name in state):
-            value = backend_of(data_of(state[name])).asarray(data_of(state[name]))
+        for name in (name for name in own if name in state_dict):
+            value = backend_of(data_of(state_dict[name])).asarray(data_of(state_dict[name]))
             if value.shape != own[name].shape:
                 raise ValueError(
                     f"load_state_dict: {name} has shape {list(value.shape)}, expected "
@@ -202,7 +202,7 @@ class Module:
                 )
         report = _KeyReport(
             [name for name, target in own.items() if id(target) not in given],
-            [name for name in state if name not in own],
+            [name for name in state_dict if name not in own],
         )
         if strict and any(report):
             raise ValueError(

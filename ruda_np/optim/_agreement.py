@@ -1,11 +1,13 @@
 """What the ranks settle before a step changes anything. All of it travels on the host."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from ruda_np.autograd import Parameter
+from ruda_np.backend import to_host
 from ruda_np.optim.errors import ModelChanged, OptimizerError, UnsupportedDistributed
 from ruda_np.parallel import placement_of
 
@@ -36,6 +38,7 @@ class Agreement:
         }
         unsharded = [p for p, at in zip(parameters, placements, strict=True) if not at._is_flat]
         self._left_out = unsharded if len(unsharded) < len(parameters) else []
+        """Parameters beside sharded ones whose gradients nothing sums over the ranks."""
 
     def any(self, vote: bool) -> bool:
         for group in self.groups:
@@ -52,7 +55,6 @@ class Agreement:
         error: Exception | None = None
         try:
             result = check()
-            self._require_summed_gradients()
         except OptimizerError as refusal:
             error = refusal
         present = np.array([parameter.grad is not None for parameter in self.parameters], np.int64)
@@ -69,16 +71,24 @@ class Agreement:
             skip, present[indices] = bool(votes[3]), votes[4:]
         if failed:
             raise self._shared(error)
+        if self._left_out:
+            self._require_equal_gradients()
         return result, present.astype(bool).tolist(), skip
 
-    def _require_summed_gradients(self) -> None:
-        """Refused on one rank too, so that a script that is right there is right on several."""
-        for parameter in self._left_out:
-            if parameter.grad is not None:
+    def _require_equal_gradients(self) -> None:
+        """Without this, copies of a parameter that was left out would silently drift apart."""
+        if not self.groups:
+            return
+        marks = np.array([_checksum(parameter) for parameter in self._left_out], np.int64)
+        extremes = np.stack([marks, -marks])
+        for group in self.groups:
+            extremes = group.all_reduce(extremes, "max")
+        for parameter, (highest, minus_lowest) in zip(self._left_out, extremes.T, strict=True):
+            if highest != -minus_lowest:
                 raise UnsupportedDistributed(
-                    f"{parameter._describe()} is not sharded like the other parameters, so its "
-                    "gradient is not summed over ranks and they would drift apart; pass a module "
-                    "that holds it to fully_shard, or give it an optimizer of its own"
+                    f"{parameter._describe()} is not sharded like the other parameters, and its "
+                    "gradient differs between ranks; pass a module that holds it to fully_shard, "
+                    "or sum its gradient with comm.all_reduce"
                 )
 
     def _shared(self, error: Exception | None) -> Exception:
@@ -91,3 +101,7 @@ class Agreement:
                 error = shared
         assert error is not None
         return error
+
+
+def _checksum(parameter: Parameter) -> int:
+    return -1 if parameter.grad is None else zlib.crc32(to_host(parameter.grad).tobytes())

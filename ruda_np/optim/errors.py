@@ -58,4 +58,4 @@ class IncompatibleRecord(OptimizerError):
 
 
 class UnsupportedDistributed(OptimizerError):
-    """Slices were given for whole tensors, or an unsharded parameter beside sharded ones."""
+    """Slices were given for whole tensors, or an unsharded gradient differs between ranks."""

@@ -38,16 +38,20 @@ def parameters_in_containers_are_refused(comm):
 
 
 @CHECKS.add
-def an_unsharded_parameter_is_not_trained_beside_sharded_ones(comm):
+def an_unsharded_parameter_beside_sharded_ones_needs_one_gradient_on_all_ranks(comm):
     model, gain = dist.fully_shard(Stack(), comm), rn.Parameter(np.float64(2))
     optimizer = optim.AdamW([*model.parameters(), gain])
-    stack_step(model, range(5), lambda ids: model(ids) * (gain if comm.rank == 0 else 1))
-    for call in (optimizer.step, lambda: optim.clip_grad_norm(optimizer.parameters, 1)):
-        with pytest.raises(optim.UnsupportedDistributed, match="not summed over ranks"):
-            call()
+    stack_step(model, range(5))
+    for gradient in (np.array(1.0 + comm.rank), None if comm.rank else np.array(1.0)):
+        gain.grad = gradient
+        for call in (optimizer.step, lambda: optim.clip_grad_norm(optimizer.parameters, 1)):
+            if comm.size > 1:
+                with pytest.raises(optim.UnsupportedDistributed, match="differs between ranks"):
+                    call()
     assert not optimizer.state
-    gain.requires_grad = False
+    gain.grad = comm.all_reduce(np.array(1.0 + comm.rank))
     assert optimizer.step()
+    assert gain.item() == pytest.approx(2 * (1 - 1e-5) - 1e-3)
 
 
 @CHECKS.add

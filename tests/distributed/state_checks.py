@@ -10,7 +10,6 @@ from tests.distributed.harness import (
     F64,
     Checks,
     assert_same_weights,
-    scratch_folder,
 )
 from tests.distributed.small_models import (
     Stack,
@@ -75,22 +74,19 @@ def whole_weights_go_in_and_out(comm):
 
 @CHECKS.add
 def a_state_dict_from_another_rank_or_mesh_is_refused(comm):
+    assert list(dist.fully_shard(Stack(), comm).state_dict()) == list(Stack().state_dict())
     if comm.size == 1:
-        assert list(dist.fully_shard(Stack(), comm).state_dict()) == list(Stack().state_dict())
         return
+    from mpi4py import MPI
+
     sharded, split = (nn.Linear(4, 12, bias=False) for _ in range(2))
     dist.fully_shard(sharded, comm)
     dist.fully_shard(dist.column_parallel(split, comm), dist.Communicator())
     before = dist.full_state_dict(sharded)
-    with scratch_folder(comm) as folder:
-        np.savez(folder / str(comm.rank), **sharded.state_dict())
-        comm.barrier()
-        neighbour = (comm.rank + 1) % comm.size
-        with (
-            np.load(folder / f"{neighbour}.npz") as state,
-            pytest.raises(ValueError, match=f"parts of rank {neighbour} .* of rank {comm.rank} "),
-        ):
-            sharded.load_state_dict(state, strict=False)
+    neighbour = (comm.rank + 1) % comm.size
+    state = MPI.COMM_WORLD.allgather(sharded.state_dict())[neighbour]
+    with pytest.raises(ValueError, match=f"parts of rank {neighbour} .* of rank {comm.rank} "):
+        sharded.load_state_dict(state, strict=False)
     with pytest.raises(ValueError, match=f"mesh 1x{comm.size}, expected .* mesh {comm.size}x1"):
         sharded.load_state_dict(split.state_dict())
     np.testing.assert_equal(dist.full_state_dict(sharded), before)
