@@ -28,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             status = InputError.status
         except CommandError as error:
             message, status = str(error), error.status
+        except MemoryError:
+            message = "out of memory; use a smaller model or batch, or more machines"
+            status = CommandError.status
         if status:
             fail_together(message)
     sys.exit(status or 0)
@@ -48,21 +51,30 @@ def build_app() -> typer.core.TyperGroup:
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name, cls=_CommandWithSections)(module.command)
+            app.command(name, cls=_Command)(module.command)
     return typer.main.get_group(app)
 
 
-class _CommandWithSections(typer.core.TyperCommand):
-    """Plain help ignores `rich_help_panel`, and rich help reads every text as markup."""
+class _Command(typer.core.TyperCommand):
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Stray words mostly come from a shell that has split one flag's value."""
+        if stray := super().parse_args(ctx, args):
+            ctx.fail(
+                f"{stray[0]!r} follows no flag; a flag takes one value, so put quotes round a "
+                "glob or a text"
+            )
+        return stray
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Plain help ignores `rich_help_panel`, and rich help reads every text as markup."""
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if row := parameter.get_help_record(ctx):
-                kind = f"{parameter.param_type_name.title()}s"
-                sections.setdefault(getattr(parameter, "rich_help_panel", "") or kind, []).append(
-                    row
-                )
+                panel = getattr(parameter, "rich_help_panel", None)
+                title = panel or f"{parameter.param_type_name.title()}s"
+                sections.setdefault(title, []).append(row)
         for title, rows in sections.items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=22)

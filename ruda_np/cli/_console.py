@@ -32,6 +32,13 @@ def stream(text: str) -> None:
         print(printable(text), end="", flush=True)
 
 
+def interject(text: str) -> None:
+    """For a signal handler, which may have interrupted a write to Python's own streams."""
+    if is_root():
+        with suppress(OSError):
+            os.write(2, f"\n{text}\n".encode())
+
+
 def console() -> "Console":
     from rich.console import Console
 

@@ -3,23 +3,14 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ruda_np.training.settings import Settings, flag, kind_of
+from ruda_np.training.setting_fields import flag, kind_of
+from ruda_np.training.settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for this run.")]
-Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Settings as TOML. Flags take precedence.")
-]
-Resume = Annotated[
-    bool, typer.Option("--resume", help="Go on from the checkpoint in --out, on any rank count.")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ruda_np.cli._console import say, stream
+from ruda_np.cli._console import interject, say, stream
 from ruda_np.cli._errors import CommandError, InputError, bad_input
 from ruda_np.cli._progress import StepDisplay
 from ruda_np.parallel import world
@@ -37,13 +37,14 @@ def run(
                 saved = folder.settings_file if resume else None
                 settings = gather_settings(kind, flags, config, saved, comm.size)
             trainer = Trainer(settings, folder, comm, resume=resume)
-            requests = stack.enter_context(SignalRequests())
+            requests = stack.enter_context(SignalRequests(_announce_stop))
             stack.enter_context(trainer.writing(overwrite=overwrite))
         say(trainer.describe())
+        if trainer.step == settings.steps:
+            say("The run is finished; a larger --steps extends it.")
         _train(trainer, requests)
     if trainer.step < settings.steps:
-        resuming = shlex.join(["ruda-np", settings.command, "--out", str(out), "--resume"])
-        say(f"Saved step {trainer.step}. To go on, on any number of ranks: {resuming}")
+        say(f"Saved step {trainer.step}. {_how_to_resume(trainer)}")
         raise typer.Exit(128 + trainer.stop_signal)
     say(f"Saved in {out}.")
     if settings.sample_tokens:
@@ -51,6 +52,11 @@ def run(
         for piece in trainer.sample():
             stream(piece)
         say()
+
+
+def _announce_stop() -> None:
+    unless = "the launcher ends the job first" if world().size > 1 else "you press Ctrl-C again"
+    interject(f"Saving at the end of this step, unless {unless}.")
 
 
 def _train(trainer: Trainer, requests: SignalRequests) -> None:
@@ -65,9 +71,18 @@ def _train(trainer: Trainer, requests: SignalRequests) -> None:
             "out of memory; lower --micro-batch-size or --seq-len, add --recompute, or use more "
             f"ranks. {_what_is_left(trainer)}"
         ) from error
+    except KeyboardInterrupt:
+        say(f"Stopped. {_what_is_left(trainer)}")
+        raise
 
 
 def _what_is_left(trainer: Trainer) -> str:
     if trainer.saved_step:
-        return f"The checkpoint of step {trainer.saved_step} is intact; --resume goes on from it"
-    return "No checkpoint was saved"
+        return f"The checkpoint of step {trainer.saved_step} is intact. {_how_to_resume(trainer)}"
+    return "No checkpoint was saved; --overwrite starts again"
+
+
+def _how_to_resume(trainer: Trainer) -> str:
+    launcher = ["mpirun", "-n", str(trainer.comm.size)] if trainer.comm.size > 1 else []
+    words = ["ruda-np", trainer.settings.command, "--out", str(trainer.folder.path), "--resume"]
+    return f"To go on, on any number of ranks: {shlex.join(launcher + words)}"

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ruda_np.cli._flags import Config, Out, Overwrite, Resume, with_flags
+from ruda_np.cli._flags import with_flags
+from ruda_np.cli._options import Config, Out, Overwrite, Resume
 from ruda_np.training.settings import DistillSettings
 
 _OTHERWISE = {

@@ -1,24 +1,27 @@
-"""`ruda-np export`."""
+"""`ruda-np export`"""
 
+import logging
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from ruda_np.cli._console import say
 from ruda_np.cli._errors import bad_input
-from ruda_np.cli._options import ModelName
+from ruda_np.cli._options import DTypeName, ModelName, path_option
+
+_logger = logging.getLogger("ruda_np")
 
 
 def command(
     model: ModelName,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[Path, path_option(metavar="DIR", help="The folder to write.")],
     adapter: Annotated[
         bool,
         typer.Option("--adapter", help="Write a LoRA run as a PEFT adapter, and do not merge it."),
     ] = False,
     dtype: Annotated[
-        Literal["float32", "float64", "bfloat16", "float16"] | None,
+        DTypeName | None,
         typer.Option(help="The dtype of the written weights; by default the run's own."),
     ] = None,
     overwrite: Annotated[
@@ -26,19 +29,22 @@ def command(
     ] = False,
 ) -> None:
     """Write a trained model as a Hugging Face folder."""
-    from ruda_np import distributed, models
+    from ruda_np import models
+    from ruda_np.parallel import world
     from ruda_np.training.run_folder import RunFolder
     from ruda_np.training.runs import needed_models, open_model
 
-    comm = distributed.world()
+    def check_out() -> None:
+        if RunFolder.find(out):
+            raise ValueError(f"{out} belongs to a run; choose another --out")
+        if out.resolve() in [Path(base).resolve() for base in needed_models(model)[1:]]:
+            raise ValueError(f"{out} is the base model that {model} needs; choose another --out")
+
     with bad_input():
-        if RunFolder.find(str(out)):
-            raise ValueError(f"{out} holds a run; choose another --out")
+        comm = world()
+        comm.run_on_root(check_out)
         # Half precision is rounded to once, as the files are written.
         opened = open_model(model, dtype="float64" if dtype == "float64" else None, comm=comm)
-        bases = [Path(base).resolve() for base in needed_models(model)[1:]]
-        if not adapter and out.expanduser().resolve() in bases:
-            raise ValueError(f"{out} is the base model that {model} needs; choose another --out")
         if adapter:
             models.save_adapter(
                 opened.model,
@@ -51,3 +57,10 @@ def command(
         else:
             models.save(opened.model, out, dtype=dtype, overwrite=overwrite, comm=comm)
     say(f"Wrote the {'adapter' if adapter else 'model'} to {out}")
+    if adapter and opened.base and RunFolder.find(opened.base):
+        _logger.warning(
+            "the adapter opens only on a Hugging Face folder: export %s too, and give that folder "
+            "as base_model_name_or_path in %s",
+            opened.base,
+            out / "adapter_config.json",
+        )

@@ -1,4 +1,4 @@
-"""`ruda-np generate`."""
+"""`ruda-np generate`"""
 
 from typing import Annotated
 
@@ -21,7 +21,7 @@ def command(
         ),
     ] = None,
     temperature: Annotated[
-        float, typer.Option(metavar="X", min=0, help="0 always takes the likeliest token.")
+        float, typer.Option(metavar="X", min=0, max=1e6, help="0 always takes the likeliest token.")
     ] = 0.8,
     top_k: Annotated[
         int | None,
@@ -38,17 +38,21 @@ def command(
     ] = 0,
     special_tokens: Annotated[
         bool,
-        typer.Option("--special-tokens", help="Read spellings such as <|im_start|> as tokens."),
+        typer.Option(help="Read spellings such as <|im_start|> as tokens."),
     ] = False,
     dtype: DType = "float32",
     device: Device = "cpu",
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     from ruda_np import models
-    from ruda_np.training.runs import open_model, require_language_model
+    from ruda_np.parallel import world
+    from ruda_np.training.runs import open_model, read_weights, require_language_model
 
+    if top_p == 0:
+        raise InputError("--top-p is 0, expected above 0; --temperature 0 takes the likeliest")
     with bad_input():
-        decoder = open_model(model, dtype=dtype, device=device).model
+        comm = world()
+        decoder = open_model(model, dtype=dtype, device=device, comm=comm).model
         require_language_model(decoder, model)
         if max_new_tokens is None:
             max_new_tokens = _NEW_TOKENS
@@ -66,6 +70,7 @@ def command(
             top_p=top_p,
             seed=seed,
         )
+        read_weights([decoder], comm)
     stream(prompt)
     try:
         for piece in pieces:

@@ -7,13 +7,13 @@ import typer
 
 from ruda_np.cli._console import printable, say
 from ruda_np.cli._errors import bad_input
+from ruda_np.cli._options import path_argument, path_option
+from ruda_np.cli._outputs import require_free, require_png
 
 
 def command(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or their metrics.jsonl.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The PNG to write.")] = Path("plot.png"),
+    runs: Annotated[list[Path], path_argument("RUN", "Run folders, or their metrics.jsonl.")],
+    out: Annotated[Path, path_option(metavar="FILE", help="The PNG to write.")] = Path("plot.png"),
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the file if it exists.")
     ] = False,
@@ -23,10 +23,8 @@ def command(
     from ruda_np.training.curves import draw, read_curves
 
     def plot() -> None:
-        if out.suffix.lower() != ".png":
-            raise ValueError(f"--out is {out}, expected a name that ends in .png")
-        if out.exists() and not overwrite:
-            raise ValueError(f"{out} exists; add --overwrite, or choose another --out")
+        require_png("--out", out)
+        require_free(out, overwrite=overwrite)
         picture = draw({printable(str(run)): read_curves(run) for run in runs})
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_bytes(picture)

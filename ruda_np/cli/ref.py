@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from ruda_np.cli._console import say
-from ruda_np.cli._errors import InputError, bad_input
-from ruda_np.cli._options import DType
+from ruda_np.cli._errors import bad_input
+from ruda_np.cli._options import DType, path_argument, path_option
+from ruda_np.cli._outputs import require_free, require_png
+from ruda_np.parallel import world
 
 app = typer.Typer(help="Check another stack's numbers with test vectors.")
 
@@ -32,49 +34,61 @@ def list_ops(op: _Ops = None) -> None:
 
 @app.command()
 def export(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets DIR/<op>/<case>.safetensors.")],
+    out: Annotated[Path, path_option(metavar="DIR", help="Gets DIR/<op>/<case>.safetensors.")],
     op: _Ops = None,
     dtype: DType = "float32",
-    seed: Annotated[int, typer.Option(min=0, help="Draws the inputs and cotangents.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Draws the inputs and cotangents.")
+    ] = 0,
     hard: Annotated[bool, typer.Option(help="Include the cases chosen to break kernels.")] = True,
     overwrite: _Overwrite = False,
 ) -> None:
     """Write inputs, cotangents, and float64 results and gradients."""
     from ruda_np.reference import export_vectors
 
+    def write() -> int:
+        return len(export_vectors(out, op, dtype=dtype, hard=hard, seed=seed, overwrite=overwrite))
+
     with bad_input():
-        files = export_vectors(out, op, dtype=dtype, hard=hard, seed=seed, overwrite=overwrite)
-    say(f"Wrote {len(files)} {dtype} vectors to {out}.")
+        count = world().run_on_root(write)
+    say(f"Wrote {count} {dtype} vectors to {out}.")
 
 
 @app.command()
 def compare(
-    expected_dir: Annotated[Path, typer.Argument(help="What `ref export` wrote.")],
+    expected_dir: Annotated[Path, path_argument("EXPECTED_DIR", "What `ref export` wrote.")],
     candidate_dir: Annotated[
-        Path, typer.Argument(help="Your out.* and grad.*, by the same names.")
+        Path, path_argument("CANDIDATE_DIR", "Your out.* and grad.*, by the same names.")
     ],
     op: _Ops = None,
     gradients: Annotated[bool, typer.Option(help="Require and judge the gradients.")] = True,
     all_tensors: Annotated[bool, typer.Option("--all", help="Show every tensor.")] = False,
     json: Annotated[
-        Path | None, typer.Option("--report", metavar="FILE", help="Write the report as JSON.")
+        Path | None, path_option("--report", metavar="FILE", help="Write the report as JSON.")
     ] = None,
     png: Annotated[
-        Path | None, typer.Option("--error-map", metavar="FILE", help="Draw the errors as a PNG.")
+        Path | None, path_option("--error-map", metavar="FILE", help="Draw the errors as a PNG.")
     ] = None,
     overwrite: _Overwrite = False,
 ) -> None:
     """Judge your results. Exits 0 for agreement, 1 for a mismatch and 2 for unusable input."""
     from ruda_np.reference import compare_vectors
 
-    for path in (json, png):
-        if path and path.exists() and not overwrite:
-            raise InputError(f"{path} exists; choose another name, or pass --overwrite")
-    with bad_input():
+    def judge() -> bool:
+        if png:
+            require_png("--error-map", png)
+        for path in filter(None, (json, png)):
+            require_free(path, overwrite=overwrite)
         report = compare_vectors(expected_dir, candidate_dir, op_names=op, gradients=gradients)
         say(report.table(all_tensors=all_tensors))
         if json:
+            json.parent.mkdir(parents=True, exist_ok=True)
             json.write_text(report.to_json() + "\n", encoding="utf-8")
         if png:
+            png.parent.mkdir(parents=True, exist_ok=True)
             report.save_error_map(png)
-    raise typer.Exit(0 if report.passed else 1)
+        return report.passed
+
+    with bad_input():
+        passed = world().run_on_root(judge)
+    raise typer.Exit(0 if passed else 1)

@@ -56,7 +56,7 @@ def open_corpus(
     outside: Sequence[Path] = (),
 ) -> Corpus:
     """The corpus of these files, folders and globs, or with none, of Python's own manual."""
-    cache = Path(cache_dir).expanduser() if cache_dir else _user_cache()
+    cache = Path(cache_dir) if cache_dir else _user_cache()
     files = find_files(patterns, outside=outside)
     documents: Iterable[Document] = (
         (document for file in files for document in read_documents(file, text_field))
@@ -74,7 +74,9 @@ def open_corpus(
             return _map(Path(scratch, "corpus"), name, dtype)
 
     stamps = [_stamp(file) for file in files]
-    key = json.dumps([_CACHE_VERSION, stamps, tokenizer.fingerprint, text_field, special_tokens])
+    # A link's own name decides how its file is read.
+    reading = [[file.name for file in files], tokenizer.fingerprint, text_field, special_tokens]
+    key = json.dumps([_CACHE_VERSION, stamps, reading])
     entry = cache / (hashlib.sha256(key.encode()).hexdigest()[:32] + CACHE_SUFFIX)
     with suppress(OSError, ValueError):
         return _map(entry, name, dtype)

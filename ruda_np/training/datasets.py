@@ -2,27 +2,31 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from ruda_np import models
 from ruda_np.parallel import Communicator
 from ruda_np.training.batches import Windows, split, whole
 from ruda_np.training.corpus import Corpus, open_corpus
+from ruda_np.training.setting_fields import blaming
 from ruda_np.training.settings import Settings
+
+Source = Literal["data", "eval_data"]
 
 
 def open_windows(
     settings: Settings, model: models.Decoder, comm: Communicator, outside: Sequence[Path] = ()
 ) -> tuple[Windows, Windows]:
     """The windows for training and the held-out ones."""
-    corpus = shared_corpus(settings.data, settings, model, comm, outside)
+    corpus = shared_corpus("data", settings, model, comm, outside)
     if not settings.eval_data:
         return split(corpus, settings.seq_len, settings.held_out)
-    held_out = shared_corpus(settings.eval_data, settings, model, comm, outside)
+    held_out = shared_corpus("eval_data", settings, model, comm, outside)
     return split(corpus, settings.seq_len, 0)[0], whole(held_out, settings.seq_len)
 
 
 def shared_corpus(
-    patterns: Sequence[str],
+    source: Source,
     settings: Settings,
     model: models.Decoder,
     comm: Communicator,
@@ -35,10 +39,10 @@ def shared_corpus(
         # Tokenising takes as long as the text is, so it is no sign of a rank that hangs.
         time_limit, comm.time_limit = comm.time_limit, None
         try:
-            with comm.shared_errors():
+            with comm.shared_errors(), blaming(source, FileNotFoundError):
                 if is_my_turn:
                     corpus = open_corpus(
-                        patterns,
+                        getattr(settings, source),
                         tokenizer,
                         text_field=settings.text_field,
                         special_tokens=settings.special_tokens,

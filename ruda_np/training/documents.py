@@ -43,17 +43,17 @@ def find_files(patterns: Sequence[str], *, outside: Sequence[Path] = ()) -> list
     excluded = [folder.resolve() for folder in outside]
     found: dict[str, Path] = {}
     for pattern in patterns:
-        named = Path(pattern).expanduser()
-        if pattern and named.is_file():
+        named = Path(pattern)
+        if named.is_file():
             files = [named]
-        elif pattern and named.is_dir():
+        elif named.is_dir():
             files = list(_walk(named, excluded))
-        elif pattern and named.exists():
+        elif named.exists():
             raise ValueError(f"{pattern} is a pipe or a device; save its text to a file first")
         else:
-            matches = sorted(glob.glob(str(named), recursive=True)) if pattern else []  # noqa: PTH207
+            matches = sorted(glob.glob(str(named), recursive=True))  # noqa: PTH207
             if not matches:
-                raise ValueError(f"no file, folder or glob match is named {pattern!r}")
+                raise FileNotFoundError(f"no file, folder or glob match is named {pattern!r}")
             files = [file for match in matches for file in _walk(Path(match), excluded)]
         if not files:
             raise ValueError(f"{pattern} holds no files; expected text or JSON Lines files")
@@ -170,8 +170,7 @@ def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
             raw: Any = stack.enter_context(path.open("rb"))
             if raw.peek(2).startswith(_GZIP_MAGIC):
                 raw = stack.enter_context(gzip.open(raw))
-            start = raw.read(4)
-            raw.seek(0)
+            start = raw.peek(4)
             marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
             encoding = next(marked, "utf-8-sig")
             yield stack.enter_context(io.TextIOWrapper(raw, encoding, _MARK_UNDECODABLE))

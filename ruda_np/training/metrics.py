@@ -17,11 +17,15 @@ class MetricsLog:
         kept = 0
         if step and path.exists():
             for end, metrics in _lines(path):
-                if metrics["step"] > step:
+                if metrics["step"] <= step:
+                    kept = end
+                # What follows was never synced, so after a crash it may be anything.
+                if metrics["step"] >= step:
                     break
-                kept = end
-        self._file = path.open("ab", buffering=0)
+        self._file = path.open("a+b", buffering=0)
         self._file.truncate(kept)
+        if kept and os.pread(self._file.fileno(), 1, kept - 1) != b"\n":
+            self._file.write(b"\n")
 
     def write(self, metrics: Metrics) -> None:
         line = memoryview(json.dumps(finite_or_null(metrics)).encode() + b"\n")
@@ -51,15 +55,17 @@ def _lines(path: Path) -> Iterator[tuple[int, Metrics]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             end += len(line)
-            if not line.endswith(b"\n") or line.isspace():
+            if line.isspace():
                 continue
             try:
                 metrics = json.loads(line)
             except (ValueError, RecursionError):
+                if not line.endswith(b"\n"):
+                    return
                 metrics = None
             if not isinstance(metrics, dict) or type(metrics.get("step")) is not int:
                 raise ValueError(
-                    f'{path}, line {number}: expected a JSON object with a whole number as "step"; '
-                    "mend or remove the line"
+                    f"{path}, line {number}: found {line.decode(errors='replace').strip():.40}; "
+                    'expected a JSON object with a whole number as "step"; mend or remove the line'
                 )
             yield end, metrics

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ruda_np import losses, models
 from ruda_np.autograd import no_grad
-from ruda_np.models.parallelize import vocabulary_split
-from ruda_np.parallel import Communicator
+from ruda_np.models.parallelize import parallelize, vocabulary_split
+from ruda_np.parallel import Communicator, Mesh
 from ruda_np.training.batches import IGNORED, Batch
 from ruda_np.training.run_folder import RunFolder
 from ruda_np.training.runs import attach_adapters, open_decoder, require_language_model
+from ruda_np.training.setting_fields import blaming
 from ruda_np.training.settings import DistillSettings, Settings, TrainSettings
 
 
@@ -27,11 +28,11 @@ class Objective:
     def decoders(self) -> list[models.Decoder]:
         return [self.model]
 
-    def read_weights(self, comm: Communicator) -> None:
-        """Weights are read on first use. This brings out a bad file before the work starts."""
-        with comm.shared_errors():
-            for parameter in (each for model in self.decoders for each in model.parameters()):
-                _ = parameter.data
+    def spread(self, mesh: Mesh, **options: Any) -> None:
+        """Divide the models among the ranks. `options` go to `fully_shard`."""
+        with blaming("tensor_parallel"):
+            for model in self.decoders:
+                parallelize(model, mesh, **options)
 
     def terms(self, batch: Batch) -> losses.LossTerms:
         return self.model(
@@ -130,9 +131,11 @@ def _distillation(
         student, _ = _pretrained(settings.student, settings, comm)
         _require_same_vocabulary(student, teacher)
     elif settings.replace_layers:
-        student = models.build_student(teacher, map(int, settings.replace_layers.split(",")))
+        with blaming("replace_layers"):
+            student = models.build_student(teacher, map(int, settings.replace_layers.split(",")))
     else:
-        student = models.build_student(teacher, models.spread_layers(teacher.config))
+        with blaming("teacher"):
+            student = models.build_student(teacher, models.spread_layers(teacher.config))
 
     if not settings.student and not settings.train_all:
         student.requires_grad_(False)

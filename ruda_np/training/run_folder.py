@@ -1,4 +1,4 @@
-"""The folder of a run: its settings, metrics, architecture and checkpoint."""
+"""The folder of a run. docs/training.md defines what it holds."""
 
 import fcntl
 import os
@@ -12,27 +12,34 @@ class RunFolder:
     """Rank 0 alone changes it, apart from the checkpoint's shards. Other files are left alone."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111
+        self.path = path
         self.settings_file = path / "settings.toml"
         self.metrics_file = path / "metrics.jsonl"
         self.architecture = path / "model"
         self.checkpoint = path / "checkpoint"
+        self.manifest_file = self.checkpoint / "manifest.json"
         self.contents = (self.checkpoint, self.architecture, self.metrics_file, self.settings_file)
         self._lock: int | None = None
 
     @classmethod
-    def find(cls, name: str) -> Self | None:
-        """The run that a path names, by its folder or by its checkpoint's.
+    def find(cls, name: str | Path) -> Self | None:
+        """The run that a path names, by its folder or by one of the two in it.
 
         A run that has saved comes before a Hugging Face model in the same folder.
         """
-        path = cls(Path(name)).path
-        for folder in (cls(path), cls(path.parent)):
-            is_model = (path / "config.json").exists() and not folder.checkpoint.is_dir()
-            named = path in (folder.path, folder.checkpoint) and not is_model
-            if name and named and folder.settings_file.is_file() and folder.architecture.is_dir():
-                return folder
-        return None
+        path = Path(name)
+        own, outer = cls(path), cls(path.parent)
+        if own._has_started() and (own.has_checkpoint or not (path / "config.json").exists()):
+            return own
+        is_part = path == outer.checkpoint or (
+            path == outer.architecture and not _has_weights(path)
+        )
+        return outer if is_part and outer._has_started() else None
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """False also if the first save was cut short."""
+        return self.manifest_file.exists()
 
     def __enter__(self) -> Self:
         return self
@@ -50,17 +57,28 @@ class RunFolder:
             raise ValueError(f"{nearest} is read-only; choose another --out")
         if nearest == self.path:
             self._take_lock()
+        run = self.find(self.path)
+        if run and run.path != self.path:
+            raise ValueError(f"{self.path} is part of the run in {run.path}; choose another --out")
+        is_run = self.settings_file.is_file()
+        can_resume = is_run and self.has_checkpoint
+        if resume:
+            if not can_resume:
+                way_out = "start again with --overwrite" if is_run else "leave --resume out"
+                raise ValueError(f"{self.path} has no checkpoint to resume from; {way_out}")
+            return
         found = [path for path in self.contents if os.path.lexists(path)]
-        is_run = self.settings_file in found
-        if resume and not (is_run and self.checkpoint.is_dir()):
-            way_out = "start again with --overwrite" if is_run else "leave --resume out"
-            raise ValueError(f"{self.path} has no checkpoint to resume from; {way_out}")
-        if found and not (is_run and self._settings_are_ours()) and not resume:
+        if _has_weights(self.architecture):
+            raise ValueError(f"{self.architecture} holds a model's weights; choose another --out")
+        if found and not (is_run and self._settings_are_ours()):
             raise ValueError(f"{found[0]} exists, and is not part of a run; choose another --out")
-        if found and not resume and not overwrite:
+        if found and not overwrite:
+            state = (
+                "; add --resume to go on with it or" if can_resume else ", with no checkpoint; add"
+            )
             raise ValueError(
-                f"{self.path} holds a run already; add --resume to go on with it or --overwrite "
-                "to replace it, or choose another --out"
+                f"{self.path} holds a run already{state} --overwrite to replace it, or choose "
+                "another --out"
             )
 
     def start(self, *, overwrite: bool) -> None:
@@ -81,10 +99,12 @@ class RunFolder:
             os.fsync(file.fileno())
         unfinished.replace(self.settings_file)
 
+    def _has_started(self) -> bool:
+        return self.settings_file.is_file() and self.architecture.is_dir()
+
     def _settings_are_ours(self) -> bool:
-        return self.metrics_file.exists() or self.settings_file.read_bytes().startswith(
-            b"# ruda-np"
-        )
+        is_marked = self.settings_file.read_bytes().startswith(b"# ruda-np")
+        return is_marked or self.metrics_file.exists()
 
     def _take_lock(self) -> None:
         if self._lock is not None:
@@ -98,3 +118,8 @@ class RunFolder:
                 raise ValueError(
                     f"another job is training in {self.path}; stop it, or choose another --out"
                 ) from None
+
+
+def _has_weights(folder: Path) -> bool:
+    """A run's own `model/` never has any, so such a folder is the user's."""
+    return any(path.suffix in (".safetensors", ".bin") for path in folder.rglob("*"))

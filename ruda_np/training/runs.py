@@ -1,66 +1,31 @@
 """Open a model by a hub name, a Hugging Face folder or the folder of a run."""
 
 import hashlib
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Self
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from ruda_np import checkpoint, models, nn
+from ruda_np import models, nn
+from ruda_np.backend import backend_for
+from ruda_np.checkpoint._loading import load_deferred
+from ruda_np.models._adapter_files import ADAPTER_CONFIG, BASE_KEY
 from ruda_np.parallel import Communicator
 from ruda_np.training.run_folder import RunFolder
-from ruda_np.training.settings import DistillSettings, Settings, TrainSettings
+from ruda_np.training.run_state import RunState
+from ruda_np.training.setting_fields import blaming
+from ruda_np.training.settings import Settings, TrainSettings
+from ruda_np.training.settings_file import read_settings
 
 _SAMPLED_VALUES = 256
-
-
-@dataclass(frozen=True)
-class RunState:
-    """What a run keeps in its checkpoint's `extra`.
-
-    The schedule and the position in the data are functions of the settings and the step.
-    """
-
-    settings: Settings
-    step: int
-    data_digest: str
-    frozen_digest: str | None = None
-    """Of the model that the run needs and does not hold: a LoRA base or a teacher."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {"command": self.settings.command, **asdict(self)}
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> Self:
-        if not folder.checkpoint.exists():
-            raise ValueError(f"{folder.path} has no checkpoint; its run has not saved yet")
-        source = folder.checkpoint / "manifest.json"
-        match checkpoint.read_extra(folder.checkpoint):
-            case {
-                "command": "train" | "distill" as command,
-                "settings": dict(values),
-                "step": int(step),
-                "data_digest": str(digest),
-                **rest,
-            } if step >= 0 and isinstance(frozen := rest.get("frozen_digest"), str | None):
-                kind = TrainSettings if command == "train" else DistillSettings
-                given = {name: value for name, value in values.items() if value is not None}
-                return cls(kind.resolve(kind.check(given, str(source))), step, digest, frozen)
-        raise ValueError(f"{source} was not written by `ruda-np train` or `ruda-np distill`")
-
-    def require_same_frozen_model(self, digest: str | None) -> None:
-        if self.frozen_digest not in (None, digest):
-            name = lora_base(self.settings) or getattr(self.settings, "teacher", None)
-            raise ValueError(
-                f"{name} has other weights than when the run was trained with it; restore them, "
-                "or start a new run"
-            )
 
 
 class OpenedModel(NamedTuple):
     model: Any
     base: str | None = None
     """What a LoRA run was fine-tuned from. Its adapters are attached to the model."""
-    settings: Settings | None = None
-    """Those of the run, if it is one."""
+    run: RunState | None = None
     digest: str | None = None
     """From `open_decoder`: it differs once the model has been trained further or replaced."""
 
@@ -72,11 +37,13 @@ def open_model(
     device: str = "cpu",
     comm: Communicator | None = None,
 ) -> OpenedModel:
-    """A whole model in eval mode. With `comm`, all its ranks call this.
+    """An undivided model in eval mode, its weights not read yet. All ranks of `comm` call this.
 
     A `dtype` of None is a run's own, and float32 for anything else.
     """
-    return _open(name, dtype, device, comm or Communicator(), ())
+    comm = comm or Communicator()
+    require_device(device, comm)
+    return _open(name, dtype, device, comm, ())
 
 
 def open_decoder(name: str, *, dtype: str, device: str, comm: Communicator) -> OpenedModel:
@@ -89,11 +56,24 @@ def open_decoder(name: str, *, dtype: str, device: str, comm: Communicator) -> O
     return opened
 
 
+def require_device(device: str, comm: Communicator) -> None:
+    with comm.shared_errors(), blaming("device"):
+        backend_for(device)
+
+
 def require_language_model(model: Any, name: str) -> None:
     if not isinstance(model, models.Decoder):
         raise ValueError(f"{name} is an encoder; expected a model that predicts the next token")
     if model.tokenizer is None:
         raise ValueError(f"{name} has no tokenizer.json; copy the model's own into its folder")
+
+
+def read_weights(decoders: Iterable[models.Decoder], comm: Communicator) -> None:
+    """Weights are read on first use. This brings out a bad file before the work starts."""
+    with comm.shared_errors():
+        for model in decoders:
+            for parameter in model.parameters():
+                _ = parameter.data
 
 
 def lora_base(settings: Settings) -> str | None:
@@ -102,14 +82,26 @@ def lora_base(settings: Settings) -> str | None:
 
 
 def needed_models(name: str) -> list[str]:
-    """The model, and below a LoRA run its base, and so on."""
+    """The model, and below a LoRA run or an adapter its base, and so on."""
     names = [name]
-    while folder := RunFolder.find(names[-1]):
-        base = lora_base(RunState.read(folder).settings) if folder.checkpoint.exists() else None
-        if base is None or base in names:
-            break
+    while (base := _base_of(names[-1])) and base not in names:
         names.append(base)
     return names
+
+
+def _base_of(name: str) -> str | None:
+    if folder := RunFolder.find(name):
+        return _present_base(folder, RunState.read(folder)) if folder.has_checkpoint else None
+    # `models.load` is the one to say what is wrong with an adapter.
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return str(json.loads(Path(name, ADAPTER_CONFIG).read_bytes())[BASE_KEY])
+    return None
+
+
+def _present_base(folder: RunFolder, state: RunState) -> str | None:
+    """settings.toml has the say, since a user can change it when the base moves."""
+    saved = lora_base(state.settings)
+    return saved and read_settings(TrainSettings, folder.settings_file).get("model", saved)
 
 
 def attach_adapters(model: models.Decoder, settings: TrainSettings) -> None:
@@ -121,9 +113,10 @@ def attach_adapters(model: models.Decoder, settings: TrainSettings) -> None:
         if isinstance(module, nn.Linear) and path.endswith(("_proj", "_qkv", "_z"))
     ]
     targets = list(settings.lora_target) or linear_layers
-    nn.attach_lora(
-        model, targets, settings.lora_rank, settings.lora_alpha, dropout=settings.lora_dropout
-    )
+    with blaming("lora_target"):
+        nn.attach_lora(
+            model, targets, settings.lora_rank, settings.lora_alpha, dropout=settings.lora_dropout
+        )
 
 
 def _digest(opened: OpenedModel, comm: Communicator) -> str:
@@ -151,16 +144,23 @@ def _open(
         return OpenedModel(models.load(name, dtype=dtype or "float32", device=device, comm=comm))
     with comm.shared_errors():
         state = RunState.read(folder)
+        base = _present_base(folder, state)
     settings = state.settings
-    if (base := lora_base(settings)) is None:
+    if base is None:
         model = models.from_config(folder.architecture, dtype=settings.dtype, comm=comm)
     else:
         if base in above:
             raise ValueError(f"{name} is fine-tuned from itself, so its base weights are lost")
-        assert isinstance(settings, TrainSettings)
-        opened = _open(base, settings.dtype, "cpu", comm, (*above, base))
-        state.require_same_frozen_model(_digest(opened, comm))
+        try:
+            opened = _open(base, settings.dtype, "cpu", comm, (*above, base))
+        except FileNotFoundError as error:
+            raise ValueError(
+                f"{name} holds only adapters, and needs its base model: {error}; if that has "
+                f"moved, change `model` in {folder.settings_file}"
+            ) from error
+        state.require_same_frozen_model(base, _digest(opened, comm))
         model = opened.model
+        assert isinstance(settings, TrainSettings)
         attach_adapters(nn.merge_lora(model), settings)
-    checkpoint.load(folder.checkpoint, model, comm=comm, base_id=base)
-    return OpenedModel(model.to(dtype=dtype, device=device).eval(), base, settings)
+    load_deferred(folder.checkpoint, model, comm=comm, base_id=lora_base(settings))
+    return OpenedModel(model.to(dtype=dtype, device=device).eval(), base, state)

@@ -29,29 +29,38 @@ def gather_settings(
     A saved mesh is kept only if it fits the present number of `ranks`.
     """
     given: dict[str, Any] = {}
-    for path in filter(None, (saved, config)):
-        values = _read_toml(path)
-        if path is saved and ("teacher" in values) != hasattr(kind, "teacher"):
-            other = "distill" if "teacher" in values else "train"
-            raise ValueError(f"{path.parent} is a run of {other}; resume it with `ruda-np {other}`")
-        for name in values.keys() & _COMMAND_LINE_ONLY:
-            raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
-        given |= kind.check(values, str(path))
-        if path is saved and ranks % given.get("tensor_parallel", 1):
+    if saved:
+        command = "distill" if "teacher" in _read_toml(saved) else "train"
+        if command != kind.command:
+            raise ValueError(
+                f"{saved.parent} is a run of {command}; resume it with `ruda-np {command}`"
+            )
+        given = read_settings(kind, saved)
+        if ranks % given.get("tensor_parallel", 1):
             del given["tensor_parallel"]
+    if config:
+        given |= read_settings(kind, config)
     given |= kind.check_flags(flags)
     return kind.resolve(kind.check(_with_absolute_paths(given)))
+
+
+def read_settings(kind: type[Settings], path: Path) -> dict[str, Any]:
+    """The checked values of a TOML file."""
+    values = _read_toml(path)
+    for name in _COMMAND_LINE_ONLY:
+        if name in values:
+            raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
+    return kind.check(values, str(path))
 
 
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """The saved settings must serve from any working folder."""
 
     def absolute(name: str, *, or_glob: bool = False) -> str:
-        path = os.path.expanduser(name)  # noqa: PTH111
-        if os.path.exists(path):  # noqa: PTH110
-            return os.path.abspath(path)  # noqa: PTH100
-        is_glob = or_glob and glob.escape(path) != path
-        return str(Path(glob.escape(str(Path.cwd())), path)) if is_glob else name
+        if os.path.exists(name):  # noqa: PTH110
+            return os.path.abspath(name)  # noqa: PTH100
+        is_glob = or_glob and glob.escape(name) != name
+        return str(Path(glob.escape(str(Path.cwd())), name)) if is_glob else name
 
     changed = dict(given)
     for name in given.keys() & {"data", "eval_data"}:
@@ -59,7 +68,7 @@ def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & {"model", "teacher", "student"}:
         changed[name] = absolute(given[name])
     if "cache_dir" in given:
-        changed["cache_dir"] = str(Path(os.path.expanduser(given["cache_dir"])).absolute())  # noqa: PTH111
+        changed["cache_dir"] = str(Path(given["cache_dir"]).absolute())
     return changed
 
 

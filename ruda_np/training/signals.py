@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -13,9 +14,11 @@ class SignalRequests:
     """While it is open, SIGINT and SIGTERM ask to save and stop, and SIGUSR1 to save and go on.
 
     A second Ctrl-C stops at once, unless it follows so closely that it is the launcher's echo.
+    `on_stop` runs in the handler, at the first request to stop.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_stop: Callable[[], None]) -> None:
+        self._on_stop = on_stop
         self.stop = 0
         """The signal that asked to stop."""
         self._save = False
@@ -43,5 +46,6 @@ class SignalRequests:
             self._save = True
         elif not self.stop:
             self.stop, self._stop_time = number, time.monotonic()
+            self._on_stop()
         elif number == signal.SIGINT and time.monotonic() - self._stop_time > _REPEAT_SECONDS:
             raise KeyboardInterrupt

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,6 @@ import numpy as np
 from ruda_np import checkpoint, models
 from ruda_np.autograd import manual_seed
 from ruda_np.backend import as_dtype, backend_for, is_half, to_host
-from ruda_np.models.parallelize import parallelize
 from ruda_np.parallel import Communicator, placement_of
 from ruda_np.training import passes
 from ruda_np.training.datasets import open_windows, require_length
@@ -21,7 +19,8 @@ from ruda_np.training.metrics import Metrics, MetricsLog
 from ruda_np.training.objectives import build_objective
 from ruda_np.training.optimizers import build_optimizer, build_schedule
 from ruda_np.training.run_folder import RunFolder
-from ruda_np.training.runs import RunState, lora_base, needed_models
+from ruda_np.training.run_state import RunState
+from ruda_np.training.runs import lora_base, needed_models, read_weights, require_device
 from ruda_np.training.settings import Settings
 from ruda_np.training.settings_file import to_toml
 from ruda_np.training.signals import SignalRequests
@@ -42,8 +41,9 @@ class Trainer:
         self, settings: Settings, folder: RunFolder, comm: Communicator, *, resume: bool
     ) -> None:
         self.settings, self.folder, self.comm = settings, folder, comm
+        require_device(settings.device, comm)
+        self.backend = backend_for(settings.device)
         with comm.shared_errors():
-            self.backend = backend_for(settings.device)
             earlier = RunState.read(folder) if resume else None
             _check_start(settings, folder, earlier)
         self.mesh = passes.build_mesh(comm, settings.tensor_parallel)
@@ -51,8 +51,9 @@ class Trainer:
         manual_seed(settings.seed)
         self.objective = build_objective(settings, comm, folder.architecture if resume else None)
         self.model = self.objective.model
-        if earlier:
-            earlier.require_same_frozen_model(self.objective.frozen_digest)
+        if earlier and settings.frozen_setting:
+            name = getattr(settings, settings.frozen_setting)
+            earlier.require_same_frozen_model(name, self.objective.frozen_digest)
         for model in self.objective.decoders:
             require_length(model, settings.seq_len)
         self.windows, self.held_out = open_windows(settings, self.model, comm, folder.contents)
@@ -63,17 +64,16 @@ class Trainer:
             )
 
         grad_dtype = "float32" if is_half(as_dtype(settings.dtype)) else None
-        for model in self.objective.decoders:
-            parallelize(model, self.mesh, grad_dtype=grad_dtype)
+        self.objective.spread(self.mesh, grad_dtype=grad_dtype)
         self.model.train().recompute = settings.recompute
         self.optimizer = build_optimizer(self.model, settings)
         self.schedule = build_schedule(settings)
         if earlier:
-            base_id = lora_base(settings)
+            base_id = lora_base(earlier.settings)
             checkpoint.load(
                 folder.checkpoint, self.model, self.optimizer, comm=comm, base_id=base_id
             )
-        self.objective.read_weights(comm)
+        read_weights(self.objective.decoders, comm)
 
         self.step = self.saved_step = earlier.step if earlier else 0
         self.stop_signal = 0
@@ -102,12 +102,15 @@ class Trainer:
         """Take the folder over. This is the first thing that changes it."""
 
         def open_folder() -> None:
-            if not self.step:
+            if self.step:
+                # It may refuse the file, so it comes before any other change.
+                self._log = MetricsLog(self.folder.metrics_file, self.step)
+                self.folder.write_settings(to_toml(self.settings))
+            else:
                 self.folder.start(overwrite=overwrite)
-            self.folder.write_settings(to_toml(self.settings))
-            if not self.step:
+                self.folder.write_settings(to_toml(self.settings))
                 models.save_config(self.model, self.folder.architecture)
-            self._log = MetricsLog(self.folder.metrics_file, self.step)
+                self._log = MetricsLog(self.folder.metrics_file, 0)
 
         self.comm.run_on_root(open_folder)
         try:
@@ -242,12 +245,12 @@ def _check_start(settings: Settings, folder: RunFolder, earlier: RunState | None
         if settings.steps < earlier.step:
             raise ValueError(f"--steps is {settings.steps}, but the run is at step {earlier.step}")
         return
-    replaced = [path.resolve() for path in (folder.path, *folder.contents)]
-    for name, value in asdict(settings).items():
-        if name not in ("model", "teacher", "student") or not value:
-            continue
-        for needed in needed_models(value):
-            if Path(needed).resolve() in replaced:
+    replaced = [path.resolve() for path in folder.contents]
+    for name in ("model", "teacher", "student"):
+        value = getattr(settings, name, None)
+        for needed in needed_models(value) if value else ():
+            place = Path(needed).resolve()
+            if place == folder.path.resolve() or any(map(place.is_relative_to, replaced)):
                 what = f"--{name}" if needed == value else f"the base model of --{name}"
                 raise ValueError(
                     f"{what} is in --out, where the new run goes; choose another --out"

@@ -1,9 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from ruda_np import models
 from ruda_np.training.documents import builtin_text
-from tests.cli.support import TINY, succeed
+from ruda_np.training.runs import open_model
+from tests.cli.support import BRIEF, succeed
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -25,8 +28,36 @@ def documents(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def new_model(tmp_path_factory):
+    """Flags for a new model with one layer of each kind, which halves the time of a command."""
+    config = models.DecoderConfig(
+        hidden_size=32,
+        intermediate_size=48,
+        layer_types=("linear_attention", "full_attention"),
+        head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        linear_key_head_dim=16,
+        linear_value_head_dim=16,
+    )
+    folder = tmp_path_factory.mktemp("architecture")
+    models.save_config(models.Decoder(config), folder)
+    return ("--model", folder, "--from-scratch")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, new_model):
     """A finished run. Tests leave it as it is."""
-    run = tmp_path_factory.mktemp("trained") / "run"
-    succeed("train", "--out", run, *TINY, "--steps", 40, "--batch-size", 8, "--lr", 0.02)
+    run, flags = tmp_path_factory.mktemp("trained") / "run", ("--batch-size", 8, "--lr", 0.02)
+    succeed("train", "--out", run, *new_model, *BRIEF, *flags, "--steps", 40)
     return run
+
+
+@pytest.fixture(scope="session")
+def with_dropout(tmp_path_factory, trained):
+    """A Hugging Face folder."""
+    source, folder = open_model(str(trained)).model, tmp_path_factory.mktemp("hf") / "model"
+    model = models.Decoder(replace(source.config, residual_dropout=0.1, embedding_dropout=0.1))
+    model.load_state_dict(source.state_dict())
+    models.save(model, folder)
+    return folder

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from ruda_np.cli import main
 
-TINY = ("--hidden-size", 32, "--batch-size", 3, "--seq-len", 16, "--eval-rows", 5)
-TINY += ("--sample-tokens", 0)
-"""Flags for a model of the default kind that trains in milliseconds."""
+BRIEF = ("--batch-size", 3, "--seq-len", 16, "--eval-rows", 5, "--sample-tokens", 0)
+"""Flags for steps that take milliseconds."""
+
+TINY = ("--hidden-size", 32, *BRIEF)
+"""The same, with a narrow model of the default kind."""
 
 
 class Outcome(NamedTuple):

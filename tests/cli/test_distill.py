@@ -4,9 +4,7 @@ from scipy.special import log_softmax
 
 from ruda_np import models
 from ruda_np.training.runs import open_model
-from tests.cli.support import TINY, column, refusal, succeed
-
-FLAGS = TINY[2:]
+from tests.cli.support import BRIEF, column, refusal, succeed
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +16,13 @@ def teacher(tmp_path_factory):
     )
     models.save_config(models.Decoder(config), folder / "config")
     flags = ("--model", folder / "config", "--from-scratch", "--batch-size", 8, "--lr", 0.02)
-    succeed("train", "--out", folder / "run", *FLAGS, *flags, "--steps", 40)
+    succeed("train", "--out", folder / "run", *BRIEF, *flags, "--steps", 40)
     return str(folder / "run")
 
 
 def test_the_student_nears_the_teacher_through_its_new_layers_alone(tmp_path, teacher):
     flags = ("--teacher", teacher, "--replace-layers", 0, "--batch-size", 8, "--lr", 0.02)
-    out = succeed("distill", "--out", tmp_path, *FLAGS, *flags, "--steps", 30)
+    out = succeed("distill", "--out", tmp_path, *BRIEF, *flags, "--steps", 30)
     assert "step  0/30  held-out divergence" in out
     assert column(tmp_path, "eval_loss")[-1] < column(tmp_path, "initial_eval_loss")[0] / 2
 
@@ -41,7 +39,7 @@ def test_the_loss_is_the_divergence_of_the_two_models_logits(
     (tmp_path / "held.txt").write_text("A short text\n")
     flags = ("--teacher", teacher, "--student", trained, "--eval-data", tmp_path / "held.txt")
     flags += ("--divergence", divergence, "--temperature", 2, "--steps", 1)
-    succeed("distill", "--out", tmp_path / "run", *FLAGS, *flags)
+    succeed("distill", "--out", tmp_path / "run", *BRIEF, *flags)
 
     ids = np.array([list(b"A short text\n")])
     logits = [open_model(str(name)).model(ids).numpy().astype(float) for name in (teacher, trained)]
@@ -54,8 +52,8 @@ def test_bad_models_are_refused(tmp_path, teacher, trained):
     models.save(models.Decoder(models.DecoderConfig(vocab_size=300, hidden_size=8)), tmp_path / "m")
     for *flags, message in [
         ("--teacher is missing",),
-        ("--teacher", trained, "--replace-layers", "0,3", "attention layers, [3]"),
-        ("--teacher", teacher, "--replace-layers", "first", "such as 3,7,11"),
+        ("--teacher", trained, "--replace-layers", "0,1", "--replace-layers: layers is [0, 1]"),
+        ("--teacher", teacher, "--replace-layers", "first", 'such as "3,7,11"'),
         ("--teacher", teacher, "--student", tmp_path / "m", "tokenizer"),
     ]:
         assert message in refusal("distill", "--out", tmp_path / "run", *flags)

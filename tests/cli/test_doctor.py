@@ -57,13 +57,6 @@ def test_a_sound_installation(monkeypatch):
     assert re.search(r"ok +cpu kernels +a training step agrees with float64 to", outcome.out)
 
 
-def test_on_ranks_it_checks_them_and_speaks_once():
-    # The batch has three rows, so the ranks get unequal shares.
-    out = mpirun(2, *DOCTOR).stdout
-    for text in ("2 ranks on 1 node", "are exact", "sharded over 2 ranks agrees", "Nothing is"):
-        assert out.count(text) == 1, out
-
-
 @pytest.mark.parametrize(
     ("variables", "text"),
     [
@@ -176,8 +169,10 @@ def test_the_self_check_finds_wrong_and_crashing_kernels(monkeypatch):
     assert only(devices.examine(), "crashing").text == "fails: OSError: no such library"
 
 
-def spoil_one_ranks_messages():
-    comm = world()
+def examine_then_spoil_one_ranks_messages():
+    comm, outcome = world(), run_cli("doctor")
+    assert outcome.code == 0, outcome.out
+    print(outcome.out, end="", flush=True)
     if comm.rank == 1:
         honest = Communicator.broadcast
         Communicator.broadcast = lambda *arguments: honest(*arguments) + 1
@@ -186,6 +181,9 @@ def spoil_one_ranks_messages():
     assert not report.healthy
 
 
-def test_a_fault_of_one_rank_is_named_and_known_to_all():
-    out = run_on_ranks(2, spoil_one_ranks_messages).stdout
-    assert re.search(r"broken +reference messages rank 1: wrong results from broadcast\n", out)
+def test_on_ranks_it_speaks_once_and_names_the_fault_of_one():
+    # The batch has three rows, so the ranks get unequal shares.
+    out, spoilt = run_on_ranks(2, examine_then_spoil_one_ranks_messages).stdout.split("Ranks\n")
+    for text in ("2 ranks on 1 node", "are exact", "sharded over 2 ranks agrees", "Nothing is"):
+        assert out.count(text) == 1, out
+    assert re.search(r"broken +reference messages rank 1: wrong results from broadcast\n", spoilt)

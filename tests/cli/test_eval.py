@@ -6,7 +6,7 @@ import pytest
 from scipy.special import log_softmax
 
 from ruda_np.training.runs import open_model
-from tests.cli.support import column, refusal, succeed
+from tests.cli.support import BRIEF, column, refusal, run_cli, succeed
 
 
 def test_packed_documents_score_as_they_do_alone(tmp_path, trained):
@@ -28,6 +28,25 @@ def test_a_run_is_scored_on_its_own_held_out_text(trained):
     loss = column(trained, "eval_loss")[-1]
     out = succeed("eval", "--model", trained, "--eval-rows", 5)
     assert out == f"loss {loss:.4f}  perplexity {math.exp(loss):.4f}  tokens 80\n"
+
+
+def test_a_run_whose_text_has_changed_is_scored_with_a_warning(tmp_path, new_model):
+    text, run = tmp_path / "a.txt", tmp_path / "run"
+    text.write_text("Some words to learn. " * 9)
+    succeed("train", "--out", run, *new_model, *BRIEF, "--data", text, "--steps", 1)
+    assert run_cli("eval", "--model", run).err == ""
+    text.write_text("Some words to learn. " * 5)
+    assert "its end may not be held out" in run_cli("eval", "--model", run).err
+
+
+def test_a_run_with_eval_data_needs_no_training_text(tmp_path, new_model, documents):
+    text, run = tmp_path / "a.txt", tmp_path / "run"
+    text.write_text("Some words to learn. " * 9)
+    flags = ("--data", text, "--eval-data", documents, "--steps", 1)
+    succeed("train", "--out", run, *new_model, *BRIEF, *flags)
+    text.unlink()
+    score = json.loads(succeed("eval", "--model", run, "--eval-rows", 5, "--json"))
+    assert [score["loss"]] == pytest.approx(column(run, "eval_loss"))
 
 
 def test_bad_input(tmp_path, trained):

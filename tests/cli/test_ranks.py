@@ -12,19 +12,22 @@ import pytest
 from ruda_np import distributed as dist
 from ruda_np.cli import _errors, main
 from ruda_np.training import passes
-from tests.cli.support import TINY, column, run_cli, succeed
+from tests.cli.support import BRIEF, TINY, column, run_cli, succeed
 from tests.support.mpi import mpirun, run_on_ranks
 
 
 def jobs(documents, teacher):
     """Each job's arguments, and how closely all rank counts must agree on it."""
-    steps = (*TINY, "--steps", 8, "--hidden-size", 64, "--data", documents)
-    exact = (*steps, "--dtype", "float64")
-    tuning = (*TINY[2:], "--steps", 3, "--dtype", "float64", "--lr", 0.01)
+    new = ("train", *BRIEF, "--model", teacher, "--from-scratch", "--data", documents)
+    exact = ("--dtype", "float64")
+    tuning = (*BRIEF, *exact, "--steps", 3, "--lr", 0.01)
     return {
-        "float32": (("train", *steps, "--batch-size", 5), 1e-4),
-        "float64": (("train", *exact, "--batch-size", 5, "--micro-batch-size", 2), 1e-10),
-        "one row": (("train", *exact, "--batch-size", 1, "--sample-tokens", 4), 1e-10),
+        "float32": ((*new, "--steps", 8, "--batch-size", 5), 1e-4),
+        "float64": (
+            (*new, *exact, "--steps", 8, "--batch-size", 5, "--micro-batch-size", 2),
+            1e-10,
+        ),
+        "one row": ((*new, *exact, "--steps", 3, "--batch-size", 1, "--sample-tokens", 4), 1e-10),
         "lora": (
             ("train", *tuning, "--model", teacher, "--lora-rank", 2, "--lora-dropout", 0.2),
             1e-10,
@@ -34,24 +37,17 @@ def jobs(documents, teacher):
 
 
 @pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
-    run = tmp_path_factory.mktemp("teacher")
-    succeed("train", "--out", run, *TINY, "--hidden-size", 64, "--steps", 5)
-    return run
-
-
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory, documents, teacher):
+def alone(tmp_path_factory, documents, trained):
     folder = tmp_path_factory.mktemp("alone")
-    for name, (arguments, _) in jobs(documents, teacher).items():
+    for name, (arguments, _) in jobs(documents, trained).items():
         succeed(*arguments, "--out", folder / name)
     return folder
 
 
 @pytest.mark.parametrize(("ranks", "tensor"), [(2, 1), (3, 1), (4, 2)])
-def test_any_ranks_give_the_losses_of_one(tmp_path, alone, documents, teacher, ranks, tensor):
-    run_on_ranks(ranks, run_jobs, tmp_path, documents, teacher, tensor)
-    for name, (_, tolerance) in jobs(documents, teacher).items():
+def test_any_ranks_give_the_losses_of_one(tmp_path, alone, documents, trained, ranks, tensor):
+    run_on_ranks(ranks, run_commands, tmp_path, documents, trained, tensor)
+    for name, (_, tolerance) in jobs(documents, trained).items():
         for key in ("step", "loss", "eval_loss"):
             expected = pytest.approx(column(alone / name, key), rel=tolerance)
             assert column(tmp_path / name, key) == expected, (name, key)
@@ -62,7 +58,7 @@ def test_any_ranks_give_the_losses_of_one(tmp_path, alone, documents, teacher, r
     assert column(tmp_path / "stopped", "loss") == expected
 
 
-def run_jobs(folder, documents, teacher, tensor):
+def run_commands(folder, documents, teacher, tensor):
     comm, folder, mesh = dist.world(), Path(folder), ("--tensor-parallel", tensor)
     for name, (arguments, _) in jobs(documents, teacher).items():
         out = succeed(*arguments, *mesh, "--out", folder / name)
@@ -71,10 +67,16 @@ def run_jobs(folder, documents, teacher, tensor):
     flags = ("--eval-rows", 5, "--dtype", "float64", "--json")
     out = succeed("eval", "--model", folder / "lora", *flags, *mesh)
     if comm.rank == 0:
-        assert json.loads(out)["loss"] == pytest.approx(
-            column(folder / "lora", "eval_loss")[-1], 1e-10
-        )
+        expected = pytest.approx(column(folder / "lora", "eval_loss")[-1], 1e-10)
+        assert json.loads(out)["loss"] == expected
 
+    stop_by_one_rank(comm, *jobs(documents, teacher)["float64"][0], *mesh, out=folder / "stopped")
+    if comm.size == 2:
+        refuse_once(comm, folder)
+        write_once(comm, folder)
+
+
+def stop_by_one_rank(comm, *arguments, out):
     def signal_the_last_rank(*arguments, step, **options):
         if (step, comm.rank) == (2, comm.size - 1):
             os.kill(os.getpid(), signal.SIGTERM)
@@ -82,32 +84,51 @@ def run_jobs(folder, documents, teacher, tensor):
 
     accumulate = passes.accumulate_gradients
     with mock.patch.object(passes, "accumulate_gradients", signal_the_last_rank):
-        stopped = run_cli(
-            *jobs(documents, teacher)["float64"][0], *mesh, "--out", folder / "stopped"
-        )
+        stopped = run_cli(*arguments, "--out", out)
     assert stopped.code == 128 + signal.SIGTERM
+    resuming = f"mpirun -n {comm.size} ruda-np train --out {out} --resume\n"
+    assert stopped.out.endswith(resuming) == (comm.rank == 0)
 
-    for flags in (("--steps", "x"), ("--data", folder / "none"), ("--out", folder / "lora")):
-        outcome = run_cli("train", "--out", folder / "bad", *flags)
-        assert (outcome.code, outcome.err.count("error: ")) == (2, int(comm.rank == 0))
+
+def refuse_once(comm, folder):
+    damaged, bad = folder / "damaged", ("train", "--out", folder / "bad")
     if comm.rank == 0:
-        shutil.copytree(folder / "float32", folder / "damaged")
-        next(folder.glob("damaged/checkpoint/*00001.safetensors")).unlink()
+        shutil.copytree(folder / "float32", damaged)
+        next(damaged.glob("checkpoint/*00001.safetensors")).unlink()
     comm.barrier()
-    outcome = run_cli("train", "--out", folder / "damaged", "--resume")
-    assert (outcome.code, outcome.err.count("00001.safetensors is missing")) == (
-        2,
-        int(comm.rank == 0),
-    )
+    for *arguments, message in [
+        (*bad, "--steps", "x", "--steps"),
+        (*bad, "--data", folder / "none", "--data: no file"),
+        (*bad, "--config", folder / "none", "cannot be read"),
+        ("train", "--out", folder / "lora", "holds a run already"),
+        ("train", "--out", damaged, "--resume", "00001.safetensors is missing"),
+        ("generate", "--model", damaged, "00001.safetensors is missing"),
+        ("export", "--model", folder / "lora", "--out", damaged, "belongs to a run"),
+        ("plot", folder / "none", "--out", folder / "bad.png", "is missing"),
+    ]:
+        code, _, err = run_cli(*arguments)
+        assert (code, err.count("error: "), message in err) == (2, comm.rank == 0, comm.rank == 0)
+
+
+def write_once(comm, folder):
+    """Were each rank to write, all but the first would find the files there."""
+    succeed("export", "--model", folder / "lora", "--out", folder / "exported")
+    out = succeed("generate", "--model", folder / "exported", "--max-new-tokens", 2)
+    assert bool(out) == (comm.rank == 0)
+    vectors = folder / "vectors"
+    succeed("ref", "export", "--op", "linear", "--out", vectors)
+    succeed("ref", "compare", vectors, vectors, "--report", folder / "new/report.json")
+    assert (folder / "new/report.json").is_file()
 
 
 def fail_on_rank_1(folder, is_bug):
     def fail(*_, **__):
-        raise ZeroDivisionError("a bug") if is_bug else MemoryError
+        if dist.world().rank == 1:
+            raise ZeroDivisionError("a bug") if is_bug else MemoryError
+        dist.world().barrier()
 
-    if dist.world().rank == 1:
-        _errors._PATIENCE_SECONDS, passes.accumulate_gradients = 0.1, fail
-    main(["train", "--out", folder, *map(str, TINY)])
+    _errors._PATIENCE_SECONDS, passes.accumulate_gradients = 0.1, fail
+    main(["train", "--out", folder, *map(str, TINY), "--layers", "1"])
 
 
 @pytest.mark.parametrize(

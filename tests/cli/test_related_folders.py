@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.cli.support import TINY, refusal, snapshot, succeed
+from tests.cli.support import BRIEF, refusal, run_cli, snapshot, succeed
 
-FLAGS = (*TINY[2:], "--steps", 2)
+FLAGS = (*BRIEF, "--steps", 2)
 
 
 @pytest.fixture
@@ -40,21 +40,25 @@ def test_distillation_does_not_resume_with_another_teacher(tmp_path, base):
     assert f"{base} has other weights" in refusal(*resume)
 
 
-def test_export_leaves_a_run_and_its_base_alone(tmp_path, trained):
+def test_nothing_is_written_over_a_run_or_its_base(tmp_path, trained):
     base, run = tmp_path / "base", tmp_path / "run"
     succeed("export", "--model", trained, "--out", base)
     succeed("train", "--model", base, "--out", run, "--lora-rank", 2, *FLAGS)
+    succeed("export", "--model", run, "--out", tmp_path / "adapter", "--adapter")
     before = snapshot(tmp_path)
-    for out, message in ((base, "base model"), (run, "a run"), (run / "checkpoint", "a run")):
-        assert message in refusal("export", "--model", run, "--out", out, "--overwrite")
+    for model in (run, tmp_path / "adapter"):
+        assert "base model" in refusal("export", "--model", model, "--out", base, "--overwrite")
+    for out in (run, run / "checkpoint", run / "model"):
+        assert "a run" in refusal("export", "--model", run, "--out", out, "--overwrite")
+    assert "is part of the run" in refusal("train", "--out", run / "checkpoint")
     assert snapshot(tmp_path) == before
 
 
-def test_a_run_is_not_hidden_by_a_model_in_its_folder(tmp_path, trained):
+def test_a_run_is_not_hidden_by_a_model_in_its_folder(tmp_path, new_model, trained):
     succeed("export", "--model", trained, "--out", tmp_path / "shared")
     scores = set()
     for name in ("shared", "own"):
-        succeed("train", "--out", tmp_path / name, *TINY, "--steps", 1)
+        succeed("train", "--out", tmp_path / name, *new_model, *BRIEF, "--steps", 1)
         scores.add(succeed("eval", "--model", tmp_path / name, "--eval-rows", 2))
     assert len(scores) == 1
 
@@ -63,8 +67,22 @@ def test_held_out_text_does_not_become_training_text_on_a_resume(base, documents
     assert "--eval-data" in refusal("train", "--out", base, "--resume", "--eval-data", documents)
 
 
-def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path)
-    succeed("train", "--out=~/run", *TINY, "--steps", 1)
-    assert (tmp_path / "home/run/checkpoint").is_dir()
+def test_a_base_or_a_teacher_may_move(tmp_path, base):
+    lora, student, moved = tmp_path / "lora", tmp_path / "student", tmp_path / "moved"
+    succeed("train", "--model", base, "--out", lora, "--lora-rank", 2, *FLAGS)
+    succeed("distill", "--teacher", base, "--out", student, *FLAGS)
+    succeed("train", "--model", base, "--out", tmp_path / "other", *FLAGS)
+    base.rename(moved)
+    assert f"change `model` in {lora}/settings.toml" in refusal("generate", "--model", lora)
+    for command, run, flag in (("train", lora, "--model"), ("distill", student, "--teacher")):
+        resume = (command, "--out", run, "--resume", "--steps", 3, flag)
+        assert f"{tmp_path}/other has other weights" in refusal(*resume, tmp_path / "other")
+        succeed(*resume, moved)
+    succeed("generate", "--model", lora, "--max-new-tokens", 1)
+
+
+def test_an_adapter_on_a_run_comes_with_a_warning(tmp_path, trained):
+    succeed("train", "--model", trained, "--out", tmp_path / "lora", "--lora-rank", 2, *FLAGS)
+    outcome = run_cli("export", "--model", tmp_path / "lora", "--out", tmp_path / "a", "--adapter")
+    assert outcome.code == 0
+    assert f"export {trained} too" in outcome.err

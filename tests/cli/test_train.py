@@ -1,25 +1,23 @@
 import math
-import os
 import shutil
-import signal
-import subprocess
-import sys
 import tomllib
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import ruda_np as rn
-from ruda_np import models
 from ruda_np.training import trainer
-from ruda_np.training.metrics import MetricsLog
 from ruda_np.training.run_folder import RunFolder
 from ruda_np.training.runs import open_model
-from tests.checkpoint.test_atomic import room_for
-from tests.checkpoint.test_damage import flip
-from tests.cli.support import TINY, column, metrics, refusal, run_cli, snapshot, succeed, weights
+from tests.cli.support import (
+    BRIEF,
+    TINY,
+    column,
+    metrics,
+    refusal,
+    snapshot,
+    succeed,
+)
 
 
 def test_the_default_model_has_about_a_million_parameters_and_writes_a_sample(tmp_path):
@@ -48,126 +46,15 @@ def test_the_saved_settings_repeat_the_run(tmp_path, trained):
     assert column(tmp_path, "loss") == column(trained, "loss")[:3]
 
 
-@pytest.fixture(scope="module")
-def with_dropout(tmp_path_factory, trained):
-    """A Hugging Face folder."""
-    source, folder = open_model(str(trained)).model, tmp_path_factory.mktemp("hf") / "model"
-    model = models.Decoder(replace(source.config, residual_dropout=0.1, embedding_dropout=0.1))
-    model.load_state_dict(source.state_dict())
-    models.save(model, folder)
-    return folder
+def test_accumulation_and_recomputation_change_no_result(tmp_path, with_dropout, documents):
+    def measured(*flags):
+        flags += ("--model", with_dropout, "--data", documents, "--steps", 3, "--lr", 0.01)
+        succeed("train", "--out", tmp_path, "--overwrite", *BRIEF, "--dtype", "float64", *flags)
+        return [x for name in ("loss", "grad_norm", "eval_loss") for x in column(tmp_path, name)]
 
-
-@pytest.mark.parametrize(
-    "flags", [("--micro-batch-size", 2), ("--micro-batch-size", 1, "--recompute")]
-)
-def test_accumulation_and_recomputation_change_no_result(tmp_path, with_dropout, documents, flags):
-    common = (*TINY[2:], "--model", with_dropout, "--data", documents, "--steps", 3, "--lr", 0.01)
-    succeed("train", "--out", tmp_path / "a", *common, "--dtype", "float64")
-    succeed("train", "--out", tmp_path / "b", *common, "--dtype", "float64", *flags)
-    for name in ("loss", "grad_norm", "eval_loss"):
-        assert column(tmp_path / "b", name) == pytest.approx(column(tmp_path / "a", name), 1e-10)
-
-
-@pytest.fixture
-def signal_at(monkeypatch):
-    """Arrange for signals to arrive during the steps given as keys."""
-
-    def arrange(signals):
-        write = MetricsLog.write
-
-        def write_then_signal(log, line):
-            write(log, line)
-            if number := signals.pop(line["step"] + 1, None):
-                os.kill(os.getpid(), number)
-
-        monkeypatch.setattr(MetricsLog, "write", write_then_signal)
-
-    return arrange
-
-
-@pytest.mark.parametrize(
-    ("command", "flags", "number"),
-    [
-        ("train", ("--hidden-size", 32), signal.SIGINT),
-        ("train", ("--hidden-size", 32, "--dtype", "bfloat16"), signal.SIGTERM),
-        (
-            "train",
-            ("--hidden-size", 32, "--dtype", "float16", "--optimizer", "adamw"),
-            signal.SIGINT,
-        ),
-        ("train", ("--model", "MODEL"), signal.SIGTERM),
-        ("train", ("--model", "MODEL", "--lora-rank", 2, "--lora-dropout", 0.2), signal.SIGINT),
-        ("distill", ("--teacher", "MODEL"), signal.SIGINT),
-    ],
-)
-def test_an_interrupted_run_resumes_bit_for_bit(
-    tmp_path, with_dropout, signal_at, command, flags, number
-):
-    flags = [
-        with_dropout if flag == "MODEL" else flag for flag in (*flags, *TINY[2:], "--steps", 4)
-    ]
-    succeed(command, "--out", tmp_path / "whole", *flags)
-    signal_at({2: number})
-    stopped = run_cli(command, "--out", tmp_path / "parts", *flags)
-    assert (stopped.code, column(tmp_path / "parts", "step")) == (128 + number, [1, 2])
-    assert "Saved step 2" in stopped.out
-
-    succeed(command, "--out", tmp_path / "parts", "--resume")
-    for name in ("step", "loss", "lr", "eval_loss", "initial_eval_loss"):
-        assert column(tmp_path / "parts", name) == column(tmp_path / "whole", name)
-    assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-def test_after_a_crash_the_steps_since_sigusr1_are_done_again_once(
-    tmp_path, signal_at, monkeypatch
-):
-    signal_at({2: signal.SIGUSR1, 5: signal.SIGUSR2})
-    before = signal.signal(signal.SIGUSR2, lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        run_cli("train", "--out", tmp_path, *TINY, "--steps", 6)
-    signal.signal(signal.SIGUSR2, before)
-    losses = column(tmp_path, "loss")
-    assert "resuming after step 2" in succeed("train", "--out", tmp_path, "--resume")
-    assert column(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
-    assert column(tmp_path, "loss")[:4] == losses
-
-
-def test_without_save_every_a_long_run_is_saved_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "_SAVE_SECONDS", 0)
-    flags = ("--out", tmp_path, *TINY, "--steps", 3, "--overwrite")
-    assert "Saved step 2" in run_cli("train", *flags).err
-    assert "Saved step 2" not in run_cli("train", *flags, "--save-every", 5).err
-
-
-def test_a_finished_run_can_be_extended_but_not_changed(tmp_path, trained, documents):
-    run = shutil.copytree(trained, tmp_path / "run")
-    succeed("train", "--out", run, "--resume")
-    before = snapshot(run)
-    for command, *flags, message in [
-        ("train", "holds a run already"),
-        ("train", "--resume", "--seed", 1, "--seed is 1, but the run to resume has 0"),
-        ("train", "--resume", "--steps", 3, "the run is at step 40"),
-        ("train", "--resume", "--data", documents, "not the text that the run was trained on"),
-        ("train", "--overwrite", "--data", tmp_path / "none.txt", "no file"),
-        ("train", "--overwrite", "--model", run, "--model is in --out"),
-        ("distill", "--resume", "resume it with `ruda-np train`"),
-    ]:
-        assert message in refusal(command, "--out", run, *flags)
-        assert snapshot(run) == before
-    succeed("train", "--out", run, "--resume", "--steps", 42)
-    assert column(run, "step") == list(range(1, 43))
-
-    (shard,) = run.glob("checkpoint/*.safetensors")
-    flip(shard, -1)
-    before = snapshot(run)
-    assert f"{shard} is damaged" in refusal("train", "--out", run, "--resume", "--steps", 43)
-    assert snapshot(run) == before
-
-    (run / "notes.txt").write_text("mine")
-    succeed("train", "--out", run, "--overwrite", *TINY, "--steps", 1)
-    assert (column(run, "step"), (run / "notes.txt").read_text()) == ([1], "mine")
+    expected = pytest.approx(measured(), 1e-10)
+    assert measured("--micro-batch-size", 2) == expected
+    assert measured("--micro-batch-size", 1, "--recompute") == expected
 
 
 def test_what_is_not_a_run_is_never_replaced(tmp_path):
@@ -178,6 +65,23 @@ def test_what_is_not_a_run_is_never_replaced(tmp_path):
         assert "another job" in refusal("train", "--out", tmp_path / "model")
 
 
+def test_weights_beside_a_copy_of_a_run_s_settings_are_never_replaced(
+    tmp_path, trained, with_dropout
+):
+    shutil.copy(trained / "settings.toml", tmp_path)
+    shutil.copytree(with_dropout, tmp_path / "model")
+    before = snapshot(tmp_path)
+    assert "holds a model's weights" in refusal("train", "--out", tmp_path, "--overwrite")
+    assert snapshot(tmp_path) == before
+    assert open_model(str(tmp_path / "model")).run is None
+
+
+def test_a_model_too_large_for_the_memory_gets_one_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "read_weights", lambda *_: np.empty(1 << 60, np.uint8))
+    assert "out of memory" in refusal("train", "--out", tmp_path / "run", *TINY, code=1)
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -185,7 +89,7 @@ def test_what_is_not_a_run_is_never_replaced(tmp_path):
         (("--steps", "many"), "--steps"),
         (("--lr", "nan"), "--lr is nan"),
         (("--dtype", "int8"), "--dtype"),
-        (("--device", "tpu"), "device is 'tpu'"),
+        (("--device", "tpu"), "--device: device is 'tpu'"),
         (("--stepz", 3), "--stepz"),
         (("--resume",), "no checkpoint to resume from"),
         (("--tensor-parallel", 2), "does not divide the 1 rank"),
@@ -208,21 +112,10 @@ def test_a_diverging_run_stops_and_saves_no_bad_weights(tmp_path):
     assert all(np.isfinite(p.data).all() for p in open_model(str(tmp_path)).model.parameters())
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, trained):
-    run = shutil.copytree(trained, tmp_path / "run")
-    (tmp_path / "text.txt").write_text("Some words to learn. " * 9)
-    flags = ("--out", run, "--data", tmp_path / "text.txt", *TINY)
-    succeed("train", *flags, "--overwrite", "--steps", 2)
-    with room_for(50_000):
-        message = refusal("train", *flags, "--resume", "--steps", 3, code=1)
-    assert "step 3 cannot be saved" in message
-    assert "The checkpoint of step 2 is intact" in message
-    succeed("train", *flags, "--resume")
-    assert column(run, "step") == [1, 2, 3]
-
-
 def test_lora_trains_and_saves_adapters_only(tmp_path, trained):
-    flags = ("--model", trained, "--lora-rank", 2, "--lr", 0.01, "--steps", 3, *TINY[2:])
+    flags = ("--model", trained, "--lora-rank", 2, "--lr", 0.01, "--steps", 3, *BRIEF)
+    wrong = refusal("train", "--out", tmp_path / "lora", *flags, "--lora-target", "c_attn")
+    assert wrong.startswith("error: --lora-target: no Linear matches ['c_attn']")
     succeed("train", "--out", tmp_path / "lora", *flags, "--lora-target", "up_proj")
     (shard,) = tmp_path.glob("lora/checkpoint/*.safetensors")
     assert {key.split(".mlp.")[1] for key in load_file(shard)} == {
@@ -235,9 +128,7 @@ def test_lora_trains_and_saves_adapters_only(tmp_path, trained):
     opened = open_model(str(tmp_path / "lora" / "checkpoint"))
     assert opened.base == str(trained)
     assert opened.model.blocks[0].mlp.up_proj.lora_b.data.any()
-    succeed(
-        "train", "--out", tmp_path / "next", "--model", tmp_path / "lora", "--steps", 1, *TINY[2:]
-    )
+    succeed("train", "--out", tmp_path / "next", "--model", tmp_path / "lora", "--steps", 1, *BRIEF)
     start, end = (
         column(tmp_path / "next", "initial_eval_loss"),
         column(tmp_path / "lora", "eval_loss"),
@@ -249,21 +140,7 @@ def test_from_scratch_takes_no_weights_and_eval_data_replaces_the_split(
     tmp_path, trained, documents
 ):
     flags = ("--model", trained, "--from-scratch", "--data", documents, "--eval-data", documents)
-    out = succeed("train", "--out", tmp_path, *flags, "--steps", 1, *TINY[2:])
+    out = succeed("train", "--out", tmp_path, *flags, "--steps", 1, *BRIEF)
     assert column(tmp_path, "loss")[0] > 5
     tokens = out.split("Data:  ")[1].split()[0]
     assert f"and {tokens} held out" in out
-
-
-def test_help_loads_nothing_heavy():
-    program = (
-        "import atexit, sys; from ruda_np.cli import main; "
-        "atexit.register(lambda: print('loaded:', *sys.modules)); main(['train', '--help'])"
-    )
-    out = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    )
-    text, loaded = out.stdout.split("loaded:")
-    assert "--tensor-parallel N" in text
-    assert not {"numba", "scipy", "mpi4py", "matplotlib", "ruda_np.models"} & set(loaded.split())
-    assert succeed("--version") == f"ruda-np {rn.__version__}\n"

@@ -106,7 +106,7 @@ def test_folders_and_globs_give_each_file_once_in_order(tmp_path, read):
     (tmp_path / "none").mkdir()
     os.mkfifo(tmp_path / "pipe")
     for pattern, message in [("*.csv", "no file"), ("none", "holds no files"), ("pipe", "a pipe")]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
             read(pattern)
 
 
@@ -131,6 +131,13 @@ def test_text_is_tokenised_once_and_again_if_it_or_the_cache_changes(tmp_path, r
     path.write_text("other\n")
     assert read("a.txt").tokens.tolist() == tokens_of("other\n")
     assert read("a.txt").digest != first.digest
+
+
+def test_a_link_s_name_decides_how_it_is_read(tmp_path, read):
+    (tmp_path / "blob").write_text('{"text": "a"}\n')
+    (tmp_path / "a.jsonl").symlink_to(tmp_path / "blob")
+    assert read("blob").tokens.tolist() == tokens_of('{"text": "a"}\n')
+    assert read("a.jsonl").tokens.tolist() == tokens_of("a")
 
 
 def test_a_home_that_cannot_hold_the_cache_is_no_obstacle(tmp_path, monkeypatch):

@@ -5,14 +5,22 @@ import pytest
 from ruda_np.training.metrics import MetricsLog, read_metrics
 
 
-@pytest.mark.parametrize("after", ['{"step": 3}\n{"step": 4}\n', '{"step": 3, "lo', ""])
+@pytest.mark.parametrize(
+    "after", ['\n{"step": 3}\n{"step": 4}\n', '\n{"step": 3, "lo', "\n\0\0\n", "\n", ""]
+)
 def test_a_resume_cuts_off_the_steps_that_were_not_saved(tmp_path, after):
     path = tmp_path / "metrics.jsonl"
-    path.write_text('{"step": 1}\n{"step": 2}\n' + after)
+    path.write_text('{"step": 1}\n{"step": 2}' + after)
     log = MetricsLog(path, 2)
     log.write({"step": 3, "loss": math.nan})
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3, "loss": null}\n'
     log.close()
+
+
+def test_an_editor_s_mark_and_line_ends_lose_no_step(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes('{"step": 1}\r\n\r\n{"step": 2}'.encode("utf-8-sig"))
+    assert read_metrics(path) == [{"step": 1}, {"step": 2}]
 
 
 def test_a_bad_line_is_named(tmp_path):

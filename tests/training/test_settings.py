@@ -1,5 +1,7 @@
+import os
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -21,6 +23,22 @@ def test_flags_come_before_the_file_and_the_file_before_defaults(tmp_path):
     )
     assert (found.steps, found.batch_size, found.recompute, found.seed) == (40, 5, False, 0)
     assert (found.lr, found.data, found.warmup_steps) == (1.0, ("a.txt",), 2)
+
+
+def test_the_file_may_be_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b"steps = 7\n")
+    os.close(writing)
+    assert gather_settings(TrainSettings, {}, Path(f"/dev/fd/{reading}")).steps == 7
+    os.close(reading)
+
+
+def test_every_path_expands_a_tilde(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    names = ("data", "eval_data", "cache_dir", "teacher", "student")
+    found = vars(gather_settings(DistillSettings, dict.fromkeys(names, "~/x"), None))
+    assert {found[name] for name in names} == {"/home/me/x", ("/home/me/x",)}
+    assert gather_settings(TrainSettings, {"model": "~/x"}, None).model == "/home/me/x"
 
 
 def test_defaults_follow_the_kind_of_run():

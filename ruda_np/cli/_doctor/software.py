@@ -13,7 +13,7 @@ from ruda_np.backend.findings import Finding
 from ruda_np.extras import install_command, requirements
 
 _EXTRAS = {"hf": "hub names and pretrained tokenizers", "plot": "plots and error maps"}
-_DEPENDENCIES = ("numpy", "scipy", "ml_dtypes", "safetensors", "mpi4py")
+_DEPENDENCIES = ("numpy", "ml_dtypes", "safetensors", "mpi4py")
 
 
 def examine() -> Iterator[Finding]:
@@ -43,11 +43,10 @@ def _packages(subject: str, names: tuple[str, ...], remedy: str) -> Finding:
 
 def _blas() -> Iterator[Finding]:
     try:
-        importlib.import_module("scipy.linalg.cython_blas")
         pools = importlib.import_module("threadpoolctl").threadpool_info()
     except ImportError as error:
-        remedy = "install scipy and threadpoolctl again"
-        yield Finding("BLAS", f"cannot be loaded: {error}", "broken", remedy)
+        remedy = "install threadpoolctl again"
+        yield Finding("BLAS", f"cannot be named: {error}", "broken", remedy)
         return
     libraries = sorted(
         f"{pool['internal_api']} {pool['version']}"
@@ -56,5 +55,5 @@ def _blas() -> Iterator[Finding]:
         for pool in pools
         if pool["user_api"] == "blas"
     )
-    for library in libraries or ["the system's own, whose threads ruda-np does not control"]:
+    for library in libraries or ["NumPy's, of a kind that threadpoolctl does not know"]:
         yield Finding("BLAS", library)

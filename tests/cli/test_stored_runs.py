@@ -1,0 +1,58 @@
+"""Runs of version 1, stopped at step 2 of 5 on two ranks. Never write format_1/ again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ruda_np.checkpoint._manifest import seal
+from tests.cli.support import column, refusal, succeed
+
+# The losses of steps 3 to 5 and the last held-out loss, from runs that were not stopped.
+UNBROKEN = {
+    "run": [5.587492, 5.771934, 5.465312, 5.373121],
+    "lora": [5.542085, 5.832200, 5.550209, 5.506398],
+}
+LOSS_WHEN_STOPPED = {"run": 5.621030, "lora": 5.564350}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+
+
+@pytest.mark.parametrize(("name", "flags"), [("run", ()), ("lora", ("--model", "run"))])
+def test_it_resumes_as_it_would_have_gone_on(name, flags):
+    succeed("train", "--out", name, "--resume", "--data", "text.jsonl", *flags)
+    assert column(name, "step") == [1, 2, 3, 4, 5]
+    found = column(name, "loss")[2:] + column(name, "eval_loss")
+    assert found == pytest.approx(UNBROKEN[name], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["run", "lora"])
+def test_it_exports_scores_and_generates(name):
+    settings = Path("lora/settings.toml")
+    settings.write_text(settings.read_text().replace("/tmp/cli/format_1/", ""))
+    succeed("export", "--model", name, "--out", "exported")
+    for model in (name, "exported"):
+        score = succeed("eval", "--model", model, "--data", "text.jsonl", "--seq-len", 8, "--json")
+        assert json.loads(score)["loss"] == pytest.approx(LOSS_WHEN_STOPPED[name], abs=1e-4)
+        flags = ("--prompt", "A run", "--max-new-tokens", 3, "--temperature", 0)
+        assert succeed("generate", "--model", model, *flags) == "A runsss\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "run is a run of version 2, expected 1; a newer ruda-np"),
+        ({"step": "2"}, "manifest.json was not written by `ruda-np train`"),
+        ({"settings": {"lr": -1}}, "manifest.json: lr is -1"),
+    ],
+)
+def test_what_this_version_did_not_write_is_refused(changes, message):
+    path = Path("run/checkpoint/manifest.json")
+    manifest = json.loads(path.read_text())
+    path.write_bytes(seal(manifest | {"extra": manifest["extra"] | changes}))
+    assert message in refusal("generate", "--model", "run")
+    assert message in refusal("train", "--out", "run", "--resume")
