@@ -116,19 +116,15 @@ def attend(chunk: Chunk, spare: Spare, scales: Array, n: int) -> None:
         for t in range(n):
             first, last = t * rank, (t + 1) * rank
             earlier = vload(chunk.between, (first, j), first - j) * lasting
-            weights = select(
-                columns < first, earlier, select(columns < last, chunk.gates[OWN, t], like(0, v))
-            )
+            own = select(columns < last, chunk.gates[OWN, t], like(0, v))
+            weights = select(columns < first, earlier, own)
             vstore(chunk.weights, (t, j), weights)
             for i in range(first, last):
                 vstore(spare.mixing, (i, j), vload(chunk.scores, (i, j), last - j) * weights)
     for i in range(m):
         for j in range(0, v.shape[1], step):
-            vstore(
-                o,
-                (i, j),
-                vload(o, (i, j)) * factors[_SO_FAR, i] + vload(v, (i, j)) * scales[SKIP, 0, 0],
-            )
+            past = vload(o, (i, j)) * factors[_SO_FAR, i]
+            vstore(o, (i, j), past + vload(v, (i, j)) * scales[SKIP, 0, 0])
     product(o[:m], spare.mixing[:m, :m], v, 1.0, 1.0)
 
 
@@ -155,11 +151,8 @@ def read_out(y: Array, chunk: Chunk, scales: Array, gate: Gate) -> None:
         for j in range(0, y.shape[1], lanes(y)):
             total = splat(like(0, y))
             for r in range(rank):
-                term = (
-                    vload(chunk.o, (t * rank + r, j))
-                    * vload(scales, (MIMO_O, r, j))
-                    * vload(scales, (NORM_WEIGHT, r, j))
-                )
+                term = vload(chunk.o, (t * rank + r, j)) * vload(scales, (MIMO_O, r, j))
+                term *= vload(scales, (NORM_WEIGHT, r, j))
                 if gate.gated:
                     u = vload(chunk.z, (t, j)) * vload(scales, (MIMO_Z, r, j))
                     term *= u * sigmoid(u)
@@ -183,10 +176,8 @@ def read_out_backward(
             dy, dz = vload(grads.x, (t, j)), splat(like(0, scales))
             for r in range(rank):
                 o = vload(chunk.o, (t * rank + r, j))
-                out_scale, weight = (
-                    vload(scales, (MIMO_O, r, j)),
-                    vload(scales, (NORM_WEIGHT, r, j)),
-                )
+                out_scale = vload(scales, (MIMO_O, r, j))
+                weight = vload(scales, (NORM_WEIGHT, r, j))
                 passed = dy
                 if gate.gated:
                     z, z_scale = vload(chunk.z, (t, j)), vload(scales, (MIMO_Z, r, j))
@@ -227,17 +218,14 @@ def _weights_backward(grads: Gradients, chunk: Chunk, spare: Spare, n: int, rank
             first, last = t * rank, (t + 1) * rank
             weights, d_weights = vload(chunk.weights, (t, j)), splat(zero)
             for i in range(first, last):
-                scores, d_mixing = (
-                    vload(chunk.scores, (i, j), last - j),
-                    vload(grads.scores, (i, j), last - j),
-                )
+                scores = vload(chunk.scores, (i, j), last - j)
+                d_mixing = vload(grads.scores, (i, j), last - j)
                 d_weights += d_mixing * scores
                 vstore(spare.mixing, (i, j), scores * weights)
                 vstore(grads.scores, (i, j), d_mixing * weights)
                 vstore(chunk.scores, (i, j), d_mixing * scores * weights)
-            d_lasting += select(
-                columns < first, d_weights * vload(chunk.between, (first, j), first - j), zero
-            )
+            decays = vload(chunk.between, (first, j), first - j)
+            d_lasting += select(columns < first, d_weights * decays, zero)
             grads.gates[OWN, t] += vsum(select(columns < first, zero, d_weights))
         vstore(d_factors, (_LASTING, j), d_lasting)
 

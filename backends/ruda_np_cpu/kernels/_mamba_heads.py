@@ -5,12 +5,11 @@ into scratch tiles and then walks it in reverse. The heads take turns segment by
 and c that they share stay in the cache.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda_np.backend import Array, HostArray
+from ruda_np.backend import Array
 from ruda_np_cpu.kernels._mamba_chunk import (
     DT,
     ROW_FACTORS,
@@ -26,7 +25,15 @@ from ruda_np_cpu.kernels._mamba_chunk import (
     read_out_backward,
 )
 from ruda_np_cpu.kernels._rotary import advance_angles, rotate, rotate_backward
-from ruda_np_cpu.kernels._scan_tiles import clear, copy_tile, load_padded, prefetch, row_dot
+from ruda_np_cpu.kernels._scan_tiles import (
+    Sequences,
+    clear,
+    copy_tile,
+    load_padded,
+    prefetch,
+    row_dots,
+    scale_rows,
+)
 from ruda_np_cpu.runtime import (
     Rows,
     fetch_tile,
@@ -35,7 +42,6 @@ from ruda_np_cpu.runtime import (
     parallel,
     routine,
     scratch,
-    tanh,
     transpose,
     vload,
     vstore,
@@ -52,13 +58,33 @@ class Plan(NamedTuple):
     chunk: int
     segment: int
     angle_heads: int
-    bounded_angle: int
     pair_gap: int
     # The sizes of tiles, padded to whole vectors.
     row_width: int
     state_width: int
     value_width: int
     angle_width: int
+
+
+class Arrays(NamedTuple):
+    """What the scan reads, or its gradients. Rows run over batch, then head or group, then time.
+
+    Python passes the fields one by one, because Numba is slow to find the type of such a tuple.
+    """
+
+    c: Rows
+    b: Rows
+    x: Rows
+    z: Rows
+    rate: Rows  # of θ
+    gates: Array  # [4, B·H, L]
+    biases: Array  # [H, 2, R, N], of c and b; their gradient has one for each sequence
+    scales: Array  # [H, 5, R, P]; likewise
+
+
+class States(NamedTuple):
+    ssm: Array
+    theta: Array  # float64
 
 
 class _Place(NamedTuple):
@@ -77,14 +103,7 @@ class _Place(NamedTuple):
 class _Head(NamedTuple):
     """All that a head reads."""
 
-    c: Rows
-    b: Rows
-    x: Rows
-    z: Rows
-    angle: Rows
-    gates: Array
-    biases: Array
-    scales: Array
+    inputs: Arrays
     plan: Plan
     gate: Gate
     place: _Place
@@ -93,19 +112,23 @@ class _Head(NamedTuple):
 @inline
 def _team(item: int, plan: Plan) -> tuple[int, int, int]:
     """The item's sequence and its range of heads."""
-    sequence, team = divmod(item, plan.groups * plan.teams)
     teams = plan.groups * plan.teams
+    sequence, team = divmod(item, teams)
     return sequence, team * plan.heads // teams, (team + 1) * plan.heads // teams
 
 
+@inline
+def _segment_count(sequences: Sequences, sequence: int) -> int:
+    return sequences.first_saved[sequence + 1] - sequences.first_saved[sequence]
+
+
 @routine
-def _locate(
-    item: int, head: int, plan: Plan, first_token: HostArray, first_saved: HostArray
-) -> _Place:
+def _locate(item: int, head: int, plan: Plan, sequences: Sequences) -> _Place:
+    first_token, first_saved = sequences
     teams, length = plan.groups * plan.teams, plan.tokens
     sequence, team = divmod(item, teams)
     batch, time = divmod(first_token[sequence], length)
-    segments = first_saved[sequence + 1] - first_saved[sequence]
+    angle_head = head * plan.angle_heads // plan.heads
     return _Place(
         tokens=first_token[sequence + 1] - first_token[sequence],
         time=time,
@@ -113,37 +136,65 @@ def _locate(
         value_row=(batch * plan.heads + head) * length + time,
         key_row=((batch * plan.groups + team // plan.teams) * length + time) * plan.rank,
         team_row=((batch * teams + team) * length + time) * plan.rank,
-        angle_row=(batch * plan.angle_heads + head * plan.angle_heads // plan.heads) * length
-        + time,
-        saved=first_saved[sequence] * plan.heads + head * segments,
+        angle_row=(batch * plan.angle_heads + angle_head) * length + time,
+        saved=first_saved[sequence] * plan.heads + head * _segment_count(sequences, sequence),
     )
+
+
+@inline
+def _of_head(arrays: Arrays, index: Any) -> Arrays:
+    """With the biases and scales of one head only."""
+    c, b, x, z, rate, gates, biases, scales = arrays
+    return Arrays(c, b, x, z, rate, gates, biases[index], scales[index])
 
 
 @routine
 def _chunk_stack(count: int, plan: Plan, model: Array) -> Chunk:
     """`count` chunks' tiles, stacked, in the dtype of `model`."""
     n, m, dtype = plan.chunk, plan.chunk * plan.rank, model.dtype
-    keys, values = (count, m, plan.state_width), (count, m, plan.value_width)
-    tokens, angles = (count, n, plan.value_width), (count, n, plan.angle_width)
-    square = count, m, plan.row_width
     return Chunk(
-        scratch((count, plan.state_width, plan.value_width), dtype),
-        scratch(keys, dtype), scratch(keys, dtype),
-        scratch(tokens, dtype), scratch(tokens, dtype),
-        scratch(values, dtype), scratch(values, dtype),
-        scratch(angles, dtype), scratch(angles, dtype), scratch(angles, dtype),
-        scratch(square, dtype), scratch(square, dtype), scratch(square, dtype),
-        scratch((count, 4, n), dtype),
-        scratch((count, ROW_FACTORS, plan.row_width), dtype),
-    )  # fmt: skip
+        state=scratch((count, plan.state_width, plan.value_width), dtype),
+        q=scratch((count, m, plan.state_width), dtype),
+        k=scratch((count, m, plan.state_width), dtype),
+        x=scratch((count, n, plan.value_width), dtype),
+        z=scratch((count, n, plan.value_width), dtype),
+        v=scratch((count, m, plan.value_width), dtype),
+        o=scratch((count, m, plan.value_width), dtype),
+        rate=scratch((count, n, plan.angle_width), dtype),
+        cos=scratch((count, n, plan.angle_width), dtype),
+        sin=scratch((count, n, plan.angle_width), dtype),
+        scores=scratch((count, m, plan.row_width), dtype),
+        weights=scratch((count, n, plan.row_width), dtype),
+        between=scratch((count, m, plan.row_width), dtype),
+        gates=scratch((count, 4, n), dtype),
+        factors=scratch((count, ROW_FACTORS, plan.row_width), dtype),
+    )
 
 
 @inline
-def _pick(s: Chunk, i: int) -> Chunk:
-    return Chunk(
-        s.state[i], s.q[i], s.k[i], s.x[i], s.z[i], s.v[i], s.o[i], s.rate[i], s.cos[i], s.sin[i],
-        s.scores[i], s.weights[i], s.between[i], s.gates[i], s.factors[i],
-    )  # fmt: skip
+def _pick(stack: Chunk, i: int) -> Chunk:
+    state, q, k, x, z, v, o, rate, cos, sin, scores, weights, between, gates, factors = stack
+    operands = state[i], q[i], k[i], x[i], z[i], v[i], o[i]
+    angles = rate[i], cos[i], sin[i]
+    return Chunk(*operands, *angles, scores[i], weights[i], between[i], gates[i], factors[i])
+
+
+@routine
+def _gradient_tiles(plan: Plan, model: Array) -> Gradients:
+    n, m, dtype = plan.chunk, plan.chunk * plan.rank, model.dtype
+    return Gradients(
+        q=scratch((m, plan.state_width), dtype),
+        k=scratch((m, plan.state_width), dtype),
+        x=scratch((n, plan.value_width), dtype),
+        z=scratch((n, plan.value_width), dtype),
+        v=scratch((m, plan.value_width), dtype),
+        o=scratch((m, plan.value_width), dtype),
+        rate=scratch((n, plan.angle_width), dtype),
+        scores=scratch((m, plan.row_width), dtype),
+        gates=scratch((4, n), dtype),
+        factors=scratch((ROW_FACTORS, plan.row_width), dtype),
+        turned_state=scratch((plan.value_width, plan.state_width), dtype),
+    )
 
 
 @inline
@@ -168,24 +219,20 @@ def _load_keys(tile: Array, source: Rows, row: int, bias: Array) -> None:
 @routine
 def _scan_chunk(chunk: Chunk, theta: Array, spare: Spare, head: _Head, t: int, n: int) -> None:
     """Load n tokens from t on, move θ past them, and find their reads."""
-    c, b, x, z, angle, gates, biases, scales, plan, gate, place = head
-    m, rate = n * plan.rank, chunk.rate[:n]
+    (c, b, x, z, rate, gates, biases, scales), plan, gate, place = head
+    m = n * plan.rank
     for kind in range(len(gates)):
         for i in range(n):
             chunk.gates[kind, i] = gates[kind, place.gate_row, place.time + t + i]
     load_padded(chunk.x[:n], x, place.value_row + t, 0, x.width)
     if gate.gated:
         load_padded(chunk.z[:n], z, place.value_row + t, 0, z.width)
-    load_padded(rate, angle, place.angle_row + t, 0, angle.width)
-    if plan.bounded_angle:
-        for i in range(n):
-            for j in range(0, rate.shape[1], lanes(rate)):
-                vstore(rate, (i, j), tanh(vload(rate, (i, j))) * math.pi)
-    advance_angles(theta, chunk.cos, chunk.sin, rate, chunk.gates[DT])
+    load_padded(chunk.rate[:n], rate, place.angle_row + t, 0, rate.width)
+    advance_angles(theta, chunk.cos, chunk.sin, chunk.rate[:n], chunk.gates[DT])
     _load_keys(chunk.q[:m], c, place.key_row + t * plan.rank, biases[0])
     _load_keys(chunk.k[:m], b, place.key_row + t * plan.rank, biases[1])
-    rotate(chunk.q[:m], chunk.cos, chunk.sin, plan.rank, angle.width, plan.pair_gap)
-    rotate(chunk.k[:m], chunk.cos, chunk.sin, plan.rank, angle.width, plan.pair_gap)
+    rotate(chunk.q[:m], chunk.cos, chunk.sin, plan.rank, rate.width, plan.pair_gap)
+    rotate(chunk.k[:m], chunk.cos, chunk.sin, plan.rank, rate.width, plan.pair_gap)
     prefetch(x, place.value_row + t + n, n)
     prefetch(z, place.value_row + t + n, n)
     attend(chunk, spare, scales, n)
@@ -198,6 +245,17 @@ def _load_state(state: Array, given: Array) -> None:
     transpose(state[: given.shape[1], : given.shape[0]], given)
 
 
+@inline
+def _store_state(out: Array, state: Array) -> None:
+    transpose(out, state[: out.shape[1], : out.shape[0]])
+
+
+@inline
+def _copy_angles(out: Array, theta: Array) -> None:
+    for j in range(len(theta)):
+        out[j] = theta[j]
+
+
 @routine
 def _scan(y: Rows, chunk: Chunk, theta: Array, spare: Spare, head: _Head, first: int) -> None:
     """The segment that starts at token `first`."""
@@ -206,35 +264,45 @@ def _scan(y: Rows, chunk: Chunk, theta: Array, spare: Spare, head: _Head, first:
         n = min(plan.chunk, place.tokens - t)
         prefetch(y, place.value_row + t, n)
         _scan_chunk(chunk, theta, spare, head, t, n)
-        read_out(chunk.x[:n], chunk, head.scales, head.gate)
+        read_out(chunk.x[:n], chunk, head.inputs.scales, head.gate)
         write_tile(y, place.value_row + t, chunk.x[:n, : y.width], 0)
         advance(chunk.state, chunk, spare, n * plan.rank)
 
 
 @parallel
 def forward(
-    start: int, stop: int, plan: Plan, gate: Gate, first_token: HostArray, first_saved: HostArray,
-    c: Rows, b: Rows, x: Rows, z: Rows, angle: Rows, gates: Array, biases: Array, scales: Array,
-    saved_states: Array, saved_thetas: Array, ssm: Array, thetas: Array, y: Rows,
-) -> None:  # fmt: skip
-    """`ssm` and `thetas` go from the initial states to the final ones."""
-    chunk, spare = _pick(_chunk_stack(1, plan, gates), 0), _spare(plan, x.dtype)
+    start: int,
+    stop: int,
+    plan: Plan,
+    gate: Gate,
+    sequences: Sequences,
+    c: Rows,
+    b: Rows,
+    x: Rows,
+    z: Rows,
+    rate: Rows,
+    gates: Array,
+    biases: Array,
+    scales: Array,
+    saved: States,
+    states: States,
+    y: Rows,
+) -> None:
+    """`states` go from the initial ones to the final ones. An empty `saved` keeps nothing."""
+    inputs = Arrays(c, b, x, z, rate, gates, biases, scales)
+    chunk, spare = _pick(_chunk_stack(1, plan, gates), 0), _spare(plan, y.dtype)
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
-        for segment in range(first_saved[sequence + 1] - first_saved[sequence]):
-            for head in range(first_head, last_head):
-                place = _locate(item, head, plan, first_token, first_saved)
-                theta, slot = thetas[sequence, head], place.saved + segment
-                _load_state(chunk.state, ssm[sequence, head])
-                if len(saved_states):
-                    copy_tile(saved_states[slot], chunk.state)
-                    for j in range(len(theta)):
-                        saved_thetas[slot, j] = theta[j]
-                source = _Head(
-                    c, b, x, z, angle, gates, biases[head], scales[head], plan, gate, place
-                )
-                _scan(y, chunk, theta, spare, source, segment * plan.segment)
-                transpose(ssm[sequence, head], chunk.state[: c.width, : x.width])
+        for segment in range(_segment_count(sequences, sequence)):
+            for h in range(first_head, last_head):
+                head = _Head(_of_head(inputs, h), plan, gate, _locate(item, h, plan, sequences))
+                ssm, theta = states.ssm[sequence, h], states.theta[sequence, h]
+                _load_state(chunk.state, ssm)
+                if len(saved.ssm):
+                    copy_tile(saved.ssm[head.place.saved + segment], chunk.state)
+                    _copy_angles(saved.theta[head.place.saved + segment], theta)
+                _scan(y, chunk, theta, spare, head, segment * plan.segment)
+                _store_state(ssm, chunk.state)
 
 
 @routine
@@ -261,24 +329,17 @@ def _angles_backward(
     """Turn the gradients of q and k back, and carry that of θ to the rates and dt."""
     m, d_rate = n * plan.rank, grads.rate[:n]
     clear(d_rate)
-    rotate_backward(
-        grads.q[:m], d_rate, chunk.q, chunk.cos, chunk.sin, plan.rank, angles, plan.pair_gap
-    )
-    rotate_backward(
-        grads.k[:m], d_rate, chunk.k, chunk.cos, chunk.sin, plan.rank, angles, plan.pair_gap
-    )
+    for grad, rotated in (grads.q[:m], chunk.q), (grads.k[:m], chunk.k):
+        rotate_backward(
+            grad, d_rate, rotated, chunk.cos, chunk.sin, plan.rank, angles, plan.pair_gap
+        )
     for t in range(n - 1, -1, -1):
         row = d_rate[t]
         for j in range(len(d_theta)):
             d_theta[j] += row[j]
             row[j] = d_theta[j]
-    for t in range(n):
-        grads.gates[DT, t] = row_dot(d_rate, chunk.rate, t)
-        for j in range(0, d_rate.shape[1], lanes(d_rate)):
-            grad, rate = vload(d_rate, (t, j)) * chunk.gates[DT, t], vload(chunk.rate, (t, j))
-            if plan.bounded_angle:
-                grad *= math.pi - rate * rate * (1 / math.pi)
-            vstore(d_rate, (t, j), grad)
+    row_dots(grads.gates[DT], d_rate, chunk.rate)
+    scale_rows(d_rate, d_rate, chunk.gates[DT], 1.0)
 
 
 @routine
@@ -295,74 +356,96 @@ def _replay(stack: Chunk, theta: Array, spare: Spare, head: _Head, dy: Rows, fir
 
 
 @routine
+def _store_gradients(
+    out: Arrays, grads: Gradients, chunk: Chunk, head: _Head, t: int, n: int, adds: bool
+) -> None:
+    """Those of n tokens from t on. Overwrites `chunk.q` and `chunk.k`."""
+    place, rank = head.place, head.plan.rank
+    row, key_row = place.value_row + t, place.team_row + t * rank
+    _store_key_gradient(out.c, out.biases[0], grads.q[: n * rank], key_row, adds, chunk.q)
+    _store_key_gradient(out.b, out.biases[1], grads.k[: n * rank], key_row, adds, chunk.k)
+    write_tile(out.x, row, grads.x[:n, : out.x.width], 0)
+    if head.gate.gated:
+        write_tile(out.z, row, grads.z[:n, : out.z.width], 0)
+    write_tile(out.rate, row, grads.rate[:n, : out.rate.width], 0)
+    for kind in range(len(out.gates)):
+        for i in range(n):
+            out.gates[kind, place.gate_row, place.time + t + i] = grads.gates[kind, i]
+
+
+@routine
 def _unwind(
-    outputs: Any, adds: bool, d_state: Array, d_theta: Array, grads: Gradients, stack: Chunk,
-    spare: Spare, head: _Head, dy: Rows, first: int,
-) -> None:  # fmt: skip
+    out: Arrays,
+    adds: bool,
+    d_states: States,
+    grads: Gradients,
+    stack: Chunk,
+    spare: Spare,
+    head: _Head,
+    dy: Rows,
+    first: int,
+) -> None:
     """Go backward through the segment in the stack."""
-    dc, db, dx, dz, d_angle, d_gates, d_biases, d_scales = outputs
-    plan, place = head.plan, head.place
-    last = min(first + plan.segment, place.tokens)
+    plan, scales = head.plan, head.inputs.scales
+    last = min(first + plan.segment, head.place.tokens)
     for i in range((last - first - 1) // plan.chunk, -1, -1):
         chunk, t = _pick(stack, i), first + i * plan.chunk
-        n, row = min(plan.chunk, last - t), place.value_row + t
-        m, key_row = n * plan.rank, place.team_row + t * plan.rank
+        n, row = min(plan.chunk, last - t), head.place.value_row + t
         load_padded(grads.x[:n], dy, row, 0, dy.width)
-        prefetch(dx, row, n)
-        prefetch(dz, row, n)
-        read_out_backward(grads, d_scales, chunk, head.scales, n, head.gate)
-        attend_backward(d_state, grads, d_scales, chunk, spare, head.scales, n)
-        _angles_backward(d_theta, grads, chunk, plan, d_angle.width, n)
-
-        _store_key_gradient(dc, d_biases[0], grads.q[:m], key_row, adds, chunk.q)
-        _store_key_gradient(db, d_biases[1], grads.k[:m], key_row, adds, chunk.k)
-        write_tile(dx, row, grads.x[:n, : dx.width], 0)
-        if head.gate.gated:
-            write_tile(dz, row, grads.z[:n, : dz.width], 0)
-        write_tile(d_angle, row, grads.rate[:n, : d_angle.width], 0)
-        for kind in range(len(d_gates)):
-            for j in range(n):
-                d_gates[kind, place.gate_row, place.time + t + j] = grads.gates[kind, j]
+        prefetch(out.x, row, n)
+        prefetch(out.z, row, n)
+        read_out_backward(grads, out.scales, chunk, scales, n, head.gate)
+        attend_backward(d_states.ssm, grads, out.scales, chunk, spare, scales, n)
+        _angles_backward(d_states.theta, grads, chunk, plan, out.rate.width, n)
+        _store_gradients(out, grads, chunk, head, t, n, adds)
 
 
 @parallel
 def backward(
-    start: int, stop: int, plan: Plan, gate: Gate, first_token: HostArray, first_saved: HostArray,
-    c: Rows, b: Rows, x: Rows, z: Rows, angle: Rows, gates: Array, biases: Array, scales: Array,
-    saved_states: Array, saved_thetas: Array, d_ssm: Array, d_thetas: Array, dy: Rows,
-    dc: Rows, db: Rows, dx: Rows, dz: Rows, d_angle: Rows, d_gates: Array, d_biases: Array,
+    start: int,
+    stop: int,
+    plan: Plan,
+    gate: Gate,
+    sequences: Sequences,
+    c: Rows,
+    b: Rows,
+    x: Rows,
+    z: Rows,
+    rate: Rows,
+    gates: Array,
+    biases: Array,
+    scales: Array,
+    saved: States,
+    d_states: States,
+    dy: Rows,
+    dc: Rows,
+    db: Rows,
+    dx: Rows,
+    dz: Rows,
+    d_rate: Rows,
+    d_gates: Array,
+    d_biases: Array,
     d_scales: Array,
-) -> None:  # fmt: skip
-    """`d_ssm` and `d_thetas` go from the final states' gradients to the initial ones'."""
-    size, spare = plan.chunk, _spare(plan, x.dtype)
-    stack, g = (
-        _chunk_stack(plan.segment // size, plan, gates),
-        _pick(_chunk_stack(1, plan, gates), 0),
-    )
-    turned_state = scratch((plan.value_width, plan.state_width), x.dtype)
-    grads = Gradients(
-        g.q, g.k, g.x, g.z, g.v, g.o, g.rate, g.scores, g.gates, g.factors, turned_state
-    )
-    d_state, theta = g.state, scratch(plan.angle_width, np.float64)
+) -> None:
+    """`d_states` go from the final states' gradients to the initial ones'."""
+    inputs = Arrays(c, b, x, z, rate, gates, biases, scales)
+    gradients = Arrays(dc, db, dx, dz, d_rate, d_gates, d_biases, d_scales)
+    stack = _chunk_stack(plan.segment // plan.chunk, plan, gates)
+    grads, spare = _gradient_tiles(plan, gates), _spare(plan, dy.dtype)
+    d_state = scratch((plan.state_width, plan.value_width), dy.dtype)
+    theta = scratch(plan.angle_width, np.float64)
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
-        for segment in range(first_saved[sequence + 1] - first_saved[sequence] - 1, -1, -1):
-            for head in range(first_head, last_head):
-                place = _locate(item, head, plan, first_token, first_saved)
-                source = _Head(
-                    c, b, x, z, angle, gates, biases[head], scales[head], plan, gate, place
-                )
-                first, slot, at = segment * plan.segment, place.saved + segment, (sequence, head)
-                copy_tile(stack.state[0], saved_states[slot])
-                for j in range(len(theta)):
-                    theta[j] = saved_thetas[slot, j]
-                _replay(stack, theta, spare, source, dy, first)
-                _load_state(d_state, d_ssm[at])
-                outputs, adds = (
-                    (dc, db, dx, dz, d_angle, d_gates, d_biases[at], d_scales[at]),
-                    head > first_head,
-                )
-                _unwind(
-                    outputs, adds, d_state, d_thetas[at], grads, stack, spare, source, dy, first
-                )
-                transpose(d_ssm[at], d_state[: c.width, : x.width])
+        for segment in range(_segment_count(sequences, sequence) - 1, -1, -1):
+            first = segment * plan.segment
+            for h in range(first_head, last_head):
+                head = _Head(_of_head(inputs, h), plan, gate, _locate(item, h, plan, sequences))
+                copy_tile(stack.state[0], saved.ssm[head.place.saved + segment])
+                _copy_angles(theta, saved.theta[head.place.saved + segment])
+                _replay(stack, theta, spare, head, dy, first)
+
+                _load_state(d_state, d_states.ssm[sequence, h])
+                carried = States(d_state, d_states.theta[sequence, h])
+                out = _of_head(gradients, (sequence, h))
+                _unwind(out, h > first_head, carried, grads, stack, spare, head, dy, first)
+                _store_state(d_states.ssm[sequence, h], d_state)

@@ -6,7 +6,8 @@ from typing import Any
 from numba import types
 
 from ruda_np.backend import Array
-from ruda_np_cpu.runtime import inline, lanes, like, routine, vload, vstore
+from ruda_np_cpu.kernels._spans import put, take
+from ruda_np_cpu.runtime import inline, lanes, like, routine, row_of, vload, vstore
 from ruda_np_cpu.runtime.compiler import intrinsic
 from ruda_np_cpu.runtime.expressions import F64, Value, shuffle
 from ruda_np_cpu.runtime.vectors import elementwise
@@ -31,11 +32,9 @@ def _sine(x: Value) -> Value:
 @elementwise
 def _cosine(x: Value) -> Value:
     """For |x| ≤ π."""
-    return (
-        x.call("cos")
-        if x.element == F64
-        else _sine_within_quarter_turn(x.like(math.pi / 2) - abs(x))
-    )
+    if x.element == F64:
+        return x.call("cos")
+    return _sine_within_quarter_turn(x.like(math.pi / 2) - abs(x))
 
 
 @elementwise
@@ -66,24 +65,23 @@ _zip = _lane_shuffle(lambda n: [lane // 2 + lane % 2 * n for lane in range(2 * n
 
 @inline
 def _load_pairs(tile: Array, i: int, j: int, count: int, gap: int) -> Any:
-    """Up to `count` pairs of a row, from pair j on. Partners lie `gap` apart, or if 0 adjoin."""
+    """Of a row's `count` pairs, a vector from pair j on. Partners lie `gap` apart, or adjoin."""
+    row = row_of(tile, i)
     if gap:
-        return vload(tile, (i, j), count), vload(tile, (i, j + gap), count)
-    step = lanes(tile)
-    return _unzip(
-        vload(tile, (i, 2 * j), 2 * count), vload(tile, (i, 2 * j + step), 2 * count - step)
-    )
+        return take(row[:count], j), take(row[gap : gap + count], j)
+    return _unzip(take(row[: 2 * count], 2 * j), take(row[: 2 * count], 2 * j + lanes(row)))
 
 
 @inline
 def _store_pairs(tile: Array, i: int, j: int, count: int, gap: int, u: Any, v: Any) -> None:
+    row = row_of(tile, i)
     if gap:
-        vstore(tile, (i, j), u, count)
-        vstore(tile, (i, j + gap), v, count)
+        put(row[:count], j, u)
+        put(row[gap : gap + count], j, v)
     else:
         low, high = _zip(u, v)
-        vstore(tile, (i, 2 * j), low, 2 * count)
-        vstore(tile, (i, 2 * j + lanes(tile)), high, 2 * count - lanes(tile))
+        put(row[: 2 * count], 2 * j, low)
+        put(row[: 2 * count], 2 * j + lanes(row), high)
 
 
 @routine
@@ -108,8 +106,8 @@ def rotate(tile: Array, cos: Array, sin: Array, rank: int, angles: int, gap: int
         for j in range(0, angles, lanes(tile)):
             c, s = vload(cos, (t, j)), vload(sin, (t, j))
             for i in range(t * rank, (t + 1) * rank):
-                u, v = _load_pairs(tile, i, j, angles - j, gap)
-                _store_pairs(tile, i, j, angles - j, gap, u * c - v * s, u * s + v * c)
+                u, v = _load_pairs(tile, i, j, angles, gap)
+                _store_pairs(tile, i, j, angles, gap, u * c - v * s, u * s + v * c)
 
 
 @routine
@@ -128,8 +126,8 @@ def rotate_backward(
         for j in range(0, angles, lanes(grad)):
             c, s, total = vload(cos, (t, j)), vload(sin, (t, j)), vload(d_theta, (t, j))
             for i in range(t * rank, (t + 1) * rank):
-                u, v = _load_pairs(rotated, i, j, angles - j, gap)
-                du, dv = _load_pairs(grad, i, j, angles - j, gap)
+                u, v = _load_pairs(rotated, i, j, angles, gap)
+                du, dv = _load_pairs(grad, i, j, angles, gap)
                 total += dv * u - du * v
-                _store_pairs(grad, i, j, angles - j, gap, du * c + dv * s, dv * c - du * s)
+                _store_pairs(grad, i, j, angles, gap, du * c + dv * s, dv * c - du * s)
             vstore(d_theta, (t, j), total)

@@ -7,12 +7,14 @@ import numpy as np
 
 from ruda_np.backend import FLOAT64, Array, Backend
 from ruda_np.backend.portable import mamba3 as portable
+from ruda_np.backend.portable.activations import activation_backward, activation_forward
 from ruda_np.backend.portable.mamba3 import Inputs, Options
 from ruda_np_cpu.kernels import _mamba_heads as heads_kernels
 from ruda_np_cpu.kernels._mamba_chunk import MIMO_O, MIMO_X, MIMO_Z, NORM_WEIGHT, SKIP, Gate
-from ruda_np_cpu.kernels._mamba_heads import Plan
+from ruda_np_cpu.kernels._mamba_heads import Arrays, Plan, States
 from ruda_np_cpu.kernels._scan_tiles import Sequences, padded
 from ruda_np_cpu.runtime import Rows
+from ruda_np_cpu.runtime.launch import RangeKernel
 from ruda_np_cpu.threads import thread_count
 
 _CHUNK_ROWS = 32
@@ -70,10 +72,10 @@ def scan_backward(
 
 def _parts(inputs: Inputs) -> int:
     """Into how many narrower heads to cut each head, when there are fewer heads than threads."""
-    count, heads, width, _ = inputs.ssm.shape
-    most = min(math.ceil(thread_count() / (count * heads)), width // _LEAST_PART_WIDTH)
     if inputs.norm_weight is not None:  # the norm ties a head's columns together
         return 1
+    count, heads, width, _ = inputs.ssm.shape
+    most = min(math.ceil(thread_count() / (count * heads)), width // _LEAST_PART_WIDTH)
     return max(parts for parts in range(1, max(most, 1) + 1) if width % parts == 0)
 
 
@@ -100,111 +102,147 @@ def _narrow_heads(inputs: Inputs, parts: int) -> Inputs:
 def _whole_heads(grads: Inputs, inputs: Inputs, parts: int) -> Inputs:
     changed = {}
     for name, head, column in _cut_fields(inputs, parts):
-        pieces = [
-            getattr(grads, name)[(slice(None),) * head + (slice(i, None, parts),)]
-            for i in range(parts)
-        ]
+        grad, leading = getattr(grads, name), [slice(None)] * head
+        pieces = [grad[*leading, part::parts] for part in range(parts)]
         changed[name] = sum(pieces) if column is None else np.concatenate(pieces, column)
     return grads._replace(**changed)
+
+
+def _plan(inputs: Inputs, options: Options) -> Plan:
+    _, tokens, rank, groups, size = inputs.c.shape
+    count, heads, width, _ = inputs.ssm.shape
+    dtype, threads = inputs.ssm.dtype, thread_count()
+    chunk = min(max(_CHUNK_ROWS // rank, 1), tokens)
+    # As few teams as keep all threads busy, since each has its own gradients of b and c.
+    teams = 1 if count * groups >= 4 * threads else threads // math.gcd(count * groups, threads)
+    return Plan(
+        tokens=tokens,
+        heads=heads,
+        groups=groups,
+        teams=min(teams, heads // groups),
+        rank=rank,
+        chunk=chunk,
+        segment=chunk * max(min(_SEGMENT_ROWS // rank, tokens) // chunk, 1),
+        angle_heads=inputs.angle.shape[2],
+        pair_gap=0 if options.interleaved else size // 2,
+        row_width=padded(chunk * rank, dtype),
+        state_width=padded(size, dtype),
+        value_width=padded(width, dtype),
+        angle_width=padded(inputs.angle.shape[3], dtype),
+    )
 
 
 class _Scan:
     def __init__(self, backend: Backend, inputs: Inputs, options: Options) -> None:
         self.backend, self.inputs, self.dtype = backend, inputs, inputs.ssm.dtype
-        (batch, tokens, rank, groups, size), (count, heads, width, _) = (
-            inputs.c.shape,
-            inputs.ssm.shape,
+        self.plan = plan = _plan(inputs, options)
+        count, heads, width, size = inputs.ssm.shape
+        self.gate = Gate(
+            width, inputs.z is not None, inputs.norm_weight is not None, options.norm_eps
         )
-        chunk = min(max(_CHUNK_ROWS // rank, 1), tokens)
-        segment = chunk * max(min(_SEGMENT_ROWS // rank, tokens) // chunk, 1)
-        threads = thread_count()
-        teams = (
-            min(heads // groups, threads // math.gcd(count * groups, threads))
-            if count * groups < 4 * threads
-            else 1
-        )
-        self.plan = plan = Plan(
-            tokens, heads, groups, teams, rank, chunk, segment, inputs.angle.shape[2],
-            int(options.bounded_angle), 0 if options.interleaved else size // 2,
-            *(padded(n, self.dtype) for n in (chunk * rank, size, width, inputs.angle.shape[3])),
-        )  # fmt: skip
-        self.sequences = Sequences.of(batch, tokens, options.boundaries, segment)
-        items = count * groups * teams
-        self.work = items, batch * heads * (tokens * rank + 4) * size * width // (4 * items)
+        self.sequences = Sequences.of(len(inputs.x), plan.tokens, options.boundaries, plan.segment)
+        self.items = count * plan.groups * plan.teams
+        rows = len(inputs.x) * heads * (plan.tokens * plan.rank + 4)
+        self.cost = rows * size * width // (4 * self.items)
+        # Out here, so that heads that share their angles share this work too.
+        self.tanh = None
+        if options.bounded_angle:
+            self.tanh = activation_forward(backend, "tanh", backend.widen(inputs.angle), 0.0)
 
-        gates = backend.empty((4, batch, heads, tokens), self.dtype)
-        for row, array in zip(gates, inputs[5:9], strict=True):
-            row[...] = array.swapaxes(1, 2)
-        self.biases = np.zeros((heads, 2, rank, plan.state_width), self.dtype)
-        self.biases[:, 0, :, :size], self.biases[:, 1, :, :size] = inputs.c_bias, inputs.b_bias
-        self.scales = np.zeros((heads, 5, rank, plan.value_width), self.dtype)
-        for name, index in _SCALES.items():
-            scale = getattr(inputs, name)
-            self.scales[:, index, :, :width] = 1 if scale is None else scale
-
-        z = inputs.x if inputs.z is None else inputs.z
-        keys = (x.reshape(batch, tokens * rank, groups, size) for x in (inputs.c, inputs.b))
-        self.arguments = (
-            plan,
-            Gate(width, inputs.z is not None, inputs.norm_weight is not None, options.norm_eps),
-            *self.sequences,
-            *map(_by_head, (*keys, inputs.x, z, inputs.angle)),
-            gates.reshape(4, batch * heads, tokens),
-            self.biases,
-            self.scales,
-        )
-
-    def forward(self, keep: bool) -> tuple[Array, Array, Array, Any]:
+    def forward(self, keep: bool) -> tuple[Array, Array, Array, States]:
         backend, inputs, plan = self.backend, self.inputs, self.plan
         count = self.sequences.first_saved[-1] * plan.heads if keep else 0
-        saved = (
+        saved = States(
             backend.empty((count, plan.state_width, plan.value_width), self.dtype),
             backend.empty((count, plan.angle_width), FLOAT64),
         )
-        y, ssm, theta = (
-            backend.empty(inputs.x.shape, inputs.x.dtype),
-            backend.copy(inputs.ssm),
-            self._padded_angles(inputs.theta),
-        )
-        heads_kernels.forward.run(*self.work, *self.arguments, *saved, ssm, theta, _by_head(y))
-        return y, ssm, theta[..., : inputs.theta.shape[2]], saved
+        states = States(backend.copy(inputs.ssm), self._padded_angles(inputs.theta))
+        y = backend.empty(inputs.x.shape, inputs.x.dtype)
+        self._run(heads_kernels.forward, *self._arrays(), saved, states, _by_head(y))
+        return y, states.ssm, states.theta[..., : inputs.theta.shape[2]], saved
 
-    def backward(self, saved: Any, dy: Array, d_ssm: Array, d_theta: Array) -> Inputs:
+    def backward(self, saved: States, dy: Array, d_ssm: Array, d_theta: Array) -> Inputs:
         backend, inputs, plan, dtype = self.backend, self.inputs, self.plan, self.dtype
-        (batch, tokens, rank, groups, size), (count, heads, width, _) = (
-            inputs.c.shape,
-            inputs.ssm.shape,
-        )
-        angles = inputs.theta.shape[2]
-        dc, db = (
-            backend.empty((batch, groups, plan.teams, tokens * rank, size), dtype) for _ in "cb"
-        )
+        (batch, tokens, heads, width), size = inputs.x.shape, inputs.c.shape[4]
+        arrays, angles = self._arrays(), inputs.theta.shape[2]
+        by_team = batch, plan.groups, plan.teams, tokens * plan.rank, size
+        dc, db = backend.empty(by_team, dtype), backend.empty(by_team, dtype)
         dx = backend.empty(inputs.x.shape, inputs.x.dtype)
         dz = None if inputs.z is None else backend.empty(dx.shape, dx.dtype)
-        d_angle = backend.empty((batch, heads, tokens, angles), dtype)
-        d_gates = backend.empty((4, batch * heads, tokens), dtype)
-        d_biases, d_scales = (
-            backend.zeros((count, *x.shape), dtype) for x in (self.biases, self.scales)
+        d_rate = backend.empty((batch, heads, tokens, angles), dtype)
+        grads = Arrays(
+            c=Rows(dc),
+            b=Rows(db),
+            x=_by_head(dx),
+            z=_by_head(dx if dz is None else dz),
+            rate=Rows(d_rate),
+            gates=backend.empty(arrays.gates.shape, dtype),
+            biases=backend.zeros((len(d_ssm), *arrays.biases.shape), dtype),
+            scales=backend.zeros((len(d_ssm), *arrays.scales.shape), dtype),
         )
-        d_ssm, d_theta = backend.copy(d_ssm), self._padded_angles(d_theta)
-        heads_kernels.backward.run(
-            *self.work, *self.arguments, *saved, d_ssm, d_theta, _by_head(dy), Rows(dc), Rows(db),
-            _by_head(dx), _by_head(dx if dz is None else dz), Rows(d_angle),
-            d_gates, d_biases, d_scales,
-        )  # fmt: skip
+        d_states = States(backend.copy(d_ssm), self._padded_angles(d_theta))
+        self._run(heads_kernels.backward, *arrays, saved, d_states, _by_head(dy), *grads)
 
-        dc, db = (self._sum(x, 2)[:, :, 0].swapaxes(1, 2).reshape(inputs.c.shape) for x in (dc, db))
-        d_angle = (d_angle if plan.angle_heads == heads else self._sum(d_angle, 1)).swapaxes(1, 2)
-        d_biases, d_scales = d_biases.sum(axis=0)[..., :size], d_scales.sum(axis=0)[..., :width]
-        return Inputs._make((
-            dc, db, dx, dz, d_angle,
-            *d_gates.reshape(4, batch, heads, tokens).swapaxes(2, 3),
-            d_biases[:, 0], d_biases[:, 1],
-            d_scales[:, SKIP].sum(axis=(1, 2), keepdims=True),
-            d_scales[:, MIMO_X], d_scales[:, MIMO_Z], d_scales[:, MIMO_O],
-            d_scales[:, NORM_WEIGHT].sum(axis=1, keepdims=True),
-            d_ssm, d_theta[..., :angles].astype(dtype),
-        ))  # fmt: skip
+        d_adt, d_dt, d_own, d_lasting = grads.gates.reshape(4, batch, heads, tokens).swapaxes(2, 3)
+        d_biases = grads.biases.sum(axis=0)[..., :size]
+        d_scales = grads.scales.sum(axis=0)[..., :width]
+        return Inputs(
+            c=self._key_gradient(dc),
+            b=self._key_gradient(db),
+            x=dx,
+            z=dz,
+            angle=self._angle_gradient(d_rate),
+            adt=d_adt,
+            dt=d_dt,
+            own=d_own,
+            lasting=d_lasting,
+            c_bias=d_biases[:, 0],
+            b_bias=d_biases[:, 1],
+            d=d_scales[:, SKIP].sum(axis=(1, 2), keepdims=True),
+            mimo_x=d_scales[:, MIMO_X],
+            mimo_z=d_scales[:, MIMO_Z],
+            mimo_o=d_scales[:, MIMO_O],
+            norm_weight=d_scales[:, NORM_WEIGHT].sum(axis=1, keepdims=True),
+            ssm=d_states.ssm,
+            theta=d_states.theta[..., :angles].astype(dtype),
+        )
+
+    def _run(self, kernel: RangeKernel, *arguments: Any) -> None:
+        kernel.run(self.items, self.cost, self.plan, self.gate, self.sequences, *arguments)
+
+    def _arrays(self) -> Arrays:
+        inputs, plan = self.inputs, self.plan
+        (batch, tokens, heads, width), size = inputs.x.shape, inputs.c.shape[4]
+        gates = self.backend.empty((4, batch, heads, tokens), self.dtype)
+        for row, gate in enumerate((inputs.adt, inputs.dt, inputs.own, inputs.lasting)):
+            gates[row] = gate.swapaxes(1, 2)
+        biases = np.zeros((heads, 2, plan.rank, plan.state_width), self.dtype)
+        biases[:, 0, :, :size], biases[:, 1, :, :size] = inputs.c_bias, inputs.b_bias
+        scales = np.zeros((heads, 5, plan.rank, plan.value_width), self.dtype)
+        for name, index in _SCALES.items():
+            scale = getattr(inputs, name)
+            scales[:, index, :, :width] = 1 if scale is None else scale
+        keys = batch, tokens * plan.rank, plan.groups, size
+        return Arrays(
+            c=_by_head(inputs.c.reshape(keys)),
+            b=_by_head(inputs.b.reshape(keys)),
+            x=_by_head(inputs.x),
+            z=_by_head(inputs.x if inputs.z is None else inputs.z),
+            rate=_by_head(inputs.angle if self.tanh is None else math.pi * self.tanh),
+            gates=gates.reshape(4, batch * heads, tokens),
+            biases=biases,
+            scales=scales,
+        )
+
+    def _key_gradient(self, by_team: Array) -> Array:
+        return self._sum(by_team, 2)[:, :, 0].swapaxes(1, 2).reshape(self.inputs.c.shape)
+
+    def _angle_gradient(self, d_rate: Array) -> Array:
+        is_shared = self.plan.angle_heads < self.plan.heads
+        d_rate = (self._sum(d_rate, 1) if is_shared else d_rate).swapaxes(1, 2)
+        if self.tanh is None:
+            return d_rate
+        return math.pi * activation_backward(self.backend, "tanh", d_rate, self.tanh, 0.0)
 
     def _padded_angles(self, theta: Array) -> Array:
         result = np.zeros((*theta.shape[:2], self.plan.angle_width))
