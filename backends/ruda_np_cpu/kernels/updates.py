@@ -166,7 +166,7 @@ def direction_update(
 
 
 def scale_in_place(backend: Backend, array: Array, factor: Array) -> None:
-    if array.dtype == FLOAT64:
+    if array.dtype == FLOAT64 or not array.flags.writeable:  # NumPy refuses the latter
         portable.scale_in_place.portable(backend, array, factor)
     elif factor != 1:
         _descend.run(span_count(array.size), SPAN, *_rows(array, None, None), float(factor), 0.0)

@@ -1,6 +1,12 @@
-"""Convolutions as implicit matrix products: no window is ever unfolded. See `grid`."""
+"""Convolutions as implicit matrix products: no window is ever unfolded. See `grid`.
+
+The two adjoints also multiply by the zeros between the grid's windows. Those would spread a NaN or
+an infinity to places that it does not reach, so such operands go to the portable kernels.
+"""
 
 import math
+
+import numpy as np
 
 from ruda_np.backend import Array, Backend, work_dtype
 from ruda_np.backend.portable import convolution as portable
@@ -29,7 +35,7 @@ def convolve_transposed(
     windows: Windows,
     groups: int,
 ) -> Array:
-    if not _suits_the_grid(features, windows):
+    if not (_suits_the_grid(features, windows) and _is_finite(backend.widen(weight))):
         unfolding = portable.convolve_transposed.portable
         return unfolding(backend, features, weight, bias, windows, groups)
     return _filter(backend, features, weight, bias, windows, groups, transposed=True)
@@ -38,8 +44,16 @@ def convolve_transposed(
 def correlate(
     backend: Backend, image: Array, features: Array, windows: Windows, groups: int
 ) -> Array:
-    if not _suits_the_grid(image, windows):
-        return portable.correlate.portable(backend, image, features, windows, groups)
+    if _suits_the_grid(image, windows):
+        weight = _correlate(backend, image, features, windows, groups)
+        if _is_finite(weight):  # quicker to check than the image
+            return weight
+    return portable.correlate.portable(backend, image, features, windows, groups)
+
+
+def _correlate(
+    backend: Backend, image: Array, features: Array, windows: Windows, groups: int
+) -> Array:
     dtype = work_dtype(image.dtype)
     shape = (features.shape[1], image.shape[1] // groups, *windows.kernel_size)
     plan = dot_plan(windows, len(image), shape, groups, dtype.itemsize, thread_count())
@@ -60,6 +74,10 @@ def _suits_the_grid(array: Array, windows: Windows) -> bool:
     """Where the kernel is nearly as large as the image, most cells would be computed in vain."""
     grid, outputs = grid_of(windows), math.prod(windows.output_size)
     return array.size > 0 and grid.height * grid.width <= _MOST_CELLS_PER_WINDOW * outputs
+
+
+def _is_finite(array: Array) -> bool:
+    return bool(np.isfinite(array).all())
 
 
 def _filter(

@@ -78,10 +78,8 @@ def find_runs(side: Side, first: int, last: int) -> Array:
     for row in range(top, bottom):
         image, origin = row // grid_height, row * grid_width
         for phase in range(len(side.phases)):
-            y, x = (
-                (row - image * grid_height) * row_step + side.phases[phase, 0],
-                side.phases[phase, 1],
-            )
+            y = (row - image * grid_height) * row_step + side.phases[phase, 0]
+            x = side.phases[phase, 1]
             left = max(low - origin, 0)
             length = min(high - origin, (width - x + step - 1) // step) - left
             if y >= height or length <= 0:

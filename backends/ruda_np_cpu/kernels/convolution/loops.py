@@ -93,10 +93,8 @@ def apply_filters(
             top, bottom = block_range(unit % plan.slabs, plan.slabs, -(-outputs // FILTER_ROWS))
             row, end = top * FILTER_ROWS, min(bottom * FILTER_ROWS, outputs)
             while row < end:
-                rows, filters = (
-                    _tile_height(end - row),
-                    (group * steps[0] + row * steps[1], steps[1]),
-                )
+                rows = _tile_height(end - row)
+                filters = group * steps[0] + row * steps[1], steps[1]
                 for phase in range(len(target.phases)):
                     terms = plan.terms[phase_terms[phase] : phase_terms[phase + 1]]
                     column = phase * target.pitch
@@ -139,10 +137,8 @@ def add_correlations(
         begin, end = block_range(part, plan.parts, -(-plan.cells // plan.block))
         for block in range(begin, end):
             first, last = block * plan.block, min((block + 1) * plan.block, plan.cells)
-            image_runs, feature_runs = (
-                find_runs(source, first, last),
-                find_runs(target, first, last),
-            )
+            image_runs = find_runs(source, first, last)
+            feature_runs = find_runs(target, first, last)
             _clear(pixels)
             _clear(values)
             for unit in _units_of(part, start, stop, units):
