@@ -47,11 +47,8 @@ def _copy(start: int, stop: int, source: Rows, out: Rows, height: int) -> None:
     down, across = -(-height // strip), -(-out.width // span)
     buffer = scratch((strip, span), out.dtype)
     for item in range(start, stop):
-        matrix, top, left = (
-            item // (down * across),
-            item // across % down * strip,
-            item % across * span,
-        )
+        matrix = item // (down * across)
+        top, left = item // across % down * strip, item % across * span
         row, part = matrix * height + top, buffer[: height - top, : out.width - left]
         if out.storage:
             write_tile(out, row, read_tile(source, row, part, left), left)

@@ -151,17 +151,26 @@ def _pack(
         # A few rows at a time, so that memory is read in order.
         for top in range(0, depth, 8):
             for column in range(0, width, step):
-                part = panels[
-                    column // step, top : min(top + 8, depth), : min(step, width - column)
-                ]
+                size = min(step, width - column)
+                part = panels[column // step, top : min(top + 8, depth), :size]
                 fetch_tile(b, base + front + top, part, left + column)
 
 
 @parallel
 def _multiply_blocks(
-    start: int, stop: int, a: Rows, a_turned: bool, b: Rows, b_turned: bool, out: Rows,
-    m: int, k: int, task_height: int, task_width: int, accumulate: bool,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    a: Rows,
+    a_turned: bool,
+    b: Rows,
+    b_turned: bool,
+    out: Rows,
+    m: int,
+    k: int,
+    task_height: int,
+    task_width: int,
+    accumulate: bool,
+) -> None:
     n, most_depth = out.width, min(k, _DEPTH)
     a_buffer = scratch((_DEPTH, _STRIP) if a_turned else (_STRIP, _DEPTH + _PADDING), out.dtype)
     step = WIDE_VECTORS * lanes(a_buffer)
@@ -178,21 +187,12 @@ def _multiply_blocks(
         matrix, first_row = task // (down * across), task // across % down * task_height
         first_column = task % across * task_width
         last_row, last_column = min(first_row + task_height, m), min(first_column + task_width, n)
+        b_base = matrix * (n if b_turned else k)
         for left in range(first_column, last_column, _WIDTH):
             width = min(_WIDTH, last_column - left)
             for front in range(0, k, _DEPTH):
                 depth = min(_DEPTH, k - front)
-                _pack(
-                    panels,
-                    b_buffer,
-                    b,
-                    b_turned,
-                    matrix * (n if b_turned else k),
-                    front,
-                    left,
-                    depth,
-                    width,
-                )
+                _pack(panels, b_buffer, b, b_turned, b_base, front, left, depth, width)
                 beta = 1.0 if front or accumulate else 0.0
                 for top in range(first_row, last_row, _STRIP):
                     height, row = min(_STRIP, last_row - top), matrix * m + top
@@ -273,10 +273,8 @@ def _add_rows(
     k, n = a.width, out.width
     across = -(-n // task_width)
     a_buffer = scratch((m, k), out.dtype)
-    b_buffer, sums = (
-        scratch((_ROW_BLOCK, task_width), out.dtype),
-        scratch((m, task_width), out.dtype),
-    )
+    b_buffer = scratch((_ROW_BLOCK, task_width), out.dtype)
+    sums = scratch((m, task_width), out.dtype)
     for task in range(start, stop):
         matrix, left = task // across, task % across * task_width
         width = min(task_width, n - left)

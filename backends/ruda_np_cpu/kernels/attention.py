@@ -190,11 +190,8 @@ def _forward(
                 for n in range(size):
                     weight = exp(vload(scores, (n, j)) - peak)
                     total += weight
-                    vstore(
-                        scores,
-                        (n, j),
-                        weight * vload(factors, (n, j)) if plan.threshold else weight,
-                    )
+                    kept = weight * vload(factors, (n, j)) if plan.threshold else weight
+                    vstore(scores, (n, j), kept)
                 vstore(totals, j, vload(totals, j) * fade + total)
                 for e in range(v.width):
                     vstore(y_turned, (e, j), vload(y_turned, (e, j)) * fade)

@@ -36,6 +36,11 @@ def _combine(
         write(out, i, result, first)
 
 
+def write_sum(out: Array, a: Array, b: Array) -> None:
+    """out = a + b. `out` is C-ordered, and may be `a`. The dtypes may differ; none is float64."""
+    run_spans(_combine, 1, (a, b, out), _SUM, 1.0, 0.0)
+
+
 def _has_long_rows(array: Array) -> bool:
     return array.flags.c_contiguous or (
         has_contiguous_rows(array) and array.shape[-1] >= _LEAST_WIDTH

@@ -34,6 +34,7 @@ from ruda_np_cpu.kernels._scan_tiles import (
     prefetch,
 )
 from ruda_np_cpu.runtime import Rows, fetch, inline, parallel, routine, scratch, write, write_tile
+from ruda_np_cpu.runtime.launch import RangeKernel
 
 # Longer chunks pass over the state less often, but add work among their own tokens.
 _CHUNK, _WIDE_HEAD_CHUNK, _WIDE_HEAD = 16, 32, 64 * 128
@@ -79,10 +80,8 @@ def chunked_forward(
     states = backend.empty((count, plan.key_width, plan.part_width), dtype)
     given = inputs.initial_state is not None
     first_state = Rows(inputs.initial_state if given else final_state)
-    _forward.run(
-        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale,
-        options.l2norm, first_state, given, states, Rows(output), Rows(final_state),
-    )  # fmt: skip
+    outputs = states, Rows(output), Rows(final_state)
+    _run(_forward, plan, sequences, inputs, options, first_state, given, *outputs)
     return output, final_state, states
 
 
@@ -108,11 +107,9 @@ def chunked_backward(
     d_beta, dg = (backend.empty((batch, plan.heads, plan.parts, tokens), dtype) for _ in range(2))
     d_state = backend.empty(state_shape(inputs, options), dtype)
     given = d_final_state is not None
-    _backward.run(
-        *_work(plan, sequences), plan, *sequences, *map(Rows, inputs[:5]), options.scale,
-        options.l2norm, Rows(d_final_state if given else d_state), given, saved, Rows(d_output),
-        *map(Rows, (dq, dk, dv, d_beta, dg, d_state)),
-    )  # fmt: skip
+    incoming = Rows(d_final_state if given else d_state), given, saved, Rows(d_output)
+    outputs = map(Rows, (dq, dk, dv, d_beta, dg, d_state))
+    _run(_backward, plan, sequences, inputs, options, *incoming, *outputs)
     if sharers > 1:
         dq, dk = (x.sum(axis=2, out=backend.empty(inputs.key.shape, dtype)) for x in (dq, dk))
     return Inputs(dq, dk, dv, d_beta.sum(axis=2), dg.sum(axis=2), d_state)
@@ -150,11 +147,20 @@ def _plan(inputs: Inputs, options: Options) -> tuple[_Plan, Sequences]:
     return plan, Sequences.of(batch, tokens, options.boundaries, segment)
 
 
-def _work(plan: _Plan, sequences: Sequences) -> tuple[int, int]:
-    """The number of items, and the cost of one."""
+def _run(
+    kernel: RangeKernel,
+    plan: _Plan,
+    sequences: Sequences,
+    inputs: Inputs,
+    options: Options,
+    *arguments: Any,
+) -> None:
     count = len(sequences.first_token) - 1
     tokens = int(sequences.first_token[-1]) // count
-    return count * plan.heads * plan.parts, (tokens + 4) * plan.key_width * plan.part_width // 4
+    items = count * plan.heads * plan.parts
+    cost = (tokens + 4) * plan.key_width * plan.part_width // 4
+    shared = plan, *sequences, *map(Rows, inputs[:5]), options.scale, options.l2norm
+    kernel.run(items, cost, *shared, *arguments)
 
 
 def _empty_like(backend: Backend, array: Array) -> Array:
@@ -196,21 +202,21 @@ def _chunk_stack(count: int, plan: _Plan, dtype: Any) -> Chunk:
     """`count` chunks' tiles, stacked."""
     n, width, k, v = plan.chunk, plan.chunk_width, plan.key_width, plan.part_width
     return Chunk(
-        scratch((count, k, v), dtype),
-        scratch((count, 2 * n, k), dtype),
-        scratch((count, 2 * n, width), dtype),
-        scratch((count, 2 * n, width), dtype),
-        scratch((count, n, width), dtype),
-        scratch((count, n, v), dtype),
-        scratch((count, n, v), dtype),
-        scratch((count, GATE_ROWS, width), dtype),
+        state=scratch((count, k, v), dtype),
+        qk=scratch((count, 2 * n, k), dtype),
+        scores=scratch((count, 2 * n, width), dtype),
+        mixing=scratch((count, 2 * n, width), dtype),
+        between=scratch((count, n, width), dtype),
+        errors=scratch((count, n, v), dtype),
+        updates=scratch((count, n, v), dtype),
+        gates=scratch((count, GATE_ROWS, width), dtype),
     )
 
 
 @inline
 def _pick(stack: Chunk, i: int) -> Chunk:
-    a, b, c, d, e, f, g, h = stack
-    return Chunk(a[i], b[i], c[i], d[i], e[i], f[i], g[i], h[i])
+    state, qk, scores, mixing, between, errors, updates, gates = stack
+    return Chunk(state[i], qk[i], scores[i], mixing[i], between[i], errors[i], updates[i], gates[i])
 
 
 @inline
@@ -244,9 +250,16 @@ def _load_chunk(
 
 @routine
 def _scan(
-    output: Rows, saved: Array, chunk: Chunk, spare: Spare, inputs: Any, plan: _Plan,
-    place: _Place, scale: float, l2norm: bool,
-) -> None:  # fmt: skip
+    output: Rows,
+    saved: Array,
+    chunk: Chunk,
+    spare: Spare,
+    inputs: Any,
+    plan: _Plan,
+    place: _Place,
+    scale: float,
+    l2norm: bool,
+) -> None:
     for t in range(0, place.tokens, plan.chunk):
         if len(saved) and not t % plan.segment:
             copy_tile(saved[place.saved + t // plan.segment], chunk.state)
@@ -264,10 +277,24 @@ def _scan(
 
 @parallel
 def _forward(
-    start: int, stop: int, plan: _Plan, first_token: HostArray, first_saved: HostArray,
-    q: Rows, k: Rows, v: Rows, beta: Rows, g: Rows, scale: float, l2norm: bool,
-    initial_state: Rows, given: bool, saved: Array, output: Rows, final_state: Rows,
-) -> None:  # fmt: skip
+    start: int,
+    stop: int,
+    plan: _Plan,
+    first_token: HostArray,
+    first_saved: HostArray,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    beta: Rows,
+    g: Rows,
+    scale: float,
+    l2norm: bool,
+    initial_state: Rows,
+    given: bool,
+    saved: Array,
+    output: Rows,
+    final_state: Rows,
+) -> None:
     chunk, spare = _pick(_chunk_stack(1, plan, q.dtype), 0), _spare(plan, q.dtype)
     for item in range(start, stop):
         place = _locate(item, plan, first_token, first_saved, k.width, v.width)
@@ -300,9 +327,16 @@ def _store_gradients(
 
 @routine
 def _replay(
-    stack: Chunk, spare: Spare, inputs: Any, d_output: Rows, plan: _Plan, place: _Place,
-    first: int, scale: float, l2norm: bool,
-) -> None:  # fmt: skip
+    stack: Chunk,
+    spare: Spare,
+    inputs: Any,
+    d_output: Rows,
+    plan: _Plan,
+    place: _Place,
+    first: int,
+    scale: float,
+    l2norm: bool,
+) -> None:
     """Fill the stack with the segment that starts at token `first`."""
     last = min(first + plan.segment, place.tokens)
     for i, t in enumerate(range(first, last, plan.chunk)):
@@ -321,9 +355,18 @@ def _replay(
 
 @routine
 def _unwind(
-    outputs: Any, d_state: Array, grads: Gradients, stack: Chunk, spare: Spare, d_output: Rows,
-    plan: _Plan, place: _Place, first: int, scale: float, l2norm: bool,
-) -> None:  # fmt: skip
+    outputs: Any,
+    d_state: Array,
+    grads: Gradients,
+    stack: Chunk,
+    spare: Spare,
+    d_output: Rows,
+    plan: _Plan,
+    place: _Place,
+    first: int,
+    scale: float,
+    l2norm: bool,
+) -> None:
     """Go backward through the segment in the stack."""
     last = min(first + plan.segment, place.tokens)
     for i in range((last - first - 1) // plan.chunk, -1, -1):
@@ -339,28 +382,42 @@ def _unwind(
 
 @parallel
 def _backward(
-    start: int, stop: int, plan: _Plan, first_token: HostArray, first_saved: HostArray,
-    q: Rows, k: Rows, v: Rows, beta: Rows, g: Rows, scale: float, l2norm: bool,
-    d_final_state: Rows, given: bool, saved: Array, d_output: Rows,
-    dq: Rows, dk: Rows, dv: Rows, d_beta: Rows, dg: Rows, d_initial_state: Rows,
-) -> None:  # fmt: skip
-    size, width, key_width, part_width = (
-        plan.chunk,
-        plan.chunk_width,
-        plan.key_width,
-        plan.part_width,
-    )
+    start: int,
+    stop: int,
+    plan: _Plan,
+    first_token: HostArray,
+    first_saved: HostArray,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    beta: Rows,
+    g: Rows,
+    scale: float,
+    l2norm: bool,
+    d_final_state: Rows,
+    given: bool,
+    saved: Array,
+    d_output: Rows,
+    dq: Rows,
+    dk: Rows,
+    dv: Rows,
+    d_beta: Rows,
+    dg: Rows,
+    d_initial_state: Rows,
+) -> None:
+    size, width = plan.chunk, plan.chunk_width
+    key_width, part_width = plan.key_width, plan.part_width
     stack, spare = _chunk_stack(plan.segment // size, plan, q.dtype), _spare(plan, q.dtype)
     d_state = scratch((key_width, part_width), q.dtype)
     grads = Gradients(
-        scratch((2 * size, key_width), q.dtype),
-        scratch((2 * size, part_width), q.dtype),
-        scratch((size, part_width), q.dtype),
-        scratch((GATE_ROWS, width), q.dtype),
-        scratch((2 * size, width), q.dtype),
-        scratch((size, width), q.dtype),
-        scratch((size, key_width), q.dtype),
-        scratch((part_width, key_width), q.dtype),
+        qk=scratch((2 * size, key_width), q.dtype),
+        stacked=scratch((2 * size, part_width), q.dtype),
+        value=scratch((size, part_width), q.dtype),
+        gates=scratch((GATE_ROWS, width), q.dtype),
+        scores=scratch((2 * size, width), q.dtype),
+        decays=scratch((size, width), q.dtype),
+        writing=scratch((size, key_width), q.dtype),
+        turned_state=scratch((part_width, key_width), q.dtype),
     )
     for item in range(start, stop):
         place = _locate(item, plan, first_token, first_saved, k.width, v.width)

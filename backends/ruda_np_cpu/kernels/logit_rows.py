@@ -288,12 +288,7 @@ def divergence_in_place(
     if student.dtype == FLOAT64:
         options = normalizers, divergence, teacher_share
         return portable.divergence_in_place.portable(backend, student, teacher, classes, *options)
-    out, rows, kind = (
-        np.empty((2, len(student))),
-        map(Rows, (student, teacher)),
-        _DIVERGENCES[divergence],
-    )
-    _divergence.run(
-        len(student), 4 * classes, *rows, classes, normalizers, kind, teacher_share, out
-    )
+    out, kind = np.empty((2, len(student))), _DIVERGENCES[divergence]
+    arguments = Rows(student), Rows(teacher), classes, normalizers, kind, teacher_share
+    _divergence.run(len(student), 4 * classes, *arguments, out)
     return out

@@ -218,15 +218,6 @@ def gru_gradients(
     if gates.shape[1] < _LEAST_STEPS:
         return portable.gru_gradients.portable(backend, gates, previous, weight, grad, a)
     results = backend.empty(gates.shape, grad.dtype), backend.zeros(grad[:, 0].shape, grad.dtype)
-    _run(
-        backend,
-        _gru_gradients,
-        weight,
-        gates,
-        previous,
-        _panels(backend, weight),
-        grad,
-        a,
-        *results,
-    )
+    panels = _panels(backend, weight)
+    _run(backend, _gru_gradients, weight, gates, previous, panels, grad, a, *results)
     return results

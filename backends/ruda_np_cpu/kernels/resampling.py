@@ -38,11 +38,8 @@ def _resample(
             for k in range(bottoms[i] - tops[i]):
                 weight, origin = row_weights[i, k], (tops[i] + k - tops[top]) * width
                 for j in range(width):
-                    vstore(
-                        line,
-                        (j, 0),
-                        fma(weight, vload(pixels, (origin + j, 0)), vload(line, (j, 0))),
-                    )
+                    pixel = vload(pixels, (origin + j, 0))
+                    vstore(line, (j, 0), fma(weight, pixel, vload(line, (j, 0))))
             for j in range(len(lefts)):
                 total = zero
                 for k in range(rights[j] - lefts[j]):

@@ -35,10 +35,8 @@ def _rotate(
     for token in range(start, stop):
         cosines = read(cos, token % cos.count, row_of(unused, 0))
         sines = read(sin, token % cos.count, row_of(unused, 0))
-        rows, ys = (
-            read_tile(x, token * heads, buffers[0]),
-            target_tile(out, token * heads, buffers[1]),
-        )
+        rows = read_tile(x, token * heads, buffers[0])
+        ys = target_tile(out, token * heads, buffers[1])
         for head in range(heads):
             row, y = row_of(rows, head), row_of(ys, head)
             if interleaved:
