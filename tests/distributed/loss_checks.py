@@ -1,6 +1,7 @@
 """The vocab-parallel losses under mpirun, against the catalogue's results from one process."""
 
 import math
+from contextlib import contextmanager
 from itertools import accumulate, product
 
 import numpy as np
@@ -8,38 +9,26 @@ import pytest
 
 import ruda_np as rn
 from ruda_np import losses
-from ruda_np.parallel import Mesh, world
+from ruda_np.parallel import Mesh
 from ruda_np.reference import catalogue
 from ruda_np.reference.evaluation import evaluate, widened
+from tests.distributed.harness import Checks
 from tests.support.compare import assert_close
-from tests.support.mpi import run_on_ranks
+
+CHECKS = Checks()
 
 WIDTHS = {1: [8], 2: [2, 5], 3: [3, 5, 2], 4: [1, 4, 3, 2]}
+TIERS = [("reference", "float64", 1e-10), ("cpu", "float32", 1e-5)]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_losses_on_ranks(ranks):
-    run_on_ranks(ranks, check_everything)
-
-
-def check_everything():
-    comm = world()
-    for backend, dtype, tolerance in ("reference", "float64", 1e-10), ("cpu", "float32", 1e-5):
-        with rn.use_backend(backend):
-            check_catalogue(comm, dtype, tolerance)
-            check_fused(comm, dtype, tolerance)
-    check_other_forms(comm)
-    check_known_values(comm)
-    check_dtype_agreement(comm)
-    check_fused_dtype_agreement(comm)
-    check_unused_log_softmax(comm)
-    check_global_mean(comm)
-    if comm.size > 1:
-        check_refusals(comm)
-        check_wrong_widths(comm)
-    if comm.size == 4:
-        mesh = Mesh(comm, data=2, tensor=2)
-        check_fused(mesh.tensor, "float64", 1e-10, data=mesh.data)
+@contextmanager
+def debugging(comm, wanted):
+    """Debug mode has collectives of its own, so counts hold only without it."""
+    before, comm.debug = comm.debug, wanted
+    try:
+        yield
+    finally:
+        comm.debug = before
 
 
 def own_columns(array, layout, comm, axis=-1):
@@ -66,10 +55,13 @@ def on_ranks(name, comm, layout, first, second=None, *, visible=None, reduction=
     return terms.mean() if reduction == "mean" else terms.values
 
 
-def check_catalogue(comm, dtype, tolerance):
+@CHECKS.add
+def sharded_losses_give_the_catalogues_results(comm):
     records = [r for r in catalogue.family_records("loss_terms") if r.name.startswith("sharded")]
-    checked = [check_case(r, case, comm, dtype, tolerance) for r in records for case in r.cases]
-    assert sum(checked) >= len(records)
+    for backend, *precision in TIERS:
+        with rn.use_backend(backend), debugging(comm, False):
+            checked = [check_case(r, case, comm, *precision) for r in records for case in r.cases]
+        assert sum(checked) >= len(records)
 
 
 def check_case(record, case, comm, dtype, tolerance):
@@ -101,6 +93,16 @@ def check_case(record, case, comm, dtype, tolerance):
             exact = expected.gradients[f"{name}.{comm.rank}"]
             np.testing.assert_allclose(gradient, exact, 0, tolerance * scale, False, what)
     return True
+
+
+@CHECKS.add
+def fused_losses_give_the_dense_results(comm):
+    for backend, *precision in TIERS:
+        with rn.use_backend(backend):
+            check_fused(comm, *precision)
+    if comm.size == 4:
+        mesh = Mesh(comm, data=2, tensor=2)
+        check_fused(mesh.tensor, "float64", 1e-10, data=mesh.data)
 
 
 def check_fused(comm, dtype, tolerance, data=None):
@@ -140,7 +142,8 @@ def check_fused(comm, dtype, tolerance, data=None):
             np.testing.assert_allclose(gradient, own, 0, tolerance * np.abs(exact).max())
 
 
-def check_other_forms(comm):
+@CHECKS.add
+def token_and_pixel_losses_give_the_dense_results(comm):
     rng, layout = np.random.default_rng(1), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
     logits, targets = rng.normal(size=(2, 3, 7)), rng.random((2, 3, 7))
     labels, visible = rng.integers(7, size=(2, 3)), rng.random((2, 3)) < 0.7
@@ -175,7 +178,8 @@ def check_other_forms(comm):
         assert found.valid_count() == visible.sum()
 
 
-def check_known_values(comm):
+@CHECKS.add
+def losses_give_known_values_without_gathering_logits(comm):
     for logits, smoothing, expected in ([0.0, 1, 2, 3], 0.1, 0.590190), ([0.0] * 5, 0, math.log(5)):
         layout = losses.VocabParallelLossLayout.even(len(logits), comm.size)
         own = own_columns(np.array([logits]), layout, comm)
@@ -193,7 +197,8 @@ def check_known_values(comm):
     assert traffic[0] == traffic[1]
 
 
-def check_dtype_agreement(comm):
+@CHECKS.add
+def losses_agree_on_a_dtype(comm):
     """float64 targets on the last rank alone make every rank compute in float64."""
     rng, layout = np.random.default_rng(2), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
     logits, targets = rng.random((2, 3, 7), np.float32)
@@ -205,13 +210,15 @@ def check_dtype_agreement(comm):
         (kl.forward_sharded_logits_terms, kl.forward_logits_terms),
     ]:
         comm.traffic.clear()
-        found = sharded(z, t, layout, comm).values
+        with debugging(comm, False):
+            found = sharded(z, t, layout, comm).values
         assert comm.traffic.calls.total() <= 2
         assert_close(found, dense(*widened([logits, targets])).values, 1e-13)
         assert sharded(z[:0], t[:0], layout, comm).values.dtype == np.float64
 
 
-def check_fused_dtype_agreement(comm):
+@CHECKS.add
+def fused_losses_agree_on_a_dtype(comm):
     rng, layout = np.random.default_rng(3), losses.VocabParallelLossLayout(WIDTHS[comm.size], 7)
     hidden, weight = rng.random((3, 5), np.float32), rng.random((7, 5), np.float32)
     dtype = np.float64 if comm.rank == comm.size - 1 else np.float32
@@ -226,7 +233,8 @@ def check_fused_dtype_agreement(comm):
         assert_close(pullback(1.0)[0], exact(1.0)[0], 1e-6)
 
 
-def check_unused_log_softmax(comm):
+@CHECKS.add
+def every_rank_joins_the_backward_of_log_softmax(comm):
     """Ranks whose columns reach no loss get their gradient, unless that is so on all of them."""
     layout = losses.VocabParallelLossLayout([1] * comm.size, comm.size)
     for users, expected in ([0], (comm.rank == 0) - 1 / comm.size), ([], None):
@@ -238,7 +246,8 @@ def check_unused_log_softmax(comm):
         assert logits.grad is None if expected is None else np.isclose(logits.grad, expected)
 
 
-def check_global_mean(comm):
+@CHECKS.add
+def a_global_mean_weighs_every_row_alike(comm):
     counts = [1, 3, 0, 0][: comm.size] if comm.size > 1 else [4]
     stop = list(accumulate(counts))[comm.rank]
     values = np.array([4.0, 1, 1, 1])[stop - counts[comm.rank] : stop]
@@ -247,43 +256,46 @@ def check_global_mean(comm):
     assert losses.LossTerms(values).global_totals(comm) == (values.sum(), len(values), 4, 7)
 
 
-def check_refusals(comm):
-    loss = losses.VocabParallelCrossEntropy(losses.VocabParallelLossLayout([2] * comm.size, 3))
-    logits = np.zeros((1, 2))
-    with pytest.raises(ValueError, match="labels holds 3"):
-        loss.forward_terms(logits, [3 if comm.rank == 1 else 0], comm)
-    layout = losses.VocabParallelLossLayout([2] * comm.size, 3)
-    for wrong in [-1, 1], [1, 1, 1]:
-        weights = wrong if comm.rank == 1 else [1, 1]
-        weighted = losses.VocabParallelCrossEntropy(layout, class_weights=weights)
-        with pytest.raises(ValueError, match="class_weights"):
-            weighted.forward_terms(logits, [0], comm)
-        with pytest.raises(ValueError, match="class_weights"):
-            weighted.forward_soft_terms(logits, logits, comm)
-    comm.debug = True
-    with pytest.raises(ValueError, match="the ranks differ in labels"):
-        loss.forward_terms(logits, [comm.rank % 2], comm)
-    assert loss.forward_terms(logits, [2], comm).mean() == pytest.approx(math.log(3))
-    comm.debug = False
+@CHECKS.add
+def wrong_labels_and_weights_are_raised_on_all_ranks(comm):
+    layout, last = losses.VocabParallelLossLayout([3] * comm.size, 3 * comm.size), comm.size - 1
+    loss, logits = losses.VocabParallelCrossEntropy(layout), np.zeros((1, 3))
+    with debugging(comm, False):
+        with pytest.raises(ValueError, match="labels holds 99"):
+            loss.forward_terms(logits, [99 if comm.rank == last else 0], comm)
+        for wrong in [-1, 1, 1], [1, 1]:
+            weights = wrong if comm.rank == last else [1, 1, 1]
+            weighted = losses.VocabParallelCrossEntropy(layout, class_weights=weights)
+            with pytest.raises(ValueError, match="class_weights"):
+                weighted.forward_terms(logits, [0], comm)
+            with pytest.raises(ValueError, match="class_weights"):
+                weighted.forward_soft_terms(logits, logits, comm)
+    with debugging(comm, True):
+        if comm.size > 1:
+            with pytest.raises(ValueError, match="the ranks differ in labels"):
+                loss.forward_terms(logits, [comm.rank % 2], comm)
+        assert loss.forward_terms(logits, [2], comm).mean() == pytest.approx(
+            math.log(3 * comm.size)
+        )
 
 
-def check_wrong_widths(comm):
+@CHECKS.add
+def a_wrong_width_is_raised_on_all_ranks(comm):
     """One rank's mistake is raised on all, which are then still in step."""
-    layout = losses.VocabParallelLossLayout([2] * comm.size, 3)
+    layout = losses.VocabParallelLossLayout([2] * comm.size, 2)
     hidden, right = np.zeros((3, 4)), np.zeros((3, 2))
     kl, entropy = losses.KLDivLoss(), losses.VocabParallelCrossEntropy(layout)
     split = {"layout": layout, "comm": comm}
     calls = [
         lambda z: losses.sharded_log_softmax(z, **split),
-        lambda z: entropy.forward_token_terms(z[None], [[0, 1, 2]], comm),
+        lambda z: entropy.forward_token_terms(z[None], [[0, 1, 1]], comm),
         lambda z: entropy.forward_soft_terms(right, z, comm),
         lambda z: kl.forward_sharded_terms(z, z, **split),
         lambda z: kl.forward_sharded_logits_terms(z, z, **split),
-        lambda z: losses.linear_cross_entropy(hidden, z.T @ hidden, [0, 1, 2], **split),
+        lambda z: losses.linear_cross_entropy(hidden, z.T @ hidden, [0, 1, 1], **split),
         lambda z: losses.linear_distillation(hidden, hidden[:2], hidden, z.T @ hidden, **split),
     ]
     for call, (width, debug) in product(calls, [(0, True), (0, False), (5, False)]):
-        comm.debug = debug
-        with pytest.raises(ValueError, match=rf"\b{width}\b.*expected"):
-            call(np.zeros((3, width)) if comm.rank == 1 else right)
-    assert entropy.forward_terms(right, [0, 1, 2], comm).mean() == pytest.approx(math.log(3))
+        with debugging(comm, debug), pytest.raises(ValueError, match=rf"\b{width}\b.*expected"):
+            call(np.zeros((3, width)) if comm.rank == comm.size // 2 else right)
+    assert entropy.forward_terms(right, [0, 1, 1], comm).mean() == pytest.approx(math.log(2))
