@@ -3,13 +3,16 @@
 import inspect
 import numbers
 import re
+import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ruda_np.autograd import trees
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class NotApplicableError(Exception):
@@ -47,8 +50,9 @@ def plan_call(
 ) -> CallPlan:
     """Arrays go by position unless keyword-only, and options by name.
 
-    An option at its default is passed only if the function names it. An option that the function
-    requires under a name of its own goes by position.
+    An option at our default is passed if the function names it, since its default may be another;
+    but None leaves the choice to the function. An option that the function requires under a name
+    of its own goes by position.
     """
     ours = inspect.signature(op).parameters
     defaults = {name: p.default for name, p in ours.items() if p.default is not p.empty}
@@ -62,19 +66,20 @@ def plan_call(
         positional = order[: max(count, sum(name not in defaults for name in order))]
         return CallPlan(positional, [name for name in keywords if name not in positional], defaults)
 
+    values = {**defaults, **arguments}
     for index, (name, p) in enumerate(theirs.parameters.items()):
         is_required = p.default is p.empty
         if p.kind in _POSITIONAL and is_required and not _goes_by_name(p, {*ours, *arguments}):
             count = max(count, index + 1)
-        elif name not in keywords and (name in arguments or (is_required and name in defaults)):
+        elif p.kind in _BY_NAME and name in values and (is_required or values[name] is not None):
             keywords.append(name)
     positional = order[:count]
-    plan = CallPlan(positional, [name for name in keywords if name not in positional], defaults)
+    by_name = [name for name in dict.fromkeys(keywords) if name not in positional]
+    plan = CallPlan(positional, by_name, defaults)
     try:
         theirs.bind(*plan.positional, **dict.fromkeys(plan.keywords))
     except TypeError:
-        call = ", ".join([*plan.positional, *(f"{name}=" for name in plan.keywords)])
-        raise NotApplicableError(f"the function cannot be called with ({call})") from None
+        raise NotApplicableError(_why_not(plan, theirs)) from None
     return plan
 
 
@@ -88,6 +93,25 @@ def name_results(result: Any, names: Sequence[str]) -> dict[str, Any]:
         for name, value in found.items()
         if name in names and (trees.is_array(value) or isinstance(value, numbers.Real))
     }
+
+
+def _why_not(plan: CallPlan, theirs: inspect.Signature) -> str:
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in theirs.parameters.values())
+    if not takes_any and (unknown := [n for n in plan.keywords if n not in theirs.parameters]):
+        return f"the function takes no {' or '.join(unknown)}"
+    call = ", ".join([*plan.positional, *(f"{name}=" for name in plan.keywords)])
+    return f"the function cannot be called with ({call})"
+
+
+def describe_exception(error: Exception) -> str:
+    """Its first line, and the last place that it passed in the file of the function under test."""
+    first_line = str(error).strip().partition("\n")[0]
+    text = f"{type(error).__name__}: {first_line}"
+    frames = traceback.extract_tb(error.__traceback__)
+    calls = [place for place, frame in enumerate(frames) if frame.filename == __file__]
+    theirs = frames[calls[-1] + 1 :] if calls else []
+    own = [frame for frame in theirs if frame.filename == theirs[0].filename]
+    return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text
 
 
 def _is_default(defaults: Mapping[str, Any], name: str, value: Any) -> bool:

@@ -7,7 +7,12 @@ from typing import Any
 from ruda_np.autograd import trees
 from ruda_np.backend import DTypeLike, HostArray
 from ruda_np.reference import selection
-from ruda_np.reference.calling import NotApplicableError, name_results, plan_call
+from ruda_np.reference.calling import (
+    NotApplicableError,
+    describe_exception,
+    name_results,
+    plan_call,
+)
 from ruda_np.reference.catalogue import find_record
 from ruda_np.reference.diagnosis import matching_conventions
 from ruda_np.reference.evaluation import prefixed, unprefixed, with_arrays
@@ -56,14 +61,13 @@ def check(
     cases, hard: the catalogue's cases to run, by name; `hard=False` leaves out the hard ones.
     shapes, inputs: one case of your own instead, by argument name. Arrays are drawn at `shapes`;
         `inputs` gives arrays and options, and is rounded to `dtype`. They can be combined.
+        `inputs` of options alone, such as {"eps": 1e-6} or {"bias": None}, are set in each of the
+        catalogue's cases.
     """
     record, storage = find_record(op_name), storage_dtype(dtype)
     candidate = _Candidate(record, fn, backward, get_framework(framework, device))
     with_gradients = gradients and (backward is not None or candidate.framework.has_autograd)
-    if shapes is None and inputs is None:
-        chosen = selection.catalogue_cases(record, cases, hard)
-    else:
-        chosen = [selection.own_case(record, shapes or {}, inputs or {})]
+    chosen = selection.chosen_cases(record, cases, hard, shapes or {}, inputs or {})
 
     results = []
     for case in chosen:
@@ -98,14 +102,14 @@ class _Candidate:
     ) -> CaseResult:
         result = CaseResult(self.record.name, expectation.case, expectation.dtype.name)
         found: dict[str, HostArray] = {}
+        ran_backward = False
         try:
             with self.framework.settings(expectation.dtype):
-                self._run(arguments, expectation, found)
+                ran_backward = self._run(arguments, expectation, found)
         except NotApplicableError as reason:
             return replace(result, not_run=str(reason))
         except Exception as error:  # Whatever the function raises is a finding about it.
-            first_line = str(error).strip().partition("\n")[0]
-            raised = f"raised {type(error).__name__}: {first_line}"
+            raised = f"raised {describe_exception(error)}"
             if not found and any(not array.size for array in trees.arrays(arguments).values()):
                 return replace(result, not_run=f"an input is empty, and the function {raised}")
             if not found and optional:
@@ -113,14 +117,19 @@ class _Candidate:
             result = replace(result, failure=raised)
             if not found:
                 return result
+        # Gradients that were never made are no further finding.
+        expectation = expectation if ran_backward else expectation.forward_only()
         verdicts = judge(expectation, found)
         conventions = matching_conventions(self.record, arguments, expectation, found, verdicts)
         return replace(result, tensors=verdicts, conventions=conventions)
 
     def _run(
         self, arguments: Mapping[str, Any], expectation: Expectation, found: dict[str, HostArray]
-    ) -> None:
-        """Fills `found` as it goes, so that results survive a backward pass that raises."""
+    ) -> bool:
+        """Fills `found` as it goes, so that results survive a backward pass that raises.
+
+        Returns whether that pass ran, for which the results must have their right shapes.
+        """
         plan = plan_call(self.record.function, self.forward, arguments)
         names = list(unprefixed("out", expectation.expected))
         paths = list(self.record.differentiable(arguments))
@@ -138,9 +147,11 @@ class _Candidate:
 
         seeds = expectation.cotangents
         fit = all(n in outputs and found[f"out.{n}"].shape == seeds[n].shape for n in seeds)
-        if seeds and paths and fit:
-            grads = pullback(self._moved(seeds))
-            found |= prefixed("grad", {name: as_host_array(g) for name, g in grads.items()})
+        if not (seeds and paths and fit):
+            return False
+        grads = pullback(self._moved(seeds))
+        found |= prefixed("grad", {name: as_host_array(g) for name, g in grads.items()})
+        return True
 
     def _user_pullback(
         self, arguments: Mapping[str, Any], paths: Sequence[str]

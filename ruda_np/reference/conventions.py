@@ -68,7 +68,10 @@ def _rms_norm_eps_outside(
     )
 
 
+_SMALLER_EPS = _with("eps is 1e-6", eps=1e-6)
+
 _RMS_NORM = [
+    _SMALLER_EPS,
     *map(_rms_norm_rounding_to, ("bfloat16", "float16")),
     _with("RMSNorm scales by 1 + weight (weight_offset=1)", weight_offset=1.0),
     Convention("RMSNorm adds eps outside the root", _rms_norm_eps_outside),
@@ -225,7 +228,11 @@ _CONVENTIONS: Mapping[str, Sequence[Convention]] = {
     "gelu": _GELU,
     "rope": _ROPE,
     "rms_norm": _RMS_NORM,
-    "rms_norm_gated": [Convention("the gate comes before the norm", _gate_before_norm)],
+    "layer_norm": [_SMALLER_EPS],
+    "rms_norm_gated": [
+        _SMALLER_EPS,
+        Convention("the gate comes before the norm", _gate_before_norm),
+    ],
     "silu_mul": [_changing("the gate is the second half", "x", _halves_swapped)],
     "linear_distillation": _DISTILLATION,
     "mamba3_preprocess": _MAMBA3_PREPROCESS,

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,6 @@ def save_error_map(
 ) -> None:
     """One panel a tensor: blue within the budget and red beyond it, with time running across."""
     drawable = [(name, tensor) for name, tensor in tensors if tensor.errors is not None]
-    if not drawable:
-        raise ValueError("there is no error map to draw: no tensor had the expected shape")
     # Failures stay in the catalogue's order, which has the plainest cases first.
     drawable.sort(key=lambda pair: -min(pair[1].budget_used, 1))
     panels = drawable[:_MOST_PANELS]
@@ -29,6 +28,14 @@ def save_error_map(
     figure = import_extra("matplotlib.figure", "plot").Figure(
         figsize=(9, 0.8 + 1.7 * len(panels)), layout="constrained"
     )
+    if panels:
+        _draw(figure, panels)
+    else:
+        figure.suptitle("No tensor has the expected shape.")
+    figure.savefig(path, format="png", dpi=110)
+
+
+def _draw(figure: Any, panels: Sequence[tuple[str, TensorVerdict]]) -> None:
     all_axes = figure.subplots(len(panels), squeeze=False)[:, 0]
     for axes, (name, tensor) in zip(all_axes, panels, strict=True):
         matrix = _as_matrix(tensor)
@@ -45,7 +52,6 @@ def save_error_map(
         axes.set(xlabel="last axis" if tensor.time_axis is None else "step", ylabel="other axes")
         axes.locator_params(integer=True)
     figure.colorbar(image, ax=all_axes, label="log₁₀(error / budget)", aspect=15 * len(panels))
-    figure.savefig(path, format="png", dpi=110)
 
 
 def _as_matrix(tensor: TensorVerdict) -> HostArray:

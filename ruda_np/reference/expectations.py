@@ -1,8 +1,8 @@
 """What an implementation must give for one call: float64 answers and their budgets."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from ruda_np.backend import DType, HostArray, is_float, use_backend
 from ruda_np.reference import samples
@@ -24,6 +24,10 @@ class Expectation:
 
     budgets: Mapping[str, float]
     time_axes: Mapping[str, int]
+
+    def forward_only(self) -> Self:
+        outputs = {key: array for key, array in self.expected.items() if key.startswith("out.")}
+        return replace(self, cotangents={}, expected=outputs)
 
 
 def expect(

@@ -1,5 +1,6 @@
 """Find the first module in which a PyTorch model departs from ours."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,7 +34,10 @@ class ModelReport:
     """Print it for a summary. It is true if it passed."""
 
     differences: Sequence[Difference]
-    """Every point that both models have, in the order of the forward and backward passes."""
+    """Every point that both models have, in the order of the forward and backward passes.
+
+    If the models' own results differ in shape, that comes last, with an infinite error.
+    """
 
     unmatched: Sequence[str]
     """Our modules with no counterpart. Their faults show in the module around them."""
@@ -102,10 +106,12 @@ def compare_models(
     }
     matched = {point.module for point in pairs}
     modules = dict.fromkeys(point.module for point in ours.values)
-    return ModelReport(
-        list(_differences(pairs, ours, matched, tolerance)),
-        [name for name in modules if name not in matched and name not in skip],
-    )
+    differences = list(_differences(pairs, ours, matched, tolerance))
+    result = Point("", tracing.OUTPUT)
+    if result in ours.values and result not in pairs and "" not in skip:
+        # Inner modules may have other layouts. The models' own results may not.
+        differences.append(Difference(result, math.inf, 0.0, ""))
+    return ModelReport(differences, [n for n in modules if n not in matched and n not in skip])
 
 
 def _same_layout(ours: HostArray, theirs: HostArray) -> bool:

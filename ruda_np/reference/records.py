@@ -85,6 +85,9 @@ class OpRecord:
     time_axes: Mapping[str, int] = field(default_factory=dict)
     """For a sequence op, the time axis of each argument and result that has one."""
 
+    index_axes: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """For each array of labels or indices, the argument and the axis that it points into."""
+
     @property
     def name(self) -> str:
         return self.function.__name__

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruda_np.reference.error_map import save_error_map
-from ruda_np.reference.verdicts import TensorVerdict
+from ruda_np.reference.verdicts import MISSING, TensorVerdict
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,12 @@ class Report:
     def _summary(self) -> Iterator[str]:
         not_run = sum(case.not_run is not None for case in self.cases)
         run = len(self.cases) - not_run
+        if not run:
+            yield (
+                "FAILED: no case was run. To leave an optional argument out of all cases, pass "
+                "inputs={<its name>: None}."
+            )
+            return
         yield (
             f"{'PASSED' if self.passed else 'FAILED'}: {run - len(self.failures)} of {run} cases "
             "agree with float64"
@@ -100,11 +106,33 @@ class Report:
         for name in self.diagnosis:
             matched = sum(name in case.conventions for case in self.cases)
             yield f"{matched} of {len(self.failures)} failed cases match a convention: {name}."
+        yield from _hints(self.cases)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _hints(cases: Sequence[CaseResult]) -> Iterator[str]:
+    """What may be wrong with the check, and not with the kernel."""
+    undecided = [
+        f"{case.op}/{case.case}"
+        for case in cases
+        if any(t.passed and t.budget >= 1 and t.key.startswith("out.") for t in case.tensors)
+    ]
+    if undecided:
+        yield f"These say little, as a budget exceeds the result itself: {', '.join(undecided)}."
+    from_files = any(case.file for case in cases)
+    wrong = [tensor for case in cases for tensor in case.tensors if not tensor.passed]
+    if not wrong:
+        return
+    if all(t.key.startswith("grad.") and t.found == 0 for t in wrong) and not from_files:
+        yield "If the function is outside autograd, pass backward= or gradients=False."
+    if all(t.key.startswith("grad.") and t.problem == MISSING for t in wrong) and from_files:
+        yield "To judge a forward pass alone, pass --no-gradients."
+    if all(t.key.startswith("out.") and t.problem == MISSING for t in wrong) and not from_files:
+        yield "If the function gives only some of the results, name them with outputs=."
 
 
 def _rows(case: CaseResult, all_tensors: bool) -> Iterator[list[str]]:
@@ -127,8 +155,10 @@ def _outcome(tensor: TensorVerdict) -> str:
     parts = [tensor.problem or f"found {tensor.found:.8g}, expected {tensor.expected:.8g}"]
     if tensor.first_bad_step is not None:
         parts.append(f"first wrong at step {tensor.first_bad_step}, last at {tensor.last_bad_step}")
-    if tensor.factor is not None:
-        parts.append(f"all of it is {tensor.factor:.5g} times the expected")
+    if tensor.factor == 0:
+        parts.append("all of it is 0")
+    elif tensor.factor is not None and (factor := f"{tensor.factor:.5g}") != "1":
+        parts.append(f"all of it is {factor} times the expected")
     return f"FAIL: {'; '.join(parts)}"
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np.backend import HostArray, Shape
+from ruda_np.ops import _checks as check
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Sample:
 
 
 def generator_for(seed: int, name: str) -> np.random.Generator:
+    seed = check.integer("reference", "seed", seed, minimum=0)
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
@@ -49,6 +51,16 @@ def _shaped(draw: Callable[[np.random.Generator, Shape], HostArray], shape: Shap
 
 def normal(*shape: int, scale: float = 1.0, shift: float = 0.0) -> Sample:
     return _shaped(lambda rng, size: rng.normal(shift, scale, size), shape)
+
+
+def weights(*shape: int, scale: float = 1.0) -> Sample:
+    """`normal`, which shrinks at a longer last axis, so that its products keep their size."""
+
+    def draw(rng: np.random.Generator, size: Shape) -> HostArray:
+        inputs = size[-1] if size and size[-1] else 1
+        return rng.normal(0.0, scale * (shape[-1] / inputs) ** 0.5, size)
+
+    return _shaped(draw, shape)
 
 
 def uniform(*shape: int, low: float = 0.0, high: float = 1.0) -> Sample:

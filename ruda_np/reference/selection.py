@@ -10,7 +10,7 @@ from ruda_np.autograd import trees
 from ruda_np.backend import FLOAT64, HostArray, is_float
 from ruda_np.reference.frameworks import as_host_array
 from ruda_np.reference.records import Case, OpRecord
-from ruda_np.reference.samples import Sample
+from ruda_np.reference.samples import Sample, integers
 
 
 def catalogue_cases(record: OpRecord, names: Sequence[str] | None, hard: bool) -> list[Case]:
@@ -19,17 +19,49 @@ def catalogue_cases(record: OpRecord, names: Sequence[str] | None, hard: bool) -
     return [record.case(name) for name in ([names] if isinstance(names, str) else names)]
 
 
-def own_case(
+def chosen_cases(
+    record: OpRecord,
+    names: Sequence[str] | None,
+    hard: bool,
+    shapes: Mapping[str, Sequence[int]],
+    inputs: Mapping[str, Any],
+) -> list[Case]:
+    """The catalogue's cases with the options among `inputs`, or one case of the user's arrays."""
+    if not shapes and not trees.arrays(dict(inputs)):
+        cases = [case.but(case.name, inputs) for case in catalogue_cases(record, names, hard)]
+    elif names is None:
+        cases = [_own_case(record, shapes, inputs)]
+    else:
+        raise ValueError("cases is given with shapes or arrays, expected only one of them")
+    for case in cases:
+        _check_names(record, case.arguments)
+    return cases
+
+
+def _own_case(
     record: OpRecord, shapes: Mapping[str, Sequence[int]], inputs: Mapping[str, Any]
 ) -> Case:
-    arguments = (_drawn_at(record, shapes) if shapes else {}) | trees.map_arrays(
-        _as_case_array, dict(inputs)
-    )
+    drawn = _drawn_at(record, shapes) if shapes else {}
+    arguments = drawn | trees.map_arrays(_as_case_array, dict(inputs))
+
+    def shape_of(name: str) -> Sequence[int]:
+        value = arguments.get(name)
+        if isinstance(value, Sample):
+            return shapes[name] if name in shapes else value.draw(0, name).shape
+        return getattr(value, "shape", ())
+
+    # Labels must reach the last class, which is where a kernel's index overflows.
+    for name, (target, axis) in record.index_axes.items():
+        if name in drawn and name not in inputs and shape_of(target):
+            arguments[name] = integers(*shape_of(name), below=max(shape_of(target)[axis], 1))
+    return Case("own", arguments)
+
+
+def _check_names(record: OpRecord, arguments: Mapping[str, Any]) -> None:
     try:
         inspect.signature(record.function).bind(**arguments)
     except TypeError as error:
         raise ValueError(f"inputs: {error}; expected {_call_form(record)}") from None
-    return Case("own", arguments)
 
 
 def _as_case_array(_: str, value: Any) -> HostArray:

@@ -38,10 +38,10 @@ class Trace:
     cotangent: HostArray | None = None
     _calls: Counter[str] = field(default_factory=Counter)
 
-    def keeper(self, point: Point) -> Callable[[Any], None]:
+    def _keeper(self, point: Point) -> Callable[[Any], None]:
         return lambda value: self.values.__setitem__(point, as_host_array(value))
 
-    def next_call(self, module: str) -> int:
+    def _next_call(self, module: str) -> int:
         self._calls[module] += 1
         return self._calls[module] - 1
 
@@ -72,18 +72,18 @@ def trace_model(model: Module, *inputs: Any, seed: int = 0, **keywords: Any) -> 
         path, value = _first(tree, lambda x: isinstance(x, Tensor) and is_float(x.dtype))
         if value is None:
             return tree
-        trace.keeper(forward)(value)
-        return _replaced(tree, path, _Tap(trace.keeper(backward)).apply(value))
+        trace._keeper(forward)(value)
+        return _replaced(tree, path, _Tap(trace._keeper(backward)).apply(value))
 
     def wrapper(name: str, module: Module) -> Callable[..., Any]:
         def keep_parameter_gradients() -> None:
             for point, parameter in _parameters(name, module):
                 # A tied parameter's gradient is whole once its first user's backward has run.
                 if first_users[id(parameter)] == name and parameter.grad is not None:
-                    trace.keeper(point)(parameter.grad)
+                    trace._keeper(point)(parameter.grad)
 
         def traced_call(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            count, tape = trace.next_call(name), current_tape()
+            count, tape = trace._next_call(name), current_tape()
             points = Point(name, INPUT, count), Point(name, INPUT_GRADIENT, count)
             args, kwargs = tapped((args, kwargs), *points)
             if tape is not None and not count:
@@ -112,6 +112,7 @@ def trace_torch_model(model: Any, cotangent: HostArray | None, /, *inputs: Any, 
     """The same for a PyTorch module, from the cotangent of our trace."""
     torch, trace = importlib.import_module("torch"), Trace(cotangent=cotangent)
     device = next(model.parameters(), torch.empty(0)).device
+    awaited: dict[Point, Any] = {}
 
     def as_torch(value: Any) -> Any:
         return torch.from_dlpack(Tensor(as_host_array(value))).to(device)
@@ -120,19 +121,20 @@ def trace_torch_model(model: Any, cotangent: HostArray | None, /, *inputs: Any, 
         path, value = _first(tree, lambda x: torch.is_tensor(x) and x.is_floating_point())
         if value is None:
             return tree
-        trace.keeper(forward)(value)
+        trace._keeper(forward)(value)
         if not value.requires_grad:
             return tree
         # A copy has a gradient of its own: that of this use alone.
         own = value.clone()
-        own.register_hook(trace.keeper(backward))
+        own.register_hook(trace._keeper(backward))
+        awaited[backward] = own
         return _replaced(tree, path, own)
 
     def attach(name: str, module: Any, undo: ExitStack) -> None:
         counts: list[int] = []
 
         def before(_: Any, args: Any, kwargs: Any) -> Any:
-            counts.append(count := trace.next_call(name))
+            counts.append(count := trace._next_call(name))
             return tapped(
                 (args, kwargs), Point(name, INPUT, count), Point(name, INPUT_GRADIENT, count)
             )
@@ -152,10 +154,15 @@ def trace_torch_model(model: Any, cotangent: HostArray | None, /, *inputs: Any, 
         _, root = _first(model(*args, **kwargs), lambda x: getattr(x, "requires_grad", False))
         if root is not None and cotangent is not None and root.numel() == np.size(cotangent):
             root.backward(as_torch(cotangent).reshape(root.shape).to(root.dtype))
-        for name, module in model.named_modules():
-            for point, parameter in _parameters(name, module):
-                if parameter.grad is not None:
-                    trace.keeper(point)(parameter.grad)
+            for name, module in model.named_modules():
+                for point, parameter in _parameters(name, module):
+                    if parameter.grad is not None:
+                        trace._keeper(point)(parameter.grad)
+                    elif parameter.requires_grad:
+                        awaited[point] = parameter
+            # A gradient that never came, as behind a stray detach, is 0 and must be compared.
+            for point in awaited.keys() - trace.values.keys():
+                trace._keeper(point)(torch.zeros_like(awaited[point]))
     return trace
 
 

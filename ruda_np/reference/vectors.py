@@ -64,7 +64,7 @@ def compare_vectors(
     A missing file or tensor fails. Input that cannot be used at all raises `VectorError`.
     """
     expected_root, candidate_root = Path(expected_folder), Path(candidate_folder)
-    names = _vector_names(expected_root, op_names)
+    names = _vector_names(expected_root, [op_names] if isinstance(op_names, str) else op_names)
     if not any((candidate_root / name).exists() for name in names):
         raise VectorError(
             f"{candidate_root} has none of the expected files, such as {names[0]}; write each "
@@ -94,8 +94,7 @@ def _compare_file(vector: Vector, path: Path, gradients: bool) -> CaseResult:
     if not path.exists():
         return replace(result, failure=f"{path} is missing")
     if not gradients:
-        outputs = {k: array for k, array in expectation.expected.items() if k.startswith("out.")}
-        expectation = replace(expectation, cotangents={}, expected=outputs)
+        expectation = expectation.forward_only()
     found, _ = read_arrays(path, ("out.", "grad."))
     verdicts = judge(expectation, found)
     conventions = _diagnose(vector._replace(expectation=expectation), found, verdicts)

@@ -9,6 +9,8 @@ from ruda_np.backend import FLOAT64, DType, HostArray
 from ruda_np.reference.budgets import largest_finite
 from ruda_np.reference.expectations import Expectation
 
+MISSING = "is missing"
+
 
 @dataclass(frozen=True)
 class TensorVerdict:
@@ -69,7 +71,7 @@ def judge_tensor(
     scale = largest_finite(expected) or 1.0
     budget = absolute_budget / scale
     if found is None:
-        return TensorVerdict(key, np.inf, budget, "is missing")
+        return TensorVerdict(key, np.inf, budget, MISSING)
     if found.shape != expected.shape:
         problem = f"has shape {list(found.shape)}, expected {list(expected.shape)}"
         return TensorVerdict(key, np.inf, budget, problem)

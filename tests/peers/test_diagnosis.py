@@ -34,6 +34,13 @@ def token_major(query, key, value, *, beta, log_decay, initial_state=None):
     )
 
 
+def value_major_state(query, key, value, *, beta, log_decay, initial_state):
+    output, state = gated_delta.gated_delta_rule(
+        query, key, value, beta=beta, log_decay=log_decay, initial_state=initial_state.mT
+    )
+    return output, state.mT
+
+
 def gates_swapped(query, key, value, *, beta, log_decay, initial_state):
     return gated_delta.gated_delta_rule(
         query, key, value, beta=log_decay, log_decay=beta, initial_state=initial_state
@@ -89,17 +96,8 @@ FEW = {"hard": False}
             FEW,
             "reverse direction",
         ),
-        (
-            "gated_delta_rule",
-            token_major,
-            {
-                "shapes": {
-                    **dict.fromkeys(("query", "key", "value"), (1, 2, 9, 4)),
-                    **dict.fromkeys(("beta", "log_decay"), (1, 2, 9)),
-                }
-            },
-            "token-major",
-        ),
+        ("gated_delta_rule", token_major, FEW, "token-major"),
+        ("gated_delta_rule", value_major_state, FEW, "[V, K]"),
         (
             "gated_delta_rule",
             forcing(gated_delta.gated_delta_rule, query_scale=1.0),
@@ -145,3 +143,11 @@ def test_the_convention_is_named(op, function, options, words):
 def test_a_plain_bug_matches_no_convention():
     report = reference.check("gelu", F.relu, framework="torch", dtype="float32", hard=False)
     assert (report.passed, report.diagnosis) == (False, [])
+
+
+def test_a_function_outside_autograd_is_told_the_way_out():
+    report = reference.check(
+        "tanh", lambda x: x.detach().tanh(), framework="torch", dtype="float32"
+    )
+    assert not report.passed
+    assert "pass backward= or gradients=False" in str(report)

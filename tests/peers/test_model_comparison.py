@@ -57,3 +57,14 @@ def test_modules_are_paired_by_the_names_given():
     theirs[0].load_state_dict({k: torch.tensor(v) for k, v in ours.state_dict().items()})
     report = reference.compare_models(ours, theirs, np.eye(3), names={"0": "0.0", "1": "0.1"})
     assert report.first_module == "1"
+
+
+@pytest.mark.parametrize("fault", [torch.Tensor.detach, lambda x: x[:, :-1]])
+def test_a_cut_gradient_or_a_result_of_another_shape_does_not_pass(fault):
+    ours = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    theirs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+    theirs.load_state_dict({k: torch.tensor(v) for k, v in ours.state_dict().items()})
+    x = np.ones((2, 5, 3), np.float32)
+    assert reference.compare_models(ours, theirs, x)
+    theirs.forward = lambda x: theirs[1](fault(theirs[0](x)))
+    assert reference.compare_models(ours, theirs, x).first_module == ""

@@ -55,7 +55,7 @@ def test_a_supplied_backward_is_checked_by_position_or_by_name():
         (lambda x: np.where(x == x.max(initial=0), np.nan, np.tanh(x)), "is nan where"),
         (lambda x: np.tanh(x)[None], "has shape"),
         (lambda x: None, "is missing"),
-        (lambda x: x.no_such_method(), "raised AttributeError"),
+        (lambda x: x.no_such_method(), "no attribute 'no_such_method' (test_check.py, line"),
         (lambda x, y, z: x, "cannot be called with"),
     ],
 )
@@ -137,6 +137,52 @@ def test_a_missing_result_fails_unless_it_is_left_out():
     assert report.cases[0].tensors[1].problem == "is missing"
 
 
+def test_a_result_that_is_left_out_is_the_only_finding():
+    def output_only(x, weight, bias, *, initial_state):
+        return ops.short_conv(x, weight, bias, initial_state=initial_state).output
+
+    report = check("short_conv", output_only, cases=["plain"], backward=lambda *_: ())
+    assert [t.key for t in report.cases[0].tensors] == ["out.output", "out.final_state"]
+    assert "name them with outputs=" in str(report)
+
+
+def test_a_default_of_its_own_is_overridden_and_a_fixed_option_is_named_or_set():
+    assert check("rms_norm", lambda x, weight, eps=1e-6: rms_norm(x, weight, eps))
+
+    def fixed(x, weight, **_):
+        return rms_norm(x, weight, 1e-6)
+
+    report = check("rms_norm", fixed, cases=["plain", "zero_row"])
+    assert (report.passed, report.diagnosis[0]) == (False, "eps is 1e-6")
+    assert "is 1 times" not in str(report)
+    assert check("rms_norm", fixed, cases=["plain", "large_eps"], inputs={"eps": 1e-6})
+
+
+def test_an_optional_array_can_be_left_out_of_every_case():
+    def stateless(query, key, value, *, beta, log_decay):
+        return ops.gated_delta_rule(query, key, value, beta=beta, log_decay=log_decay)
+
+    report = check("gated_delta_rule", stateless, cases=["plain"])
+    assert not report
+    assert "takes no initial_state" in str(report)
+    assert "no case was run" in str(report)
+    assert check("gated_delta_rule", stateless, cases=["plain"], inputs={"initial_state": None})
+
+
+def test_indices_at_a_users_shapes_reach_the_whole_axis():
+    shapes = {"indices": (40,), "weight": (1000, 2)}
+    assert check("embedding", lambda indices, weight: weight[indices], shapes=shapes)
+    assert not check("embedding", lambda i, weight: weight[i.astype(np.uint8)], shapes=shapes)
+    assert check("cross_entropy", lambda z, y: ops.cross_entropy(z, y), shapes={"logits": (5, 2)})
+
+
+def test_a_wide_recurrence_is_not_drawn_so_chaotic_that_anything_passes():
+    shapes = {"gates_i": (1, 128, 256), "weight_hh": (256, 256)}
+    assert not check("rnn_scan", lambda g, w: ops.rnn_scan(g, w) * 1.001, shapes=shapes)
+    chaotic = {"weight_hh": np.random.default_rng(0).normal(size=(256, 256))}
+    assert "say little" in str(check("rnn_scan", ops.rnn_scan, shapes=shapes, inputs=chaotic))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -146,6 +192,9 @@ def test_a_missing_result_fails_unless_it_is_left_out():
         ({"shapes": {"y": (3,)}}, r"shapes names y, expected array arguments of rms_norm\(x, "),
         ({"shapes": {"x": (3, 99)}}, "weight has shape"),
         ({"inputs": {"x": np.ones((2, 3))}}, "missing a required argument: 'weight'"),
+        ({"inputs": {"epsilon": 1e-6}}, "unexpected keyword argument 'epsilon'"),
+        ({"cases": ["plain"], "shapes": {"x": (3, 21)}}, "expected only one of them"),
+        ({"seed": -1}, "seed is -1"),
         ({"outputs": ["y"]}, "expected some of output"),
         ({"outputs": ["output", "state"]}, "expected some of output"),
     ],

@@ -123,6 +123,13 @@ def test_a_missing_file_is_a_mismatch(expected, candidate):
     assert f"{candidate / PLAIN} is missing" in outcome.out
 
 
+def test_wrong_keys_are_a_mismatch_even_with_nothing_to_draw(expected, candidate, tmp_path):
+    for path in candidate.rglob("*.safetensors"):
+        save_file({"output": np.zeros(1)}, path)
+    outcome = run_cli("ref", "compare", expected, candidate, "--error-map", tmp_path / "map.png")
+    assert (outcome.code, (tmp_path / "map.png").exists()) == (1, True)
+
+
 def test_files_are_diagnosed_too(tmp_path):
     for path in reference.export_vectors(tmp_path / "a", ["gelu"], hard=False):
         (tmp_path / "b/gelu").mkdir(parents=True, exist_ok=True)

@@ -44,6 +44,8 @@ _CASES = [
     Case("packed", _arrays(1, 2, 75, 5, 3, states=4) | {"cu_seqlens": np.array([0, 3, 3, 70, 75])}),
     Case("one_token", _arrays(2, 3, 1, 5, 3)),
     Case("wide_heads", _arrays(1, 1, 37, 83, 101)),
+    # A kernel with another layout runs on these shapes, and so can be told which it has.
+    Case("equal_sizes", _arrays(1, 3, 3, 4, 4)),
     Case("no_tokens", _arrays(2, 3, 0, 5, 3), hard=True),
     Case("empty_batch", _arrays(0, 3, 7, 5, 3), hard=True),
     # exp of a running sum underflows, so a quotient of two is 0/0; the gate's gradient is tiny.

@@ -51,6 +51,7 @@ RECORDS = [
         ],
         torch="F.embedding",
         differences="No `max_norm`, sparse gradients or negative `padding_idx`.",
+        index_axes={"indices": ("weight", 0)},
     ),
     OpRecord(
         ops.gather,
@@ -58,6 +59,7 @@ RECORDS = [
         [*_BAD_INDICES, BadInput({"indices": np.array(3)}, r"indices has shape \[\]")],
         torch="torch.index_select",
         differences="Always along axis 0, with the indices flattened. It is not `torch.gather`.",
+        index_axes={"indices": ("table", 0)},
     ),
     OpRecord(
         ops.gather_last_dim,
@@ -65,5 +67,6 @@ RECORDS = [
         [*_BAD_INDICES, BadInput({"indices": integers(2, 1, below=5)}, r"expected \[3, K\]")],
         torch="torch.gather",
         differences="Rank 2 only, along axis 1.",
+        index_axes={"indices": ("x", -1)},
     ),
 ]

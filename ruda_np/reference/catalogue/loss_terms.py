@@ -8,7 +8,7 @@ import numpy as np
 from ruda_np.backend import HostArray
 from ruda_np.reference.functional import loss_terms as functions
 from ruda_np.reference.records import BadInput, Case, OpRecord
-from ruda_np.reference.samples import Sample, integers, normal, probabilities, uniform
+from ruda_np.reference.samples import Sample, integers, normal, probabilities, uniform, weights
 
 _WIDE = ("output", "class_weights")
 _LOGITS, _MASSES = normal(5, 7, scale=2), probabilities(5, 7)
@@ -129,7 +129,7 @@ _SOFTMAX_CASES = [
 ]
 
 _HEAD = Case(
-    "plain", {"hidden": normal(2, 6, 5), "weight": normal(7, 5), "labels": integers(2, 6, below=7)}
+    "plain", {"hidden": normal(2, 6, 5), "weight": weights(7, 5), "labels": integers(2, 6, below=7)}
 )
 _HEAD_OPTIONS = _HEAD.but(
     "chunks_bias_and_smoothing",
@@ -145,9 +145,9 @@ _TEACHING = Case(
     "forward_kl",
     {
         "student_hidden": normal(5, 4),
-        "student_weight": normal(7, 4),
+        "student_weight": weights(7, 4),
         "teacher_hidden": normal(5, 3),
-        "teacher_weight": normal(7, 3),
+        "teacher_weight": weights(7, 3),
     },
 )
 _TEACHING_OPTIONS = {
@@ -187,6 +187,7 @@ RECORDS = [
         differences=_EMPTY_MEAN,
         constants=["class_weights"],
         wide=_WIDE,
+        index_axes={"labels": ("logits", -1)},
     ),
     OpRecord(
         functions.soft_cross_entropy_terms,
@@ -248,6 +249,7 @@ RECORDS = [
         torch="F.cross_entropy of F.linear",
         differences=f"Labels are shifted by default. {_EMPTY_MEAN}",
         wide=_WIDE,
+        index_axes={"labels": ("weight", 0)},
     ),
     OpRecord(
         functions.linear_distillation,

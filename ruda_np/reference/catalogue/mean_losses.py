@@ -91,6 +91,7 @@ RECORDS = [
         torch="F.cross_entropy",
         differences="The mean only. No class weights, smoothing, soft targets or ignore index: "
         "`ruda_np.losses` has those.",
+        index_axes={"targets": ("logits", -1)},
     ),
     OpRecord(
         ops.masked_cross_entropy,
@@ -117,6 +118,7 @@ RECORDS = [
         torch="F.cross_entropy(ignore_index=…)",
         differences="A mask marks the ignored rows. With none kept the loss is 0, not NaN.",
         constants=["mask"],
+        index_axes={"targets": ("logits", -1)},
     ),
     OpRecord(
         ops.ppo_clipped_policy,

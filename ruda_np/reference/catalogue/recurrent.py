@@ -7,13 +7,13 @@ import numpy as np
 
 from ruda_np import ops
 from ruda_np.reference.records import BadInput, Case, OpRecord
-from ruda_np.reference.samples import Sample, normal, uniform
+from ruda_np.reference.samples import Sample, normal, uniform, weights
 
 
 def _arrays(blocks: int, size: int, *leading: int, state: str) -> dict[str, Sample]:
     return {
         "gates_i": normal(*leading, blocks * size),
-        "weight_hh": normal(blocks * size, size, scale=0.7 / size**0.5),
+        "weight_hh": weights(blocks * size, size, scale=0.7 / size**0.5),
         "bias_hh": normal(blocks * size, scale=0.5),
         state: uniform(leading[0], size, low=-1),
     }

@@ -91,6 +91,7 @@ RECORDS = [
             Case("empty_batch", {"probs": normal(0, 4), "indices": _NONE_CHOSEN}, hard=True),
         ],
         [*_BAD_INDICES, BadInput({"probs": normal(4)}, r"probs has shape \[4\]")],
+        index_axes={"indices": ("probs", -1)},
     ),
     OpRecord(
         ops.moe_gather,
