@@ -108,6 +108,12 @@ class Attention(Module):
         check.float_dtype("Attention", x=x)
         check.shape("Attention", "x", x, ("B", "T", self.hidden_size))
         edges = document_edges("Attention", cu_seqlens, x.shape, cache)
+        if key_mask is not None:
+            # Here, before the cache has changed and while the rows are still apart.
+            keys = x.shape[1] + (cache.length if cache else 0)
+            if not hasattr(key_mask, "shape"):
+                key_mask = check.host_array("Attention", "key_mask", key_mask)
+            check.shape("Attention", "key_mask", key_mask, (x.shape[0], keys))
         if edges is None:
             return self._attend(x, None, key_mask, cache)
         if key_mask is not None:

@@ -10,6 +10,7 @@ import numpy as np
 from ruda_np.autograd import Parameter
 from ruda_np.autograd.seeds import next_parameter_seed
 from ruda_np.backend import DTypeLike, HostArray, Shape
+from ruda_np.ops import _checks as check
 
 
 def drawn(
@@ -32,18 +33,28 @@ def uniform(
     shape: Sequence[int], bound: float, *, dtype: DTypeLike = "float32", device: str = "cpu"
 ) -> Parameter:
     """Uniform between −bound and bound."""
+    _check_spread("init.uniform", "bound", bound)
     return drawn(shape, lambda rng, n: rng.uniform(-bound, bound, n), dtype=dtype, device=device)
 
 
 def normal(
     shape: Sequence[int], std: float = 1.0, *, dtype: DTypeLike = "float32", device: str = "cpu"
 ) -> Parameter:
+    """Normal around 0."""
+    _check_spread("init.normal", "std", std)
     return drawn(shape, lambda rng, n: rng.normal(0.0, std, n), dtype=dtype, device=device)
 
 
 def constant(
     shape: Sequence[int], value: float, *, dtype: DTypeLike = "float32", device: str = "cpu"
 ) -> Parameter:
+    """`value` everywhere."""
     return Parameter.deferred(
         shape, lambda start, stop: np.full(stop - start, float(value)), dtype=dtype, device=device
     )
+
+
+def _check_spread(op: str, name: str, value: float) -> None:
+    """Now, since the values are drawn at first use, far from the mistake."""
+    if check.finite(op, name, value) < 0:
+        raise ValueError(f"{op}: {name} is {value!r}, expected 0 or more")

@@ -1,4 +1,4 @@
-"""Convolution, pooling and recurrent layers. tests/peers compares them with PyTorch's."""
+"""Convolution, pooling, recurrent and attention layers. tests/peers has PyTorch judge them."""
 
 import numpy as np
 import pytest
@@ -77,3 +77,11 @@ def test_repr_shows_the_settings():
         "bias=False)"
     )
     assert repr(nn.AvgPool2d(2)) == "AvgPool2d(kernel_size=(2, 2), stride=(2, 2), padding=(0, 0))"
+
+
+def test_a_wrong_key_mask_leaves_the_cache_as_it_was():
+    layer, cache, x = nn.Attention(4, 2), nn.KeyValueCache(), np.ones((2, 3, 4), np.float32)
+    layer(x, cache=cache)
+    with pytest.raises(ValueError, match=r"key_mask has shape \[2, 3\], expected \[2, 6\]"):
+        layer(x, key_mask=np.ones((2, 3), bool), cache=cache)
+    assert cache.length == 3

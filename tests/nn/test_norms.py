@@ -112,6 +112,7 @@ def test_the_padding_row_starts_at_zero_and_gets_no_gradient():
         (lambda: nn.Dropout(1.5), "p is 1.5"),
         (lambda: nn.Embedding(0, 4), "num_embeddings is 0"),
         (lambda: nn.ShortConv(4, activation="relu"), "activation is 'relu'"),
+        (lambda: nn.Linear(2, 2, init_std=-1), "std is -1"),
         (lambda: nn.GELU("erf"), "approximate is 'erf'"),
     ],
 )
