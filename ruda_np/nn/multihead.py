@@ -102,7 +102,9 @@ class MultiheadAttention(Module):
         output = output if self.batch_first else output.transpose(0, 1)
         if weights is None or not need_weights:
             return output, None
-        return output, weights.mean(1) if average_attn_weights else weights
+        if average_attn_weights:
+            weights = weights.mean(1) if batch else weights[:, 0]  # `mean` refuses an empty batch.
+        return output, weights
 
     def _project(self, query: Operand, key: Operand, value: Operand) -> list[Tensor]:
         """q, k and v as [B, heads, ·, head_dim]."""

@@ -40,7 +40,7 @@ class _Norm(Module):
         return Tensor(backend_of(data_of(x)).xp.ones(self._shape, dtype))
 
     def extra_repr(self) -> str:
-        return f"{', '.join(map(str, self._shape))}, eps={self.eps}"
+        return f"{self._shape if len(self._shape) > 1 else self.width}, eps={self.eps}"
 
 
 class _OverLastAxes(_Norm):

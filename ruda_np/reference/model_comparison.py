@@ -65,7 +65,10 @@ class ModelReport:
             if largest is None:
                 return f"FAILED: the models have nothing in common to compare.{unmatched}"
             count = len(self.differences)
-            return f"PASSED: {count} tensors agree; the largest error is {largest:.1e}.{unmatched}"
+            summary = f"PASSED: {count} tensors agree; the largest error is {largest:.1e}."
+            if all(d.point.what in (tracing.INPUT, tracing.OUTPUT) for d in self.differences):
+                summary += " No gradient was compared."
+            return summary + unmatched
         index = self.differences.index(self.departure)
         rows = [
             [_shown(d.point.module), d.point.what, f"{d.error:.1e}", f"{d.tolerance:.1e}"]

@@ -85,3 +85,8 @@ def test_a_wrong_key_mask_leaves_the_cache_as_it_was():
     with pytest.raises(ValueError, match=r"key_mask has shape \[2, 3\], expected \[2, 6\]"):
         layer(x, key_mask=np.ones((2, 3), bool), cache=cache)
     assert cache.length == 3
+
+
+def test_an_empty_batch_has_attention_weights():
+    x = np.ones((0, 3, 4), np.float32)
+    assert nn.MultiheadAttention(4, 2)(x, x, x, need_weights=True)[1].shape == (0, 3, 3)

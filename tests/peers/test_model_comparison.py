@@ -25,6 +25,8 @@ def test_transformers_agrees_module_by_module_and_nothing_is_left_behind(pair):
         assert ("model.layers.2.linear_attn", what) in compared
     assert all(p.grad is None for p in (*ours.parameters(), *theirs.parameters()))
     assert not any(module._wrappers for module in ours.modules())
+    assert "No gradient" not in str(report)
+    assert "No gradient" in str(reference.compare_models(ours, theirs.requires_grad_(False), IDS))
 
 
 def test_a_changed_weight_is_found(pair):
