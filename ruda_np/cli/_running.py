@@ -48,7 +48,7 @@ def run(
         raise typer.Exit(128 + trainer.stop_signal)
     say(f"Saved in {out}.")
     if settings.sample_tokens:
-        say("\nA sample:\n")
+        stream(f"\nA sample:\n\n{settings.prompt}")
         for piece in trainer.sample():
             stream(piece)
         say()

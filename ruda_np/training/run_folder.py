@@ -31,9 +31,8 @@ class RunFolder:
         own, outer = cls(path), cls(path.parent)
         if own._has_started() and (own.has_checkpoint or not (path / "config.json").exists()):
             return own
-        is_part = path == outer.checkpoint or (
-            path == outer.architecture and not _has_weights(path)
-        )
+        is_architecture = path == outer.architecture and not _has_weights(path)
+        is_part = is_architecture or path == outer.checkpoint
         return outer if is_part and outer._has_started() else None
 
     @property
@@ -60,26 +59,10 @@ class RunFolder:
         run = self.find(self.path)
         if run and run.path != self.path:
             raise ValueError(f"{self.path} is part of the run in {run.path}; choose another --out")
-        is_run = self.settings_file.is_file()
-        can_resume = is_run and self.has_checkpoint
         if resume:
-            if not can_resume:
-                way_out = "start again with --overwrite" if is_run else "leave --resume out"
-                raise ValueError(f"{self.path} has no checkpoint to resume from; {way_out}")
-            return
-        found = [path for path in self.contents if os.path.lexists(path)]
-        if _has_weights(self.architecture):
-            raise ValueError(f"{self.architecture} holds a model's weights; choose another --out")
-        if found and not (is_run and self._settings_are_ours()):
-            raise ValueError(f"{found[0]} exists, and is not part of a run; choose another --out")
-        if found and not overwrite:
-            state = (
-                "; add --resume to go on with it or" if can_resume else ", with no checkpoint; add"
-            )
-            raise ValueError(
-                f"{self.path} holds a run already{state} --overwrite to replace it, or choose "
-                "another --out"
-            )
+            self._require_resumable()
+        else:
+            self._require_replaceable(overwrite=overwrite)
 
     def start(self, *, overwrite: bool) -> None:
         """Create the folder, or empty it of the run before."""
@@ -99,12 +82,34 @@ class RunFolder:
             os.fsync(file.fileno())
         unfinished.replace(self.settings_file)
 
+    def _require_resumable(self) -> None:
+        has_settings = self.settings_file.is_file()
+        if not self.has_checkpoint:
+            way_out = "start again with --overwrite" if has_settings else "leave --resume out"
+            raise ValueError(f"{self.path} has no checkpoint to resume from; {way_out}")
+        if not has_settings:
+            raise ValueError(f"{self.settings_file} is missing; restore it from a copy of the run")
+
+    def _require_replaceable(self, *, overwrite: bool) -> None:
+        found = [path for path in self.contents if os.path.lexists(path)]
+        if _has_weights(self.architecture):
+            raise ValueError(f"{self.architecture} holds a model's weights; choose another --out")
+        if found and not self._settings_are_ours():
+            raise ValueError(f"{found[0]} exists, and is not part of a run; choose another --out")
+        if found and not overwrite:
+            choices = "--resume to go on with it or " if self.has_checkpoint else ""
+            raise ValueError(
+                f"{self.path} holds a run already; add {choices}--overwrite to replace it, or "
+                "choose another --out"
+            )
+
     def _has_started(self) -> bool:
         return self.settings_file.is_file() and self.architecture.is_dir()
 
     def _settings_are_ours(self) -> bool:
-        is_marked = self.settings_file.read_bytes().startswith(b"# ruda-np")
-        return is_marked or self.metrics_file.exists()
+        return self.settings_file.is_file() and (
+            self.metrics_file.exists() or self.settings_file.read_bytes().startswith(b"# ruda-np")
+        )
 
     def _take_lock(self) -> None:
         if self._lock is not None:

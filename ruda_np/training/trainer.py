@@ -74,6 +74,7 @@ class Trainer:
                 folder.checkpoint, self.model, self.optimizer, comm=comm, base_id=base_id
             )
         read_weights(self.objective.decoders, comm)
+        self.sample()  # checks what the last step will need, and generates nothing yet
 
         self.step = self.saved_step = earlier.step if earlier else 0
         self.stop_signal = 0
@@ -151,21 +152,17 @@ class Trainer:
             yield metrics
 
     def sample(self) -> Iterator[str]:
-        """The prompt, and what the model makes of it."""
+        """What the model makes of the prompt."""
         settings, tokenizer = self.settings, self.model.tokenizer
         assert tokenizer
-        yield settings.prompt
         count, limit = settings.sample_tokens, self.model.config.max_length
         if limit:
             count = min(count, limit - len(tokenizer.encode(settings.prompt)) - 1)
-        if count > 0:
-            yield from models.generate_text(
-                self.model,
-                settings.prompt,
-                count,
-                temperature=_SAMPLE_TEMPERATURE,
-                seed=settings.seed,
-            )
+        if count <= 0:
+            return iter(())
+        return models.generate_text(
+            self.model, settings.prompt, count, temperature=_SAMPLE_TEMPERATURE, seed=settings.seed
+        )
 
     def _train_step(self) -> Metrics:
         settings, lr = self.settings, self.schedule(self.step)

@@ -140,14 +140,16 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, new_model):
 def test_a_run_that_never_saved_says_how_to_start_again(tmp_path, trained):
     run = shutil.copytree(trained, tmp_path / "run")
     (run / "checkpoint/manifest.json").unlink()
-    assert "with no checkpoint; add --overwrite" in refusal("train", "--out", run)
+    assert "a run already; add --overwrite" in refusal("train", "--out", run)
     assert "start again with --overwrite" in refusal("train", "--out", run, "--resume")
     assert "has not saved yet" in refusal("generate", "--model", run)
 
 
-def test_bad_metrics_stop_a_resume_before_it_changes_the_settings(tmp_path, trained):
+def test_bad_metrics_or_no_settings_stop_a_resume_before_it_changes_anything(tmp_path, trained):
     run = shutil.copytree(trained, tmp_path / "run")
     (run / "metrics.jsonl").write_text("my notes\n")
     before = snapshot(run)
     assert "line 1: found my notes" in refusal("train", "--out", run, "--resume", "--steps", 41)
     assert snapshot(run) == before
+    (run / "settings.toml").unlink()
+    assert "settings.toml is missing" in refusal("train", "--out", run, "--resume")

@@ -29,6 +29,14 @@ def test_the_default_model_has_about_a_million_parameters_and_writes_a_sample(tm
     assert column(tmp_path, "loss") == [pytest.approx(math.log(257), abs=0.3)]
 
 
+def test_a_sample_that_cannot_be_made_is_refused_before_training(tmp_path, with_dropout):
+    model = shutil.copytree(with_dropout, tmp_path / "model")
+    (model / "generation_config.json").write_text("{")
+    flags = ("--model", model, *BRIEF, "--steps", 1, "--sample-tokens", 1)
+    assert "generation_config.json" in refusal("train", "--out", tmp_path / "run", *flags)
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_learns_and_records_every_step(trained):
     lines = metrics(trained)
     assert [line["step"] for line in lines] == list(range(1, 41))
