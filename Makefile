@@ -15,7 +15,7 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 
 PYTEST := $(BIN)/python -m pytest -q
 MPICH := $(abspath $(VENV))/mpich
-MULTI_RANK_TESTS := tests/distributed tests/optim tests/losses tests/checkpoint
+MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_ranks.py
 
 .PHONY: demo test test-mpich test-install test-peers test-cuda test-gpu lint bench bench-gpu
 
