@@ -33,10 +33,10 @@ def stream(text: str) -> None:
 
 
 def interject(text: str) -> None:
-    """For a signal handler, which may have interrupted a write to Python's own streams."""
+    """`say` for a signal handler, which may have interrupted a write to Python's own stream."""
     if is_root():
         with suppress(OSError):
-            os.write(2, f"\n{text}\n".encode())
+            os.write(1, f"\n{text}\n".encode())
 
 
 def console() -> "Console":

@@ -70,7 +70,7 @@ def test_a_second_ctrl_c_stops_at_once_and_says_what_is_left(
     signal_at({3: signal.SIGINT, 4: signal.SIGINT})
     flags = (*new_model, *BRIEF, "--steps", 9, "--save-every", 2)
     stopped = run_cli("train", "--out", tmp_path, *flags)
-    assert "Saving at the end of this step" in capfd.readouterr().err
+    assert "Saving at the end of this step" in capfd.readouterr().out
     assert stopped.code == 128 + signal.SIGINT
     assert "The checkpoint of step 2 is intact. To go on" in stopped.out
 
