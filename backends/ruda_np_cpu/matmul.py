@@ -30,13 +30,15 @@ from ruda_np_cpu.runtime import (
 )
 from ruda_np_cpu.runtime.rows import AS_BFLOAT16, NATIVE, as_single, has_contiguous_rows, stored
 from ruda_np_cpu.runtime.tiles import WIDE_VECTORS
+from ruda_np_cpu.runtime.vectors import REGISTERS
 from ruda_np_cpu.threads import thread_count
 
-# A block of b, _DEPTH × _WIDTH, stays in the L2 cache while strips of a pass over it.
-_DEPTH, _WIDTH, _STRIP = 256, 512, 48
+# A block of b, _DEPTH × _WIDTH, stays in the L2 cache while strips of a pass over it. Processors
+# with 32 vector registers have 1 MB of that cache or more, and others often half as much.
+_DEPTH, _WIDTH, _STRIP = (256, 512, 48) if REGISTERS >= 32 else (192, 384, 96)
 _PADDING = 16  # keeps the rows of a buffer out of each other's cache sets
 _COLUMN_STEP = 64
-_MOST_HALF_ROWS = 20 * _STRIP  # a half-precision result is summed in a buffer of this height
+_MOST_HALF_ROWS = 960  # a half-precision result is summed in a buffer of this height
 _MOST_SKINNY_ROWS = 6
 _DOT_BLOCK = 16
 _ROW_BLOCK, _MOST_ROW_WIDTH = 8, 1024
