@@ -8,7 +8,15 @@ from tests.cli.support import BRIEF, column, refusal, succeed
 
 
 @pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
+def words(tmp_path_factory):
+    """Text in which a letter does not tell the next, so that a model must look further back."""
+    path = tmp_path_factory.mktemp("words") / "words.txt"
+    path.write_text(" ".join(np.random.default_rng(0).choice(["axb", "cxd", "exf", "gxh"], 2000)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory, words):
     """A trained model of attention layers only."""
     folder = tmp_path_factory.mktemp("teacher")
     config = models.DecoderConfig(
@@ -16,13 +24,13 @@ def teacher(tmp_path_factory):
     )
     models.save_config(models.Decoder(config), folder / "config")
     flags = ("--model", folder / "config", "--from-scratch", "--batch-size", 8, "--lr", 0.02)
-    succeed("train", "--out", folder / "run", *BRIEF, *flags, "--steps", 40)
+    succeed("train", "--out", folder / "run", *BRIEF, *flags, "--data", words, "--steps", 60)
     return str(folder / "run")
 
 
-def test_the_student_nears_the_teacher_through_its_new_layers_alone(tmp_path, teacher):
+def test_the_student_nears_the_teacher_through_its_new_layers_alone(tmp_path, teacher, words):
     flags = ("--teacher", teacher, "--replace-layers", 0, "--batch-size", 8, "--lr", 0.02)
-    out = succeed("distill", "--out", tmp_path, *BRIEF, *flags, "--steps", 30)
+    out = succeed("distill", "--out", tmp_path, *BRIEF, *flags, "--data", words, "--steps", 30)
     assert "step  0/30  held-out divergence" in out
     assert column(tmp_path, "eval_loss")[-1] < column(tmp_path, "initial_eval_loss")[0] / 2
 
