@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ruda_np.backend import Array
 from ruda_np_cpu.kernels._scan_tiles import (
+    clear,
     decay_gradient,
     fill_decays,
     row_dot,
@@ -30,6 +31,7 @@ from ruda_np_cpu.runtime import (
     vstore,
     vsum,
 )
+from ruda_np_cpu.runtime.tiles import WIDE_HEIGHT
 
 ADT, DT, OWN, LASTING = range(4)
 """The gates, for each token."""
@@ -40,6 +42,9 @@ MIMO_X, MIMO_Z, MIMO_O, NORM_WEIGHT, SKIP = range(5)
 # Numbers for each row of a chunk.
 _LOG_DECAY, _SO_FAR, _LASTING, _KEPT, _TO_END, _INVERSE_RMS = range(6)
 ROW_FACTORS = 6
+
+# Products with a triangular matrix go by bands of this many rows, and skip the zeros beside each.
+_BAND = 2 * WIDE_HEIGHT
 
 
 class Chunk(NamedTuple):
@@ -65,7 +70,7 @@ class Chunk(NamedTuple):
 class Spare(NamedTuple):
     """Room for what is not kept from one chunk to the next."""
 
-    turned: Array  # [max(N, P), m]
+    turned: Array  # [max(N, P), m]; products read its padding, and ignore what that gives
     mixing: Array  # [m, m]
     values: Array  # [m, P]
 
@@ -81,7 +86,7 @@ class Gradients(NamedTuple):
     scores: Array
     gates: Array
     factors: Array
-    turned_state: Array  # [P, N]
+    turned: Array  # [N, m]
 
 
 class Gate(NamedTuple):
@@ -93,11 +98,50 @@ class Gate(NamedTuple):
     eps: float
 
 
+@inline
+def _first_columns(tile: Array, count: int) -> Array:
+    """Rounded up to whole vectors, since a masked store is slow on some processors."""
+    return tile[:, : count + -count % lanes(tile)]
+
+
+@routine
+def _causal_scores(scores: Array, a: Array, b: Array, rank: int) -> None:
+    """scores = a@b, but undefined where the column's token is later than the row's."""
+    width = 2 * lanes(scores)
+    for j in range(0, len(a), width):
+        top, right = j - j % rank, min(j + width, b.shape[1])
+        product(scores[top : len(a), j:right], a[top:], b[:, j:right], 1.0, 0.0)
+
+
+@routine
+def _add_from_earlier(out: Array, causal: Array, rows: Array, rank: int) -> None:
+    """out += causal@rows, where `causal` is zero if the column's token is later than the row's."""
+    for i in range(0, len(out), _BAND):
+        stop = min(i + _BAND, len(out))
+        reach = stop + -stop % rank
+        product(out[i:stop], causal[i:stop, :reach], rows, 1.0, 1.0)
+
+
+@routine
+def _add_from_later(out: Array, causal: Array, rows: Array, rank: int) -> None:
+    """out += causalᵀ@rows."""
+    for i in range(0, len(out), _BAND):
+        top, stop = i - i % rank, min(i + _BAND, len(out))
+        product(out[i:stop], causal[top : len(out), i:stop].T, rows[top:], 1.0, 1.0)
+
+
+@inline
+def _add_to_diagonal(square: Array, term: float) -> None:
+    for i in range(len(square)):
+        square[i, i] += term
+
+
 @routine
 def attend(chunk: Chunk, spare: Spare, scales: Array, n: int) -> None:
-    """o = a·QS + (QKᵀ ⊙ weights)·V + d·V. Leaves Kᵀ in `spare.turned`."""
+    """o = a·QS + (QKᵀ ⊙ weights + d·I)·V. Leaves Kᵀ in `spare.turned`."""
     rank, step = scales.shape[1], lanes(scales)
-    m, factors, v, o = n * rank, chunk.factors, chunk.v, chunk.o
+    m, factors, v = n * rank, chunk.factors, chunk.v
+    q, o = chunk.q[:m], chunk.o[:m]
     for t in range(n):
         for r in range(rank):
             i = t * rank + r
@@ -106,10 +150,9 @@ def attend(chunk: Chunk, spare: Spare, scales: Array, n: int) -> None:
             for j in range(0, v.shape[1], step):
                 vstore(v, (i, j), vload(chunk.x, (t, j)) * vload(scales, (MIMO_X, r, j)))
     fill_decays(chunk.between[:m], factors[_SO_FAR], factors[_LOG_DECAY])
-    keys_turned = spare.turned[: chunk.k.shape[1], :m]
-    transpose(keys_turned, chunk.k[:m])
-    product(chunk.scores[:m, :m], chunk.q, keys_turned, 1.0, 0.0)
-    product(o[:m], chunk.q, chunk.state, 1.0, 0.0)
+    keys_turned = _first_columns(spare.turned[: q.shape[1]], m)
+    transpose(keys_turned[:, :m], chunk.k[:m])
+    _causal_scores(chunk.scores, q, keys_turned, rank)
     for j in range(0, m, step):
         columns, lasting = lane_numbers(v) + j, vload(factors, (_LASTING, j), m - j)
         vstore(factors, (_KEPT, j), vload(chunk.between, (m - 1, j), m - j) * lasting)
@@ -121,11 +164,10 @@ def attend(chunk: Chunk, spare: Spare, scales: Array, n: int) -> None:
             vstore(chunk.weights, (t, j), weights)
             for i in range(first, last):
                 vstore(spare.mixing, (i, j), vload(chunk.scores, (i, j), last - j) * weights)
-    for i in range(m):
-        for j in range(0, v.shape[1], step):
-            past = vload(o, (i, j)) * factors[_SO_FAR, i]
-            vstore(o, (i, j), past + vload(v, (i, j)) * scales[SKIP, 0, 0])
-    product(o[:m], spare.mixing[:m, :m], v, 1.0, 1.0)
+    _add_to_diagonal(spare.mixing[:m], scales[SKIP, 0, 0])
+    product(o, q, chunk.state, 1.0, 0.0)
+    scale_rows(o, o, factors[_SO_FAR], 1.0)
+    _add_from_earlier(o, spare.mixing, v, rank)
 
 
 @routine
@@ -144,25 +186,25 @@ def advance(state: Array, chunk: Chunk, spare: Spare, m: int) -> None:
     product(state, spare.turned[: len(state), :m], spare.values, 1.0, chunk.factors[_SO_FAR, m - 1])
 
 
-@routine
-def read_out(y: Array, chunk: Chunk, scales: Array, gate: Gate) -> None:
-    rank = scales.shape[1]
-    for t in range(len(y)):
-        for j in range(0, y.shape[1], lanes(y)):
-            total = splat(like(0, y))
-            for r in range(rank):
-                term = vload(chunk.o, (t * rank + r, j)) * vload(scales, (MIMO_O, r, j))
-                term *= vload(scales, (NORM_WEIGHT, r, j))
-                if gate.gated:
-                    u = vload(chunk.z, (t, j)) * vload(scales, (MIMO_Z, r, j))
-                    term *= u * sigmoid(u)
-                total += term
-            vstore(y, (t, j), total)
-
-
 @inline
 def _add(array: Array, index: tuple[int, ...], term: Array) -> None:
     vstore(array, index, vload(array, index) + term)
+
+
+@routine
+def read_out(y: Array, chunk: Chunk, scales: Array, gate: Gate) -> None:
+    rank = scales.shape[1]
+    clear(y)
+    for r in range(rank):
+        for j in range(0, y.shape[1], lanes(y)):
+            scale = vload(scales, (MIMO_O, r, j)) * vload(scales, (NORM_WEIGHT, r, j))
+            z_scale = vload(scales, (MIMO_Z, r, j))
+            for t in range(len(y)):
+                term = vload(chunk.o, (t * rank + r, j)) * scale
+                if gate.gated:
+                    u = vload(chunk.z, (t, j)) * z_scale
+                    term *= u * sigmoid(u)
+                _add(y, (t, j), term)
 
 
 @routine
@@ -171,26 +213,27 @@ def read_out_backward(
 ) -> None:
     """From the gradient of y to those of z and o."""
     rank, step, width = scales.shape[1], lanes(scales), scales.shape[2]
-    for t in range(n):
+    clear(grads.z[:n])
+    for r in range(rank):
         for j in range(0, width, step):
-            dy, dz = vload(grads.x, (t, j)), splat(like(0, scales))
-            for r in range(rank):
-                o = vload(chunk.o, (t * rank + r, j))
-                out_scale = vload(scales, (MIMO_O, r, j))
-                weight = vload(scales, (NORM_WEIGHT, r, j))
-                passed = dy
+            out_scale, weight = vload(scales, (MIMO_O, r, j)), vload(scales, (NORM_WEIGHT, r, j))
+            scale, z_scale = out_scale * weight, vload(scales, (MIMO_Z, r, j))
+            d_scale = d_z_scale = splat(like(0, scales))
+            for t in range(n):
+                dy, o = vload(grads.x, (t, j)), vload(chunk.o, (t * rank + r, j))
                 if gate.gated:
-                    z, z_scale = vload(chunk.z, (t, j)), vload(scales, (MIMO_Z, r, j))
+                    z = vload(chunk.z, (t, j))
                     u = z * z_scale
                     opening = sigmoid(u)
-                    du = dy * o * out_scale * weight * opening * (1 + u * (1 - opening))
-                    dz += du * z_scale
-                    _add(d_scales, (MIMO_Z, r, j), du * z)
-                    passed = dy * u * opening
-                _add(d_scales, (MIMO_O, r, j), passed * o * weight)
-                _add(d_scales, (NORM_WEIGHT, r, j), passed * o * out_scale)
-                vstore(grads.o, (t * rank + r, j), passed * out_scale * weight)
-            vstore(grads.z, (t, j), dz)
+                    du = dy * o * scale * opening * (1 + u * (1 - opening))
+                    _add(grads.z, (t, j), du * z_scale)
+                    d_z_scale += du * z
+                    dy *= u * opening
+                d_scale += dy * o
+                vstore(grads.o, (t * rank + r, j), dy * scale)
+            _add(d_scales, (MIMO_Z, r, j), d_z_scale)
+            _add(d_scales, (MIMO_O, r, j), d_scale * weight)
+            _add(d_scales, (NORM_WEIGHT, r, j), d_scale * out_scale)
     if gate.normed:
         for i in range(n * rank):
             along = row_dot(grads.o, chunk.o, i) / gate.width
@@ -247,28 +290,36 @@ def attend_backward(
     dq, dk, dv, values = grads.q[:m], grads.k[:m], grads.v[:m], spare.values[:m]
     whole = factors[_SO_FAR, m - 1]
 
-    # Writing the outgoing state, and reading the incoming one.
+    # Writing the outgoing state, and reading the incoming one. The gradients of k and q come out
+    # transposed, which costs less to undo than transposing the states would.
+    values_turned = _first_columns(spare.turned[: v.shape[1]], m)
+    keys_turned = _first_columns(grads.turned, m)
+    transpose(values_turned[:, :m], v)
+    _causal_scores(grads.scores, do, values_turned, rank)
+    product(keys_turned, d_state, values_turned, 1.0, 0.0)
+    transpose(dk, keys_turned[:, :m])
+    scale_rows(dk, dk, factors[_KEPT], 1.0)
     product(dv, k, d_state, 1.0, 0.0)
-    scale_rows(values, v, factors[_KEPT], 1.0)
-    transpose(grads.turned_state, d_state)
-    product(dk, values, grads.turned_state, 1.0, 0.0)
     scale_rows(values, do, factors[_SO_FAR], 1.0)
-    transpose(grads.turned_state, chunk.state)
-    product(dq, values, grads.turned_state, 1.0, 0.0)
-    for i in range(m):
-        d_factors[_KEPT, i], d_factors[_SO_FAR, i] = row_dot(dv, v, i), row_dot(dq, q, i)
+    transpose(values_turned[:, :m], values)
+    product(keys_turned, chunk.state, values_turned, 1.0, 0.0)
+    transpose(dq, keys_turned[:, :m])
     d_whole = whole * tile_dot(d_state, chunk.state)
     product(d_state, q.T, values, 1.0, whole)
+    for i in range(m):
+        d_factors[_KEPT, i], d_factors[_SO_FAR, i] = row_dot(dv, v, i), row_dot(dq, q, i)
+    scale_rows(dv, dv, factors[_KEPT], 1.0)
 
     # Attention within the chunk.
-    values_turned, d_scores = spare.turned[: v.shape[1], :m], grads.scores[:m, :m]
-    transpose(values_turned, v)
-    product(d_scores, do, values_turned, 1.0, 0.0)
+    d_skip = like(0, v)
+    for i in range(m):
+        d_skip += grads.scores[i, i]
+    d_scales[SKIP, 0, 0] += d_skip
     _weights_backward(grads, chunk, spare, n, rank)
-    product(dq, d_scores, k, 1.0, 1.0)
-    product(dk, d_scores.T, q, 1.0, 1.0)
-    scale_rows(dv, dv, factors[_KEPT], 1.0)
-    product(dv, spare.mixing[:m, :m].T, do, 1.0, 1.0)
+    _add_to_diagonal(spare.mixing[:m], scales[SKIP, 0, 0])
+    _add_from_earlier(dq, grads.scores, k, rank)
+    _add_from_later(dk, grads.scores, q, rank)
+    _add_from_later(dv, spare.mixing, do, rank)
     decay_gradient(
         d_factors[_LOG_DECAY], chunk.scores[:m], d_factors[_SO_FAR], d_factors[_TO_END], d_whole
     )
@@ -277,12 +328,12 @@ def attend_backward(
         grads.gates[ADT, t], grads.gates[LASTING, t] = d_factors[_LOG_DECAY, t * rank], 0
         for r in range(rank):
             grads.gates[LASTING, t] += d_factors[_LASTING, t * rank + r]
+    clear(grads.x[:n])
+    for r in range(rank):
         for j in range(0, v.shape[1], step):
-            x, dx = vload(chunk.x, (t, j)), splat(like(0, v))
-            for r in range(rank):
-                i = t * rank + r
-                total = vload(dv, (i, j)) + vload(do, (i, j)) * scales[SKIP, 0, 0]
-                dx += total * vload(scales, (MIMO_X, r, j))
-                _add(d_scales, (MIMO_X, r, j), total * x)
-                _add(d_scales, (SKIP, r, j), vload(do, (i, j)) * vload(v, (i, j)))
-            vstore(grads.x, (t, j), dx)
+            scale, d_scale = vload(scales, (MIMO_X, r, j)), splat(like(0, v))
+            for t in range(n):
+                term = vload(dv, (t * rank + r, j))
+                d_scale += term * vload(chunk.x, (t, j))
+                _add(grads.x, (t, j), term * scale)
+            _add(d_scales, (MIMO_X, r, j), d_scale)

@@ -34,14 +34,17 @@ from ruda_np_cpu.kernels._scan_tiles import (
     row_dots,
     scale_rows,
 )
+from ruda_np_cpu.kernels._spans import put, take
 from ruda_np_cpu.runtime import (
     Rows,
-    fetch_tile,
     inline,
     lanes,
     parallel,
+    read_tile,
     routine,
+    row_of,
     scratch,
+    target_tile,
     transpose,
     vload,
     vstore,
@@ -166,7 +169,7 @@ def _chunk_stack(count: int, plan: Plan, model: Array) -> Chunk:
         scores=scratch((count, m, plan.row_width), dtype),
         weights=scratch((count, n, plan.row_width), dtype),
         between=scratch((count, m, plan.row_width), dtype),
-        gates=scratch((count, 4, n), dtype),
+        gates=scratch((count, 4, plan.row_width), dtype),
         factors=scratch((count, ROW_FACTORS, plan.row_width), dtype),
     )
 
@@ -193,27 +196,26 @@ def _gradient_tiles(plan: Plan, model: Array) -> Gradients:
         scores=scratch((m, plan.row_width), dtype),
         gates=scratch((4, n), dtype),
         factors=scratch((ROW_FACTORS, plan.row_width), dtype),
-        turned_state=scratch((plan.value_width, plan.state_width), dtype),
+        turned=scratch((plan.state_width, plan.row_width), dtype),
     )
 
 
 @inline
 def _spare(plan: Plan, dtype: Any) -> Spare:
     m, height = plan.chunk * plan.rank, max(plan.state_width, plan.value_width)
-    return Spare(
-        scratch((height, plan.row_width), dtype),
-        scratch((m, plan.row_width), dtype),
-        scratch((m, plan.value_width), dtype),
-    )
+    turned = scratch((height, plan.row_width), dtype)
+    clear(turned)  # leftover bits may be subnormal numbers, which are slow
+    return Spare(turned, scratch((m, plan.row_width), dtype), scratch((m, plan.value_width), dtype))
 
 
 @routine
 def _load_keys(tile: Array, source: Rows, row: int, bias: Array) -> None:
-    load_padded(tile, source, row, 0, source.width)
+    keys = read_tile(source, row, tile[:, : source.width], 0)
     for first in range(0, len(tile), len(bias)):
         for r in range(len(bias)):
+            key = row_of(keys, first + r)
             for j in range(0, tile.shape[1], lanes(tile)):
-                vstore(tile, (first + r, j), vload(tile, (first + r, j)) + vload(bias, (r, j)))
+                vstore(tile, (first + r, j), take(key, j) + vload(bias, (r, j)))
 
 
 @routine
@@ -222,8 +224,9 @@ def _scan_chunk(chunk: Chunk, theta: Array, spare: Spare, head: _Head, t: int, n
     (c, b, x, z, rate, gates, biases, scales), plan, gate, place = head
     m = n * plan.rank
     for kind in range(len(gates)):
-        for i in range(n):
-            chunk.gates[kind, i] = gates[kind, place.gate_row, place.time + t + i]
+        for i in range(0, n, lanes(gates)):
+            given = vload(gates, (kind, place.gate_row, place.time + t + i), n - i)
+            vstore(chunk.gates, (kind, i), given)
     load_padded(chunk.x[:n], x, place.value_row + t, 0, x.width)
     if gate.gated:
         load_padded(chunk.z[:n], z, place.value_row + t, 0, z.width)
@@ -233,10 +236,19 @@ def _scan_chunk(chunk: Chunk, theta: Array, spare: Spare, head: _Head, t: int, n
     _load_keys(chunk.k[:m], b, place.key_row + t * plan.rank, biases[1])
     rotate(chunk.q[:m], chunk.cos, chunk.sin, plan.rank, rate.width, plan.pair_gap)
     rotate(chunk.k[:m], chunk.cos, chunk.sin, plan.rank, rate.width, plan.pair_gap)
-    prefetch(x, place.value_row + t + n, n)
-    prefetch(z, place.value_row + t + n, n)
+    # After a segment's last chunk comes the next head's first.
+    following = t + n if (t + n) % plan.segment else plan.tokens + t + n - plan.segment
+    prefetch(x, place.value_row + following, n)
     attend(chunk, spare, scales, n)
+    prefetch(z, place.value_row + following, n)
     normalise(chunk, m, gate)
+
+
+@inline
+def _team_states(plan: Plan, dtype: Any) -> Array:
+    """Room to keep each head's state transposed between its turns, if it has more than one."""
+    count = -(-plan.heads // (plan.groups * plan.teams)) if plan.tokens > plan.segment else 1
+    return scratch((count, plan.state_width, plan.value_width), dtype)
 
 
 @inline
@@ -290,36 +302,37 @@ def forward(
 ) -> None:
     """`states` go from the initial ones to the final ones. An empty `saved` keeps nothing."""
     inputs = Arrays(c, b, x, z, rate, gates, biases, scales)
-    chunk, spare = _pick(_chunk_stack(1, plan, gates), 0), _spare(plan, y.dtype)
+    tiles, spare = _pick(_chunk_stack(1, plan, gates), 0), _spare(plan, y.dtype)
+    team_states = _team_states(plan, y.dtype)
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
-        for segment in range(_segment_count(sequences, sequence)):
+        segments = _segment_count(sequences, sequence)
+        for segment in range(segments):
             for h in range(first_head, last_head):
                 head = _Head(_of_head(inputs, h), plan, gate, _locate(item, h, plan, sequences))
                 ssm, theta = states.ssm[sequence, h], states.theta[sequence, h]
-                _load_state(chunk.state, ssm)
+                chunk = Chunk(team_states[h % len(team_states)], *tiles[1:])
+                if segment == 0:
+                    _load_state(chunk.state, ssm)
                 if len(saved.ssm):
                     copy_tile(saved.ssm[head.place.saved + segment], chunk.state)
                     _copy_angles(saved.theta[head.place.saved + segment], theta)
                 _scan(y, chunk, theta, spare, head, segment * plan.segment)
-                _store_state(ssm, chunk.state)
+                if segment == segments - 1:
+                    _store_state(ssm, chunk.state)
 
 
 @routine
-def _store_key_gradient(
-    out: Rows, d_bias: Array, grad: Array, row: int, adds: bool, buffer: Array
-) -> None:
+def _store_key_gradient(out: Rows, d_bias: Array, grad: Array, row: int, adds: bool) -> None:
     """A team's first head writes its gradient, and the others add theirs."""
-    if adds:
-        fetch_tile(out, row, buffer[: len(grad), : out.width], 0)
+    totals = target_tile(out, row, grad[:, : out.width], 0)  # a view: `out` has the work dtype
     for first in range(0, len(grad), len(d_bias)):
         for r in range(len(d_bias)):
+            total = row_of(totals, first + r)
             for j in range(0, grad.shape[1], lanes(grad)):
                 term = vload(grad, (first + r, j))
                 vstore(d_bias, (r, j), vload(d_bias, (r, j)) + term)
-                if adds:
-                    vstore(grad, (first + r, j), term + vload(buffer, (first + r, j)))
-    write_tile(out, row, grad[:, : out.width], 0)
+                put(total, j, take(total, j) + term if adds else term)
 
 
 @routine
@@ -357,13 +370,13 @@ def _replay(stack: Chunk, theta: Array, spare: Spare, head: _Head, dy: Rows, fir
 
 @routine
 def _store_gradients(
-    out: Arrays, grads: Gradients, chunk: Chunk, head: _Head, t: int, n: int, adds: bool
+    out: Arrays, grads: Gradients, head: _Head, t: int, n: int, adds: bool
 ) -> None:
-    """Those of n tokens from t on. Overwrites `chunk.q` and `chunk.k`."""
+    """Those of n tokens from t on."""
     place, rank = head.place, head.plan.rank
     row, key_row = place.value_row + t, place.team_row + t * rank
-    _store_key_gradient(out.c, out.biases[0], grads.q[: n * rank], key_row, adds, chunk.q)
-    _store_key_gradient(out.b, out.biases[1], grads.k[: n * rank], key_row, adds, chunk.k)
+    _store_key_gradient(out.c, out.biases[0], grads.q[: n * rank], key_row, adds)
+    _store_key_gradient(out.b, out.biases[1], grads.k[: n * rank], key_row, adds)
     write_tile(out.x, row, grads.x[:n, : out.x.width], 0)
     if head.gate.gated:
         write_tile(out.z, row, grads.z[:n, : out.z.width], 0)
@@ -397,7 +410,7 @@ def _unwind(
         read_out_backward(grads, out.scales, chunk, scales, n, head.gate)
         attend_backward(d_states.ssm, grads, out.scales, chunk, spare, scales, n)
         _angles_backward(d_states.theta, grads, chunk, plan, out.rate.width, n)
-        _store_gradients(out, grads, chunk, head, t, n, adds)
+        _store_gradients(out, grads, head, t, n, adds)
 
 
 @parallel
@@ -432,11 +445,12 @@ def backward(
     gradients = Arrays(dc, db, dx, dz, d_rate, d_gates, d_biases, d_scales)
     stack = _chunk_stack(plan.segment // plan.chunk, plan, gates)
     grads, spare = _gradient_tiles(plan, gates), _spare(plan, dy.dtype)
-    d_state = scratch((plan.state_width, plan.value_width), dy.dtype)
+    team_states = _team_states(plan, dy.dtype)
     theta = scratch(plan.angle_width, np.float64)
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
-        for segment in range(_segment_count(sequences, sequence) - 1, -1, -1):
+        segments = _segment_count(sequences, sequence)
+        for segment in range(segments - 1, -1, -1):
             first = segment * plan.segment
             for h in range(first_head, last_head):
                 head = _Head(_of_head(inputs, h), plan, gate, _locate(item, h, plan, sequences))
@@ -444,8 +458,11 @@ def backward(
                 _copy_angles(theta, saved.theta[head.place.saved + segment])
                 _replay(stack, theta, spare, head, dy, first)
 
-                _load_state(d_state, d_states.ssm[sequence, h])
+                d_state = team_states[h % len(team_states)]
+                if segment == segments - 1:
+                    _load_state(d_state, d_states.ssm[sequence, h])
                 carried = States(d_state, d_states.theta[sequence, h])
                 out = _of_head(gradients, (sequence, h))
                 _unwind(out, h > first_head, carried, grads, stack, spare, head, dy, first)
-                _store_state(d_states.ssm[sequence, h], d_state)
+                if segment == 0:
+                    _store_state(d_states.ssm[sequence, h], d_state)
