@@ -6,8 +6,7 @@ from typing import Any
 from numba import types
 
 from ruda_np.backend import Array
-from ruda_np_cpu.kernels._spans import put, take
-from ruda_np_cpu.runtime import inline, lanes, like, routine, row_of, vload, vstore
+from ruda_np_cpu.runtime import inline, lanes, like, routine, vload, vstore
 from ruda_np_cpu.runtime.compiler import intrinsic
 from ruda_np_cpu.runtime.expressions import F64, Value, shuffle
 from ruda_np_cpu.runtime.vectors import elementwise
@@ -64,24 +63,34 @@ _zip = _lane_shuffle(lambda n: [lane // 2 + lane % 2 * n for lane in range(2 * n
 
 
 @inline
+def _places(j: int, count: int, gap: int, step: int) -> tuple[int, int, int, int]:
+    """Where the two vectors that hold pairs j and on start, and how many entries each may take."""
+    if gap:
+        return j, gap + j, count - j, count - j
+    return 2 * j, 2 * j + step, 2 * (count - j), 2 * (count - j) - step
+
+
+@inline
 def _load_pairs(tile: Array, i: int, j: int, count: int, gap: int) -> Any:
     """Of a row's `count` pairs, a vector from pair j on. Partners lie `gap` apart, or adjoin."""
-    row = row_of(tile, i)
-    if gap:
-        return take(row[:count], j), take(row[gap : gap + count], j)
-    return _unzip(take(row[: 2 * count], 2 * j), take(row[: 2 * count], 2 * j + lanes(row)))
+    first, second, first_count, second_count = _places(j, count, gap, lanes(tile))
+    if j + lanes(tile) <= count:
+        u, v = vload(tile, (i, first)), vload(tile, (i, second))
+    else:
+        u, v = vload(tile, (i, first), first_count), vload(tile, (i, second), second_count)
+    return (u, v) if gap else _unzip(u, v)
 
 
 @inline
 def _store_pairs(tile: Array, i: int, j: int, count: int, gap: int, u: Any, v: Any) -> None:
-    row = row_of(tile, i)
-    if gap:
-        put(row[:count], j, u)
-        put(row[gap : gap + count], j, v)
+    first, second, first_count, second_count = _places(j, count, gap, lanes(tile))
+    u, v = (u, v) if gap else _zip(u, v)
+    if j + lanes(tile) <= count:
+        vstore(tile, (i, first), u)
+        vstore(tile, (i, second), v)
     else:
-        low, high = _zip(u, v)
-        put(row[: 2 * count], 2 * j, low)
-        put(row[: 2 * count], 2 * j + lanes(row), high)
+        vstore(tile, (i, first), u, first_count)
+        vstore(tile, (i, second), v, second_count)
 
 
 @routine
@@ -102,10 +111,10 @@ def advance_angles(theta: Array, cos: Array, sin: Array, rate: Array, dt: Array)
 @routine
 def rotate(tile: Array, cos: Array, sin: Array, rank: int, angles: int, gap: int) -> None:
     """In place. Each token has `rank` rows."""
-    for t in range(len(tile) // rank):
-        for j in range(0, angles, lanes(tile)):
-            c, s = vload(cos, (t, j)), vload(sin, (t, j))
-            for i in range(t * rank, (t + 1) * rank):
+    for j in range(0, angles, lanes(tile)):
+        for r in range(rank):
+            for t in range(len(tile) // rank):
+                c, s, i = vload(cos, (t, j)), vload(sin, (t, j)), t * rank + r
                 u, v = _load_pairs(tile, i, j, angles, gap)
                 _store_pairs(tile, i, j, angles, gap, u * c - v * s, u * s + v * c)
 
@@ -122,12 +131,11 @@ def rotate_backward(
     gap: int,
 ) -> None:
     """Turn `grad` back in place, and add to the gradient of each token's angles."""
-    for t in range(len(grad) // rank):
-        for j in range(0, angles, lanes(grad)):
-            c, s, total = vload(cos, (t, j)), vload(sin, (t, j)), vload(d_theta, (t, j))
-            for i in range(t * rank, (t + 1) * rank):
+    for j in range(0, angles, lanes(grad)):
+        for r in range(rank):
+            for t in range(len(grad) // rank):
+                c, s, i = vload(cos, (t, j)), vload(sin, (t, j)), t * rank + r
                 u, v = _load_pairs(rotated, i, j, angles, gap)
                 du, dv = _load_pairs(grad, i, j, angles, gap)
-                total += dv * u - du * v
+                vstore(d_theta, (t, j), vload(d_theta, (t, j)) + dv * u - du * v)
                 _store_pairs(grad, i, j, angles, gap, du * c + dv * s, dv * c - du * s)
-            vstore(d_theta, (t, j), total)
