@@ -35,7 +35,7 @@ from ruda_np_cpu.threads import thread_count
 
 # A block of b, _DEPTH × _WIDTH, stays in the L2 cache while strips of a pass over it. Processors
 # with 32 vector registers have 1 MB of that cache or more, and others often half as much.
-_DEPTH, _WIDTH, _STRIP = (256, 512, 48) if REGISTERS >= 32 else (192, 384, 96)
+_DEPTH, _WIDTH, _STRIP = (256, 512, 48) if REGISTERS >= 32 else (192, 576, 96)
 _PADDING = 16  # keeps the rows of a buffer out of each other's cache sets
 _COLUMN_STEP = 64
 _MOST_HALF_ROWS = 960  # a half-precision result is summed in a buffer of this height

@@ -17,7 +17,7 @@ LAYOUTS = {
     "reversed": lambda x: x[..., ::-1, :].copy()[..., ::-1, :],
     "scattered": lambda x: np.stack([x, x], axis=-1)[..., 0],
 }
-SIZES = st.sampled_from([1, 2, 5, 7, 16, 33, 49, 64, 130, 259, 530])
+SIZES = st.sampled_from([1, 2, 5, 7, 16, 33, 49, 64, 130, 259, 594])
 BATCHES = st.sampled_from(
     [((), ()), ((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 1, 2), (2, 2, 1))]
 )
