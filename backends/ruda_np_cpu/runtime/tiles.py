@@ -14,6 +14,7 @@ from ruda_np_cpu.runtime.vectors import (
     lanes,
     like,
     load_vector,
+    prefetch,
     store_vector,
     vector_of,
 )
@@ -69,6 +70,10 @@ def _tile(height: int, vectors: int, *, ragged: bool = False) -> Any:
         zero = alpha.like(0).raw
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in masks] for _ in range(height)]
         rows = [(top + i).call("smin", c.rows - 1) for i in range(height)]
+        # The tile of c arrives from memory while its sums are made.
+        for row in rows:
+            for j in range(vectors):
+                prefetch(builder, c.at(row, left, j * width))
         with cgutils.for_range(builder, a.columns.raw) as loop:
             k = Value(builder, loop.index)
             b_row = [load(b, k, j) for j in range(vectors)]

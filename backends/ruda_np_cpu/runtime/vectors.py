@@ -245,6 +245,14 @@ def store_vector(builder: Any, pointer: Any, vector: Any, mask: Any = None) -> N
         call_llvm(builder, "masked.store", ir.VoidType(), operands, [vector.type, pointer.type])
 
 
+def prefetch(builder: Any, pointer: Any) -> None:
+    """Ask for a line in the nearest cache. It is a hint, so any address will do."""
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    for_reading, nearest_cache, as_data = I32(0), I32(3), I32(1)
+    operands = [address, for_reading, nearest_cache, as_data]
+    call_llvm(builder, "prefetch", ir.VoidType(), operands, [address.type])
+
+
 def _index_types(array: Any, index: Any, count: Any) -> tuple[Any, Any]:
     is_tuple = isinstance(index, types.BaseTuple)
     return (
