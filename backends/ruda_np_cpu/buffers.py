@@ -18,6 +18,8 @@ _ALIGNMENT = 64
 _CLASSES_PER_OCTAVE = 8
 _LEAST_SLACK_BYTES = 32 << 20
 _IDLE_SECONDS = 60.0
+# malloc reuses what is freed up to this size. A larger block always comes as fresh pages.
+_MOST_HEAP_BYTES = 32 << 20
 
 
 class BufferPool:
@@ -85,16 +87,20 @@ class BufferPool:
         return memoryview(storage)[offset : offset + size]
 
     def _evict(self, limit: int) -> None:
-        """Free idle blocks, oldest first, until `limit` bytes are held and none is stale."""
+        """Free the stale blocks, and then other idle ones until `limit` bytes are held."""
         stale = time.monotonic() - _IDLE_SECONDS
-        while oldest := min(filter(None, self._idle.values()), key=_idle_since, default=None):
-            if self.held_bytes <= limit and _idle_since(oldest) > stale:
-                return
-            self.held_bytes -= len(oldest.popleft()[1])
+        queues = self._idle.values()
+        for blocks in queues:
+            while blocks and blocks[0][0] <= stale:
+                self.held_bytes -= len(blocks.popleft()[1])
+        while self.held_bytes > limit and any(queues):
+            self.held_bytes -= len(min(filter(None, queues), key=_worth).popleft()[1])
 
 
-def _idle_since(blocks: deque[tuple[float, memoryview]]) -> float:
-    return blocks[0][0]
+def _worth(blocks: deque[tuple[float, memoryview]]) -> tuple[bool, float]:
+    """The order of eviction: blocks that are cheap to get again first, and then the oldest."""
+    idle_since, block = blocks[0]
+    return len(block) > _MOST_HEAP_BYTES, idle_since
 
 
 def _size_class(size: int) -> int:

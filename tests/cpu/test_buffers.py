@@ -27,6 +27,17 @@ def test_memory_stays_flat_over_varying_shapes():
         del arrays
 
 
+def test_small_blocks_make_room_before_an_older_large_one():
+    pool = BufferPool()
+    large, small = pool.take(40 * MEGA, FLOAT32), [pool.take(MEGA, FLOAT32) for _ in range(40)]
+    large[...] = 7
+    del large, small
+    others = [pool.take(2 * MEGA, FLOAT32) for _ in range(30)]
+    assert pool.held_bytes <= (80 + 32) << 20
+    del others
+    assert (pool.take(40 * MEGA, FLOAT32) == 7).all()
+
+
 def test_blocks_that_stay_idle_are_freed(monkeypatch):
     pool = BufferPool()
     pool.take(8 * MEGA, FLOAT32)
