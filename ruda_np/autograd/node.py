@@ -112,6 +112,10 @@ class Node:
                 record.give_up(inputs)
         return result
 
+    def _reads_inputs(self, *grads: Any, **_: Any) -> bool:
+        """Whether `backward` of these reads saved inputs. If not, sharded ones stay ungathered."""
+        return True
+
     def _common_backend(self, arrays: list[Any]) -> Backend:
         backends = [backend_of(array) for array in arrays if array is not None]
         for backend in backends[1:]:

@@ -60,8 +60,9 @@ class Record:
             self.replay()
         node = self.node
         assert node is not None
-        for name, refetch in self.borrowed:
-            setattr(node, name, refetch())
+        if self.borrowed and node._reads_inputs(*grads):
+            for name, refetch in self.borrowed:
+                setattr(node, name, refetch())
         if absent and not kind.takes_absent_gradients:
             self._fill_with_zeros(node, grads)
 

@@ -128,6 +128,7 @@ class ChunkedHead(Node, ABC):
     def forward(self, hidden: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
         self.hidden, self.weight, self.bias = hidden, weight, bias
         backend, dtype, valid = self.backend, work_dtype(hidden.dtype), self.chunks.valid
+        self.shape, self.dtype = hidden.shape, dtype
         self.places = backend.asarray(valid.reshape(-1).nonzero()[0])
         eager = self.one_pass and any(self.needs_grad)
         counted, self.gradients = self._sweep(
@@ -137,9 +138,12 @@ class ChunkedHead(Node, ABC):
         values[self.places] = counted
         return values.reshape(valid.shape), counted.sum(dtype=FLOAT64).astype(dtype)
 
+    def _reads_inputs(self, dvalues: Array | None, _dsum: Array | None) -> bool:
+        return dvalues is not None or not self.one_pass
+
     def backward(self, dvalues: Array | None, dsum: Array | None) -> tuple[Array | None, ...]:
-        backend, dtype = self.backend, work_dtype(self.hidden.dtype)
-        if dvalues is None and self.one_pass:
+        backend, dtype = self.backend, self.dtype
+        if not self._reads_inputs(dvalues, dsum):
             for gradient in self.gradients:
                 if gradient is not None:
                     scale_in_place(backend, gradient.reshape(gradient.size), dsum)
@@ -155,7 +159,7 @@ class ChunkedHead(Node, ABC):
         drows, dweight, dbias = self.gradients
         dhidden = None
         if drows is not None:
-            dhidden = backend.zeros(self.hidden.shape, dtype)
+            dhidden = backend.zeros(self.shape, dtype)
             sources = backend.asarray(self.chunks.sources)
             as_rows(dhidden)[sources] = self.chunks.vocabulary.sum(drows)
         return dhidden, dweight, dbias, *[None] * (len(self.needs_grad) - 3)

@@ -65,8 +65,9 @@ def linear_cross_entropy(
     [..., T − 1], where position t predicts label t + 1; or [..., T] without `shift`. `cu_seqlens`
     cuts the flattened tokens into documents, and no position predicts into the next one.
 
-    With `one_pass`, the gradients of the sum or mean are formed during the forward pass. Turn it
-    off to save that work if the loss goes through `.values` or `reweighted`, which project again.
+    With `one_pass`, the gradients of the sum or mean are formed during the forward pass, so
+    backward gathers no sharded weight. Turn it off to save that work if the loss goes through
+    `.values` or `reweighted`, which project again.
 
     With a `layout` and its `comm`, weight and bias are this rank's classes, and everything else is
     replicated. That takes one all-reduce of two flags on the host, two all-reduces a chunk, and in

@@ -71,6 +71,34 @@ def one_collective_a_block(comm):
             assert found == (expected if comm.size > 1 else {}), (recompute, options, found)
 
 
+class FusedHead(nn.Linear):
+    def forward(self, rank, through_values, one_pass):
+        hidden, labels = normal(4, 3, seed=rank), [0, 4, 2, 1]
+        terms = losses.linear_cross_entropy(
+            hidden, self.weight, labels, bias=self.bias, one_pass=one_pass
+        )
+        return total(terms.values) if through_values else terms.mean()
+
+
+@CHECKS.add
+def a_fused_head_is_gathered_for_backward_only_to_project_again(comm):
+    def check(ranks_through_values, one_pass, gathers):
+        def loss(head, rank):
+            return head(rank, rank in ranks_through_values, one_pass)
+
+        sharded, dense = twins(lambda: FusedHead(3, 5, **F64))
+        dist.fully_shard(sharded, comm)
+        comm.traffic.clear()
+        backward(lambda: loss(sharded, comm.rank))
+        assert comm.size == 1 or comm.traffic.calls["all_gather"] == gathers
+        backward(lambda: sum(loss(dense, rank) for rank in range(comm.size)))
+        assert_same_gradients(sharded, dense)
+
+    check([], one_pass=True, gathers=1)
+    check([], one_pass=False, gathers=2)
+    check([0], one_pass=True, gathers=2)
+
+
 @CHECKS.add
 def weights_are_freed_and_the_next_block_is_prefetched(comm):
     model, memories, gathers = Stack(), [], []
