@@ -52,20 +52,19 @@ def read_metrics(path: Path) -> list[Metrics]:
 def _lines(path: Path) -> Iterator[tuple[int, Metrics]]:
     """Each line's end in bytes, and its values. A last line cut short by a kill is left out."""
     end = 0
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            end += len(line)
-            if line.isspace():
-                continue
-            try:
-                metrics = json.loads(line)
-            except (ValueError, RecursionError):
-                if not line.endswith(b"\n"):
-                    return
-                metrics = None
-            if not isinstance(metrics, dict) or type(metrics.get("step")) is not int:
-                raise ValueError(
-                    f"{path}, line {number}: found {line.decode(errors='replace').strip():.40}; "
-                    'expected a JSON object with a whole number as "step"; mend or remove the line'
-                )
-            yield end, metrics
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+        end += len(line)
+        if line.isspace():
+            continue
+        try:
+            metrics = json.loads(line)
+        except (ValueError, RecursionError):
+            if not line.endswith((b"\n", b"\r")):
+                return
+            metrics = None
+        if not isinstance(metrics, dict) or type(metrics.get("step")) is not int:
+            raise ValueError(
+                f"{path}, line {number}: found {line.decode(errors='replace').strip():.40}; "
+                'expected a JSON object with a whole number as "step"; mend or remove the line'
+            )
+        yield end, metrics

@@ -17,10 +17,16 @@ def test_a_resume_cuts_off_the_steps_that_were_not_saved(tmp_path, after):
     log.close()
 
 
-def test_an_editor_s_mark_and_line_ends_lose_no_step(tmp_path):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_an_editor_s_mark_and_line_ends_lose_no_step(tmp_path, end):
     path = tmp_path / "metrics.jsonl"
-    path.write_bytes('{"step": 1}\r\n\r\n{"step": 2}'.encode("utf-8-sig"))
-    assert read_metrics(path) == [{"step": 1}, {"step": 2}]
+    lines = ['{"step": 1}', "", '{"step": 2}', '{"step": 3}']
+    path.write_bytes(end.join(lines).encode("utf-8-sig"))
+    assert read_metrics(path) == [{"step": 1}, {"step": 2}, {"step": 3}]
+    log = MetricsLog(path, 2)
+    log.write({"step": 3, "loss": 0.5})
+    log.close()
+    assert read_metrics(path) == [{"step": 1}, {"step": 2}, {"step": 3, "loss": 0.5}]
 
 
 def test_a_bad_line_is_named(tmp_path):
