@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
+from ruda_np.backend import Array, Backend, DType, Shape
 from ruda_np.backend.portable.newton_schulz import orthogonalize_in_place
 from ruda_np.optim._agreement import grouped
 from ruda_np.optim._rule import Update
@@ -46,7 +46,7 @@ def orthogonalized(backend: Backend, updates: Sequence[Update]) -> Iterator[tupl
         placement = update.placement
         is_whole = placement._group.size == 1 and placement._partition.split is None
         group = None if is_whole else placement._group
-        return group, work_dtype(update.weight.dtype), update.rule.exchange
+        return group, update.rule.iteration_dtype(update.weight.dtype), update.rule.exchange
 
     for (group, dtype, exchange), routed in grouped(updates, route).items():
         if group is not None and exchange == "gather":

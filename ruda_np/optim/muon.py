@@ -1,16 +1,31 @@
-"""Muon: momentum whose matrices are orthogonalised before they are applied."""
+"""Muon: momentum whose matrices are orthogonalised before they are applied (Jordan et al. 2024)."""
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, cast
 
 from ruda_np.autograd import Parameter
-from ruda_np.backend import Array, Backend, DType, Shape, is_half
+from ruda_np.backend import (
+    BFLOAT16,
+    FLOAT32,
+    Array,
+    Backend,
+    DType,
+    DTypeLike,
+    Shape,
+    as_dtype,
+    is_half,
+    work_dtype,
+)
+from ruda_np.backend.portable.newton_schulz import Polynomial
 from ruda_np.backend.portable.updates import MomentumStep, direction_update, momentum_update
 from ruda_np.optim import _options as check
 from ruda_np.optim._exchange import orthogonalized
 from ruda_np.optim._groups import Group, Params, make_groups
+from ruda_np.optim._polynomials import JORDAN, Coefficients, checked_coefficients, polynomials_of
 from ruda_np.optim._rule import Rule, Update, nonzero_in, require_in_range
 from ruda_np.optim.clipping import Clipping, checked_clipping
 from ruda_np.optim.errors import (
@@ -23,6 +38,8 @@ from ruda_np.optim.errors import (
 from ruda_np.optim.optimizer import Optimizer
 from ruda_np.parallel import placement_of
 
+_ITERATION_DTYPES = {"bfloat16": BFLOAT16, "float32": FLOAT32}
+
 
 @dataclass(frozen=True, kw_only=True)
 class MuonRule(Rule):
@@ -32,8 +49,9 @@ class MuonRule(Rule):
     dampening: float = 0.0
     nesterov: bool = True
     momentum_mode: str = "sgd"
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_coefficients: Coefficients = JORDAN
     ns_steps: int = 5
+    ns_dtype: str | None = None
     epsilon: float = 1e-7
     weight_decay: float = 0.0
     adjust_lr_fn: str = "original"
@@ -42,12 +60,14 @@ class MuonRule(Rule):
     exchange: str = "owner"
 
     def __post_init__(self) -> None:
+        steps = check.integer("ns_steps", self.ns_steps, 1, 99)
         self._set(
             momentum=check.number("momentum", self.momentum, at_least=0, below=1),
             dampening=check.number("dampening", self.dampening, at_least=0, at_most=1),
             nesterov=check.flag("nesterov", self.nesterov),
-            ns_coefficients=check.numbers_in("ns_coefficients", self.ns_coefficients, 3),
-            ns_steps=check.integer("ns_steps", self.ns_steps, 1, 99),
+            ns_coefficients=checked_coefficients(self.ns_coefficients, steps),
+            ns_steps=steps,
+            ns_dtype=_checked_dtype(self.ns_dtype),
             epsilon=check.number("epsilon", self.epsilon, above=0),
             weight_decay=check.number("weight_decay", self.weight_decay, at_least=0),
             stable_normalization=check.flag("stable_normalization", self.stable_normalization),
@@ -66,8 +86,12 @@ class MuonRule(Rule):
             raise InvalidConfig(f'dampening is {self.dampening}, expected 0 in "ema" mode')
 
     def record(self) -> dict[str, Any]:
-        """The exchange changes no result, so it may differ from the saved one."""
-        return {name: value for name, value in super().record().items() if name != "exchange"}
+        """The exchange changes no result, so it may differ from the saved one.
+
+        An `ns_dtype` of None is left out, as in the records from before there was one.
+        """
+        left_out = ["exchange"] if self.ns_dtype else ["exchange", "ns_dtype"]
+        return {name: value for name, value in super().record().items() if name not in left_out}
 
     def buffers(self) -> Sequence[str]:
         return ["momentum"]
@@ -99,9 +123,15 @@ class MuonRule(Rule):
         momentum = update.buffer("momentum")
         momentum_update(backend, momentum, update.grad, update.grad_scale, direction, step)
 
-    def iteration(self, dtype: DType) -> tuple[tuple[float, float, float], int, float, bool]:
-        epsilon = nonzero_in(dtype, self.epsilon)
-        return self.ns_coefficients, self.ns_steps, epsilon, self.stable_normalization
+    @cached_property
+    def polynomials(self) -> tuple[Polynomial, ...]:
+        return polynomials_of(self.ns_coefficients, self.ns_steps)
+
+    def iteration_dtype(self, weight: DType) -> DType:
+        return _ITERATION_DTYPES[self.ns_dtype] if self.ns_dtype else work_dtype(weight)
+
+    def iteration(self, dtype: DType) -> tuple[tuple[Polynomial, ...], float, bool]:
+        return self.polynomials, nonzero_in(dtype, self.epsilon), self.stable_normalization
 
     def gain(self, shape: Shape) -> float:
         """κ, which adjusts the rate to a matrix's shape."""
@@ -109,6 +139,16 @@ class MuonRule(Rule):
         if self.adjust_lr_fn == "original":
             return math.sqrt(max(1, outputs / inputs))
         return 0.2 * math.sqrt(max(outputs, inputs))
+
+
+def _checked_dtype(given: Any) -> str | None:
+    """Its name, which a record can hold."""
+    if given is None:
+        return None
+    with suppress(TypeError, ValueError):
+        if (name := as_dtype(given).name) in _ITERATION_DTYPES:
+            return name
+    raise InvalidConfig(f"ns_dtype is {given!r}, expected None, 'bfloat16' or 'float32'")
 
 
 def muon_groups(params: Params, rule: MuonRule, lr: float) -> list[Group]:
@@ -140,6 +180,11 @@ class Muon(Optimizer):
     For a matrix of p outputs and q inputs, κ is √max(1, p/q) ("original") or 0.2·√max(p, q)
     ("match_rms_adamw"). "as_stored" takes the weight as [p, q], and "input_output" as [q, p].
 
+    `ns_coefficients` is the (a, b, c) of every step, one such triple for each of the `ns_steps`, or
+    "polar_express" (Amsel et al., arXiv 2505.16932). The iteration runs in float32, or in float64
+    for such weights. With `ns_dtype="bfloat16"` it rounds as `torch.optim.Muon` does, and the ranks
+    exchange half the bytes.
+
     It is always the whole matrix that is orthogonalised, however it is divided. By default one
     owner rank does that for each matrix, between two all-to-alls for a batch of matrices. With
     `exchange="gather"`, every rank gathers every matrix and repeats the work.
@@ -154,8 +199,9 @@ class Muon(Optimizer):
         dampening: float = 0.0,
         nesterov: bool = True,
         momentum_mode: Literal["sgd", "ema"] = "sgd",
-        ns_coefficients: tuple[float, float, float] = MuonRule.ns_coefficients,
+        ns_coefficients: Polynomial | Sequence[Polynomial] | Literal["polar_express"] = JORDAN,
         ns_steps: int = MuonRule.ns_steps,
+        ns_dtype: DTypeLike | None = None,
         epsilon: float = MuonRule.epsilon,
         weight_decay: float = 0.0,
         adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
@@ -170,8 +216,9 @@ class Muon(Optimizer):
             dampening=dampening,
             nesterov=nesterov,
             momentum_mode=momentum_mode,
-            ns_coefficients=ns_coefficients,
+            ns_coefficients=cast(Coefficients, ns_coefficients),  # the rule checks it
             ns_steps=ns_steps,
+            ns_dtype=_checked_dtype(ns_dtype),
             epsilon=epsilon,
             weight_decay=weight_decay,
             adjust_lr_fn=adjust_lr_fn,

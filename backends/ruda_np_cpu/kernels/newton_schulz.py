@@ -8,11 +8,14 @@ A step is X ← Z·X with Z = aI + bR + cR² and R = XXᵀ. Two things save work
 """
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ruda_np.backend import FLOAT64, Array, Backend
+from ruda_np.backend import FLOAT32, Array, Backend
 from ruda_np.backend.portable import newton_schulz as portable
+from ruda_np.backend.portable.newton_schulz import Polynomial
 from ruda_np.backend.portable.updates import euclidean_norms
 from ruda_np_cpu.runtime import parallel, product, row_of, scratch, transpose
 
@@ -20,7 +23,8 @@ _PANEL, _DEPTH, _STRIP = 64, 768, 16
 _CACHED_ELEMENTS = 2**21
 
 # A step magnifies R's rounding errors by up to a², until R is next formed from X. Up to this gain,
-# which is three default steps, the error is like that of the plain iteration in float32.
+# which is three default steps or Polar Express's first two, the error is like that of the plain
+# iteration in float32.
 _LARGEST_GAIN = 2000
 
 
@@ -114,19 +118,26 @@ def _copy_scaled(out: Array, x: Array, factors: Array) -> None:
     _rescale.run(items, _STRIP * out.shape[2], out, x, factors, out.shape != x.shape)
 
 
-def _run_lengths(steps: int, slope: float, short: int, long: int) -> list[int]:
-    """Runs of near-equal length, shortest first. They save nothing on a matrix that is square."""
-    longest = 1
-    if 4 * long >= 5 * short:
-        longest = max(int(math.log(_LARGEST_GAIN, max(slope * slope, 10))), 1)
-    count = -(-steps // longest)
-    return [(steps + i) // count for i in range(count)]
+def _runs(polynomials: Sequence[Polynomial], short: int, long: int) -> list[Sequence[Polynomial]]:
+    """The fewest runs of near-equal length, shortest first. They save nothing on a square."""
+    steps = len(polynomials)
+    for count in range(1, steps) if 4 * long >= 5 * short else ():
+        ends = accumulate(((steps + i) // count for i in range(count)), initial=0)
+        runs = [polynomials[start:stop] for start, stop in pairwise(ends)]
+        if all(len(run) == 1 or _gain(run) <= _LARGEST_GAIN for run in runs):
+            return runs
+    return [[polynomial] for polynomial in polynomials]
 
 
-def _run(backend: Backend, x: Array, polynomial: Array, steps: int) -> Array:
+def _gain(run: Sequence[Polynomial]) -> float:
+    return math.prod(max(a * a, 10) for a, _, _ in run)
+
+
+def _run(backend: Backend, x: Array, polynomials: Sequence[Polynomial]) -> Array:
+    first, *rest = np.array(polynomials, np.float64)
     gram = _product(backend, x, x, is_gram=True)
-    factor = total = _product(backend, gram, gram, polynomial=polynomial)
-    for _ in range(steps - 1):
+    factor = total = _product(backend, gram, gram, polynomial=first)
+    for polynomial in rest:
         gram = _product(backend, factor, _product(backend, factor, gram))
         factor = _product(backend, gram, gram, polynomial=polynomial)
         total = _product(backend, factor, total)
@@ -136,15 +147,13 @@ def _run(backend: Backend, x: Array, polynomial: Array, steps: int) -> Array:
 def orthogonalize_in_place(
     backend: Backend,
     matrices: Array,
-    coefficients: tuple[float, float, float],
-    steps: int,
+    polynomials: tuple[Polynomial, ...],
     epsilon: float,
     stable: bool,
 ) -> None:
-    """The norm is taken in float64, so it is always stable."""
-    if matrices.dtype == FLOAT64:
-        options = coefficients, steps, epsilon, stable
-        portable.orthogonalize_in_place.portable(backend, matrices, *options)
+    """In float32 the norm is taken in float64, so it is always stable."""
+    if matrices.dtype != FLOAT32:
+        portable.orthogonalize_in_place.portable(backend, matrices, polynomials, epsilon, stable)
         return
     short, long = sorted(matrices.shape[1:])
     together = max(_CACHED_ELEMENTS // (short * long), 1)
@@ -153,6 +162,6 @@ def orthogonalize_in_place(
         norms = euclidean_norms(backend, list(batch.reshape(len(batch), -1)))
         x = backend.empty((len(batch), short, long), batch.dtype)
         _copy_scaled(x, batch, 1 / np.maximum(norms, epsilon))
-        for length in _run_lengths(steps, coefficients[0], short, long):
-            x = _run(backend, x, np.array(coefficients), length)
+        for run in _runs(polynomials, short, long):
+            x = _run(backend, x, run)
         _copy_scaled(batch, x, np.ones(len(batch)))

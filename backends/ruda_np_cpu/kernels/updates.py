@@ -110,6 +110,7 @@ def _momentum(
             m[j] = decay * m[j] + inflow * g[j]
             u[j] = ahead * m[j] + direct * g[j]
         write(momentum, 0, m, first)
+        write(direction, 0, u, first)
 
 
 def momentum_update(

@@ -48,10 +48,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) adamw_update(
     write(working, updated);
 }
 
-// M ← decay·M + inflow·g, and then U = ahead·M + direct·g.
+// M ← decay·M + inflow·g, and then U = ahead·M + direct·g, rounded to the iteration's type.
 extern "C" __global__ void __launch_bounds__(THREADS) momentum_update(
-    Stored* momentum, const Gradient* grad, const double* grad_scale, float* direction, Index size,
-    float decay, float inflow, float ahead, float direct) {
+    Stored* momentum, const Gradient* grad, const double* grad_scale, Working* direction,
+    Index size, float decay, float inflow, float ahead, float direct) {
     if (first_element() >= size) return;
     const Vector g = float(*grad_scale) * read(grad), m = decay * read(momentum) + inflow * g;
     write(momentum, m);

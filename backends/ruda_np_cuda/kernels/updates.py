@@ -95,9 +95,8 @@ def euclidean_norms(backend: Backend, arrays: Sequence[Array]) -> Array:
 
 
 def _update(name: str, arrays: dict[str, Array], **arguments: Any) -> None:
-    """The first of the arrays is updated, from the second."""
-    stored, gradient, *_ = arrays.values()
-    working = arrays.get("working")
+    """The first of the arrays is updated, from the second. The third, if any, is only written."""
+    stored, gradient, working, *_ = arrays.values()
     is_vectorised = all(x is None or is_aligned(x, _VECTOR) for x in arrays.values())
     vector = _VECTOR if is_vectorised else 1
     launch = launcher(

@@ -1,7 +1,13 @@
-"""Muon's approximate orthogonalisation."""
+"""Muon's approximate orthogonalisation (Jordan et al. 2024; Amsel et al., arXiv 2505.16932)."""
 
+from typing import TypeAlias
+
+from ruda_np.backend.dtypes import work_dtype
 from ruda_np.backend.kernel import kernel
 from ruda_np.backend.protocol import Array, Backend
+
+Polynomial: TypeAlias = tuple[float, float, float]
+"""(a, b, c) of a step that takes each singular value x to ax + bx³ + cx⁵."""
 
 SMALLEST_SCALE = 2.0**-126
 
@@ -10,25 +16,30 @@ SMALLEST_SCALE = 2.0**-126
 def orthogonalize_in_place(
     backend: Backend,
     matrices: Array,
-    coefficients: tuple[float, float, float],
-    steps: int,
+    polynomials: tuple[Polynomial, ...],
     epsilon: float,
     stable: bool,
 ) -> None:
     """Push the singular values of each of the matrices [B, m, n] towards 1.
 
-    X ← X / max(‖X‖, ε), and then `steps` times X ← aX + (bA + cA²)X with A = XXᵀ. Tall matrices
-    are worked on transposed. `stable` divides by the largest element first, so that the squares
-    in the norm cannot overflow. The matrices are C-ordered, in float32 or float64.
+    X ← X / max(‖X‖, ε), and then for each polynomial X ← aX + (bA + cA²)X with A = XXᵀ. Tall
+    matrices are worked on transposed. `stable` divides by the largest element first, so that the
+    squares in the norm cannot overflow. The matrices are C-ordered, and not in float16.
+
+    bfloat16 is summed in float32 and rounded where `torch.optim.Muon` rounds it: the norm, the
+    normalised X, and then in each step A, bA + cA² and the new X, once each.
     """
-    xp, (a, b, c) = backend.xp, coefficients
+    xp, dtype, sums = backend.xp, matrices.dtype, work_dtype(matrices.dtype)
     wide = matrices.swapaxes(1, 2) if matrices.shape[1] > matrices.shape[2] else matrices
-    x, floor = wide, epsilon
+    x, floor = backend.widen(wide), epsilon
     if stable:
         largest = xp.maximum(xp.abs(x).max(axis=(1, 2), keepdims=True), SMALLEST_SCALE)
         x, floor = x / largest, epsilon / largest
-    x = x / xp.maximum(xp.sqrt(xp.square(x).sum(axis=(1, 2), keepdims=True)), floor)
-    for _ in range(steps):
+    norms = xp.maximum(xp.sqrt(xp.square(x).sum(axis=(1, 2), keepdims=True)), floor)
+    x = backend.cast(x / backend.widen(backend.cast(norms, dtype)), dtype)
+    for a, b, c in polynomials:
         gram = backend.matmul(x, x.swapaxes(1, 2))
-        x = a * x + backend.matmul(b * gram + c * backend.matmul(gram, gram), x)
+        square = backend.matmul(gram, gram, dtype=sums)
+        factor = backend.cast(b * backend.widen(gram) + c * square, dtype)
+        x = backend.cast(a * backend.widen(x) + backend.matmul(factor, x, dtype=sums), dtype)
     wide[...] = x

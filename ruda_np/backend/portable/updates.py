@@ -82,11 +82,11 @@ def momentum_update(
     direction: Array,
     step: MomentumStep,
 ) -> None:
-    """Advance Muon's momentum, and write U to `direction`, which is float32 or float64."""
-    g = _scaled(backend, grad, grad_scale, direction.dtype)
+    """Advance Muon's momentum, and write U to `direction`, which has the iteration's dtype."""
+    g = _scaled(backend, grad, grad_scale, work_dtype(momentum.dtype))
     m = step.decay * backend.widen(momentum) + step.inflow * g
     _store(backend, m, momentum)
-    direction[...] = step.ahead * m + step.direct * g
+    _store(backend, step.ahead * m + step.direct * g, direction)
 
 
 @kernel
@@ -99,7 +99,8 @@ def direction_update(
     rate: float,
 ) -> None:
     """θ ← keep·θ − rate·direction."""
-    _store(backend, keep * backend.widen(weight) - rate * direction, weight, working)
+    theta = backend.widen(weight)
+    _store(backend, keep * theta - rate * backend.cast(direction, theta.dtype), weight, working)
 
 
 @kernel
