@@ -46,7 +46,12 @@ def span_of(item: int, x: Rows) -> tuple[int, int, int]:
 
 def run_spans(kernel: RangeKernel, cost: int, arrays: tuple[Array, ...], *options: Any) -> None:
     """Run an element-wise kernel on arrays of one shape. `cost` is that of one element."""
-    as_rows = Rows.flat if all(array.flags.c_contiguous for array in arrays) else Rows
-    rows = [as_rows(array) for array in arrays]
-    count, width = rows[0].count, rows[0].width
-    kernel.run(count * span_count(width), cost * min(width, SPAN), *rows, *options)
+    size = width = arrays[0].size
+    for array in arrays:
+        if not array.flags.c_contiguous:
+            width = array.shape[-1]
+            break
+    else:
+        arrays = tuple([array.ravel() for array in arrays])
+    count = size // width * span_count(width) if size else 0
+    kernel.run(count, cost * min(width, SPAN), *map(Rows, arrays), *options)

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
@@ -20,7 +21,21 @@ NATIVE, AS_BFLOAT16, AS_FLOAT16 = range(3)
 """The values of `Rows.storage`."""
 
 _AXES = 4
-_BYTES = types.Array(types.uint8, _AXES, "A")
+_NDARRAY = np.ndarray
+
+# The start of NumPy's PyArrayObject, which is part of its stable ABI.
+_HEADER = ir.LiteralStructType(
+    [
+        ir.ArrayType(cgutils.int8_t, object.__basicsize__),
+        cgutils.voidptr_t,
+        cgutils.int32_t,
+        *[cgutils.intp_t.as_pointer()] * 2,
+        *[cgutils.voidptr_t] * 2,
+        cgutils.int32_t,
+    ]
+)
+_DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DESCR, _FLAGS = range(1, len(_HEADER))
+_C_CONTIGUOUS = 1
 
 
 class _RowsType(types.Type):  # type: ignore[misc]
@@ -46,17 +61,24 @@ class Rows:
     nor whether the array is read-only.
     """
 
-    __slots__ = ("_numba_type_", "array", "count", "dtype", "storage", "width")
+    __slots__ = ("_numba_type_", "array", "dtype", "storage")
     dtype: DType
 
     def __init__(self, array: Array) -> None:
+        # A step makes hundreds of these, so the layout is worked out in `_unbox`, as compiled code.
         self._numba_type_, self.dtype, self.storage = _FORMATS[array.dtype]
-        self.width: int = array.shape[-1] if array.ndim else 1
-        self.count: int = math.prod(array.shape[:-1])
-        if array.flags.c_contiguous or not has_contiguous_rows(array):
-            self.array = np.ascontiguousarray(array).reshape(1, 1, self.count, self.width)
-        else:
-            self.array = array[(None,) * (_AXES - array.ndim)]
+        is_view = type(array) is _NDARRAY and (
+            array.flags.c_contiguous or has_contiguous_rows(array)
+        )
+        self.array = array if is_view else np.ascontiguousarray(array)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.array.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return self.array.shape[-1] if self.array.ndim else 1
 
     @classmethod
     def flat(cls, array: Array) -> "Rows":
@@ -91,21 +113,41 @@ def _dtype_attribute(rows: _RowsType) -> Any:
 
 def _unbox(kind: _RowsType, source: Any, unboxing: Any) -> Any:
     """The `Rows` object outlives the call, so its memory needs no reference of its own."""
-    context, builder, python = unboxing.context, unboxing.builder, unboxing.pyapi
-    rows = cgutils.create_struct_proxy(kind)(context, builder)
-    for name in "count", "width", "storage":
-        number = python.object_getattr_string(source, name)
-        setattr(rows, name, python.number_as_ssize_t(number))
-        python.decref(number)
-    array_object = python.object_getattr_string(source, "array")
-    array = context.make_array(_BYTES)(context, builder)
-    python.nrt_adapt_ndarray_from_python(
-        array_object, builder.bitcast(array._getpointer(), python.voidptr)
+    builder, python, size = unboxing.builder, unboxing.pyapi, cgutils.intp_t
+    rows = cgutils.create_struct_proxy(kind)(unboxing.context, builder)
+    storage, array = (python.object_getattr_string(source, name) for name in ("storage", "array"))
+    rows.storage = python.number_as_ssize_t(storage)
+    header = builder.load(builder.bitcast(array, _HEADER.as_pointer()))
+    python.decref(storage)
+    python.decref(array)
+    data, ndim, shape, strides, flags = (
+        builder.extract_value(header, field) for field in (_DATA, _NDIM, _SHAPE, _STRIDES, _FLAGS)
     )
-    context.nrt.decref(builder, _BYTES, array._getvalue())
-    python.decref(array_object)
-    for name in "itemsize", "data", "shape", "strides":
-        setattr(rows, name, getattr(array, name))
+    ndim = builder.sext(ndim, size)
+
+    def last_axes(values: Any, missing: int) -> list[Any]:
+        default = cgutils.alloca_once_value(builder, size(missing))
+        axes = (builder.sub(ndim, size(back)) for back in range(_AXES, 0, -1))
+        places = ((builder.icmp_signed("<", i, size(0)), builder.gep(values, [i])) for i in axes)
+        return [builder.load(builder.select(is_missing, default, at)) for is_missing, at in places]
+
+    count = cgutils.alloca_once_value(builder, size(1))
+    with cgutils.for_range(builder, builder.sub(ndim, size(1))) as loop:
+        length = builder.load(builder.gep(shape, [loop.index]))
+        builder.store(builder.mul(builder.load(count), length), count)
+    sizes, steps = last_axes(shape, 1), last_axes(strides, 0)
+    is_half = cgutils.is_not_null(builder, rows.storage)
+    rows.itemsize = builder.select(is_half, size(2), size(kind.dtype.bitwidth // 8))
+    rows.data, rows.count, rows.width = data, builder.load(count), sizes[-1]
+
+    # A C-ordered array is one matrix, whatever its axes.
+    is_dense = cgutils.is_not_null(builder, builder.and_(flags, flags.type(_C_CONTIGUOUS)))
+    dense_sizes = size(1), size(1), rows.count, rows.width
+    dense_steps = size(0), size(0), builder.mul(rows.width, rows.itemsize), rows.itemsize
+    rows.shape, rows.strides = (
+        builder.select(is_dense, *(cgutils.pack_array(builder, axes) for axes in choices))
+        for choices in ((dense_sizes, sizes), (dense_steps, steps))
+    )
     return extending.NativeValue(rows._getvalue())
 
 
