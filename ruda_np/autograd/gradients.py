@@ -2,7 +2,8 @@
 
 from typing import TypeAlias
 
-from ruda_np.autograd.tensor import Tensor
+from ruda_np.autograd.pending import Pending
+from ruda_np.autograd.tensor import _NDARRAY, Tensor
 from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
 from ruda_np.backend.portable.sums import add_into, wide_sum
 
@@ -16,7 +17,7 @@ class Slot:
     A tape holds slots, not tensors, so it keeps no array alive that a node has not saved.
     """
 
-    __slots__ = ("dtype", "grad", "is_ours", "owner", "shape")
+    __slots__ = ("dtype", "grad", "is_ours", "owner", "shape", "uses")
 
     def __init__(self, owner: object, shape: Shape, dtype: DType) -> None:
         self.owner = owner
@@ -24,10 +25,18 @@ class Slot:
         self.dtype = dtype
         self.grad: Array | None = None
         self.is_ours = False
+        self.uses = 0
+        """How many terms to expect. A lone one needs no wider dtype to be summed in."""
 
-    def add(self, backend: Backend, grad: Array, is_fresh: bool) -> None:
+    def add(self, backend: Backend, grad: Array | Pending, is_fresh: bool) -> None:
         """Add a term. An array is written to only if nobody else holds it."""
         total = self.grad
+        if type(grad) is not _NDARRAY and isinstance(grad, Pending):
+            dtype = self.dtype if self.uses == 1 else work_dtype(self.dtype)
+            if total is not None and self.is_ours and total.dtype == work_dtype(self.dtype):
+                grad.add_to(backend, total)
+                return
+            grad, is_fresh = grad.formed(backend, dtype), True
         if total is None:
             self.grad, self.is_ours = grad, is_fresh
         elif _is_small_and_wide(total, grad):
@@ -47,7 +56,7 @@ class Leaf:
         self.tensor, self.shape = tensor, tensor.shape
         self.version: int | None = getattr(tensor, "version", None)
 
-    def add(self, backend: Backend, grad: Array, is_fresh: bool) -> None:
+    def add(self, backend: Backend, grad: Array | Pending, is_fresh: bool) -> None:
         add_to_leaf(backend, self.tensor, grad, is_fresh)
 
 
@@ -55,19 +64,25 @@ Target: TypeAlias = Slot | Leaf | None
 """Where an input's gradient goes: to the node that made the input, to a leaf, or nowhere."""
 
 
-def add_to_leaf(backend: Backend, leaf: Tensor, grad: Array, is_fresh: bool) -> None:
+def add_to_leaf(backend: Backend, leaf: Tensor, grad: Array | Pending, is_fresh: bool) -> None:
     """Add a term to `leaf.grad`, which never shares memory with another array."""
     if not leaf._requires_grad:
         return
-    if leaf.grad is not None:
-        if _is_small_and_wide(leaf.grad, grad):
-            leaf.grad += grad
+    total = leaf.grad
+    if type(grad) is not _NDARRAY and isinstance(grad, Pending):
+        if total is None:
+            leaf.grad = grad.formed(backend, leaf.grad_dtype)
         else:
-            add_into(backend, leaf.grad, grad)
-    elif is_fresh or grad.dtype != leaf.grad_dtype:
-        leaf.grad = backend.contiguous(backend.cast(grad, leaf.grad_dtype))
+            grad.add_to(backend, total)
+    elif total is None:
+        dtype = leaf.grad_dtype
+        if grad.dtype != dtype:
+            grad, is_fresh = backend.cast(grad, dtype), True
+        leaf.grad = grad if is_fresh and grad.flags.c_contiguous else backend.copy(grad)
+    elif _is_small_and_wide(total, grad):
+        total += grad
     else:
-        leaf.grad = backend.copy(grad)
+        add_into(backend, total, grad)
 
 
 def _is_small_and_wide(a: Array, b: Array) -> bool:

@@ -63,6 +63,7 @@ class Tape:
         self._leaves: dict[int, Leaf] = {}
         self._needs_records = False
         """Whether every node must get a `Record`, through which `recompute` drops it."""
+        self._is_twin = False
         self._consumed = False
 
     def __enter__(self) -> Self:
@@ -119,10 +120,12 @@ class Tape:
         with np.errstate(all="ignore"), no_grad():
             for (root, _), seed in zip(seeded_roots, seeds, strict=True):
                 assert root._slot is not None
+                root._slot.uses += 1
                 root._slot.add(backend_of(seed), seed, False)
             # Popping an entry frees what its node saved.
-            while self._entries:
-                self._entries.pop()()
+            entries = self._entries
+            while entries:
+                entries.pop()()
 
     def _made(self, value: Tensor) -> bool:
         """Whether a node on this tape produced the value."""
@@ -141,14 +144,18 @@ class Tape:
         """An empty tape that wants the same gradients as this one, for replaying part of it."""
         twin = Tape()
         twin._identity, twin._wanted = self._identity, self._wanted
-        twin._needs_records = True
+        twin._needs_records = twin._is_twin = True
         return twin
 
     def _target_of(self, value: Tensor) -> Target:
         """Where an input's gradient will go. Notes the version of a parameter."""
         slot = value._slot
         if slot is not None:
-            return slot if slot.owner is self._identity and value._requires_grad else None
+            if slot.owner is not self._identity or not value._requires_grad:
+                return None
+            if not self._is_twin:  # which repeats uses that are counted already
+                slot.uses += 1
+            return slot
         key = id(value)
         leaf = self._leaves.get(key)
         is_wanted = value._requires_grad and (self._wanted is None or key in self._wanted)

@@ -98,7 +98,7 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self._data.ndim
 
     @property
     def size(self) -> int:

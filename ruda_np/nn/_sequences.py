@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ruda_np.autograd import Node, Operand
+from ruda_np.autograd import Operand
+from ruda_np.autograd.simple import SimpleNode
 from ruda_np.backend import Array, HostArray, Shape
 from ruda_np.ops import _checks as check
 
 
 @dataclass
-class _SwappedView(Node):
+class _SwappedView(SimpleNode):
     """Reshape, swap axes 1 and 2, reshape: one node and, as a rule, no copy. Saves nothing."""
 
     before: Shape
@@ -37,14 +38,14 @@ def by_head(x: Operand, head_dim: int) -> Shape:
 def head_major(x: Operand, head_dim: int) -> Operand:
     """[B, T, H·D] or [B, T, H, D] → [B, H, T, D]."""
     batch, length, heads, _ = shape = by_head(x, head_dim)
-    return _SwappedView(shape, (batch, heads, length, head_dim)).apply(x)
+    return _SwappedView(shape, (batch, heads, length, head_dim)).apply_to_one(x)
 
 
 def token_major(x: Operand, *, merged: bool) -> Operand:
     """[B, H, T, D] → [B, T, H·D] if `merged`, else [B, T, H, D]."""
     batch, heads, length, head_dim = x.shape
     features = (heads * head_dim,) if merged else (heads, head_dim)
-    return _SwappedView(x.shape, (batch, length, *features)).apply(x)
+    return _SwappedView(x.shape, (batch, length, *features)).apply_to_one(x)
 
 
 def document_edges(layer: str, cu_seqlens: Any, shape: Shape, cache: object) -> HostArray | None:

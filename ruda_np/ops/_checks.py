@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Collection, Sequence
 from types import EllipsisType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,30 +20,37 @@ from ruda_np.backend import (
     to_host,
 )
 
+_REALS = (float, int, numbers.Real)  # the abstract class is slow to test for
+
 
 def float_dtype(op: str, **operands: Operand | None) -> DType:
     """The one float dtype that the operands share. Pass optional ones through `given`."""
-    first_name, first = next(iter(operands)), None
-    for name, operand in operands.items():
-        dtype = getattr(operand, "dtype", None)
+    first = None
+    for name in operands:
+        dtype = getattr(operands[name], "dtype", None)
+        if dtype is first is not None:
+            continue
         if dtype is None or not is_float(dtype):
-            if not isinstance(dtype, np.dtype):
-                if operand is None:
-                    raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")
-                raise ValueError(
-                    f"{op}: {name} is a {type(operand).__name__}, expected a Tensor or an array; "
-                    "wrap it with rn.tensor"
-                )
-            raise ValueError(f"{op}: {name} has dtype {dtype}, expected {FLOAT_NAMES}")
-        if first is None:
-            first = dtype
-        elif dtype != first:
+            _refuse_operand(op, name, operands[name])
+        if first is not None and dtype != first:
             raise ValueError(
-                f"{op}: {name} has dtype {dtype}, expected {first} like {first_name}; "
+                f"{op}: {name} has dtype {dtype}, expected {first} like {next(iter(operands))}; "
                 "cast one of them with .to(dtype)"
             )
+        first = dtype
     assert first is not None
     return first
+
+
+def _refuse_operand(op: str, name: str, operand: object) -> NoReturn:
+    if isinstance(dtype := getattr(operand, "dtype", None), np.dtype):
+        raise ValueError(f"{op}: {name} has dtype {dtype}, expected {FLOAT_NAMES}")
+    if operand is None:
+        raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")
+    raise ValueError(
+        f"{op}: {name} is a {type(operand).__name__}, expected a Tensor or an array; "
+        "wrap it with rn.tensor"
+    )
 
 
 def given(**optional: Operand | None) -> dict[str, Operand]:
@@ -66,18 +73,20 @@ def shape(
 
     `shape("linear", "weight", weight, ("O", 8))`. None passes, as an optional operand left out.
     """
-    if operand is None:
-        return
-    found, pattern = operand.shape, expected
-    if pattern and pattern[0] is ...:
-        pattern = pattern[1:]
-        found = found[max(len(found) - len(pattern), 0) :]
-    if len(found) != len(pattern) or any(
-        size != want and not isinstance(want, str)
-        for size, want in zip(found, pattern, strict=True)
-    ):
+    if operand is not None and not _matches(operand.shape, expected):
         wanted = ", ".join("..." if want is ... else str(want) for want in expected)
         raise ValueError(f"{op}: {name} has shape {list(operand.shape)}, expected [{wanted}]")
+
+
+def _matches(found: Sequence[int], pattern: Sequence[int | str | EllipsisType]) -> bool:
+    axis = len(found) - len(pattern)
+    if axis and not (pattern and pattern[0] is ... and axis >= -1):
+        return False
+    for want in pattern:
+        if want is not ... and type(want) is not str and want != found[axis]:
+            return False
+        axis += 1
+    return True
 
 
 def not_empty(op: str, name: str, operand: Operand, *, first_axis: int = 0) -> None:
@@ -91,6 +100,8 @@ def not_empty(op: str, name: str, operand: Operand, *, first_axis: int = 0) -> N
 
 def axis(op: str, name: str, value: int, ndim: int) -> int:
     """An axis number, made non-negative."""
+    if type(value) is int and -ndim <= value < ndim:
+        return value % ndim
     if not _is_integer(value) or not -ndim <= value < ndim:
         expected = f"an integer from {-ndim} to {ndim - 1}" if ndim else "an input with an axis"
         raise ValueError(f"{op}: {name} is {value!r}, expected {expected}")
@@ -98,20 +109,20 @@ def axis(op: str, name: str, value: int, ndim: int) -> int:
 
 
 def integer(op: str, name: str, value: int, *, minimum: int = 1) -> int:
-    if not _is_integer(value) or value < minimum:
+    if (type(value) is not int and not _is_integer(value)) or value < minimum:
         raise ValueError(f"{op}: {name} is {value!r}, expected an integer of at least {minimum}")
     return int(value)
 
 
 def finite(op: str, name: str, value: float) -> float:
     """A finite number, as a Python float, which never changes an array's dtype."""
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if not isinstance(value, _REALS) or not math.isfinite(value):
         raise ValueError(f"{op}: {name} is {value!r}, expected a finite number")
     return float(value)
 
 
 def positive(op: str, name: str, value: float) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+    if not isinstance(value, _REALS) or not 0 < value < math.inf:
         raise ValueError(f"{op}: {name} is {value!r}, expected a finite number above 0")
     return float(value)
 

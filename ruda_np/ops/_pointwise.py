@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ruda_np.autograd import Operand
-from ruda_np.autograd.elementwise import ElementwiseNode, is_plain
+from ruda_np.autograd.simple import SimpleNode, plain_array
 from ruda_np.backend import Array
 from ruda_np.backend.portable.activations import RULES, activation_backward, activation_forward
 from ruda_np.ops import _checks as check
@@ -16,7 +16,7 @@ def _is_tiny(x: Array) -> bool:
 
 
 @dataclass
-class _Pointwise(ElementwiseNode):
+class _Pointwise(SimpleNode):
     """Saves the input or the output, whichever the rule's slope reads."""
 
     rule: ClassVar[str]
@@ -48,7 +48,7 @@ _NODES: dict[str, type[_Pointwise]] = {
 def pointwise(op: str, x: Operand, constant: float = 0.0, *, rule: str | None = None) -> Operand:
     """Apply the op's rule, which has the op's name unless another is given."""
     node = _NODES[rule or op](constant)
-    if is_plain(x):
+    if plain_array(x) is not None:
         return node.apply_to_plain(x)
     check.float_dtype(op, x=x)
     return node.apply(x)

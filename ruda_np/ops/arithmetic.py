@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
-from ruda_np.autograd.elementwise import ElementwiseNode, are_plain_and_alike
+from ruda_np.autograd.simple import SimpleNode, plain_array
 from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
 from ruda_np.backend.portable import elementwise
 from ruda_np.ops import _checks as check
@@ -26,7 +26,7 @@ def _summed_product(backend: Backend, grad: Array, other: Array, shape: Shape) -
     return unbroadcast(backend, _times(backend, backend.widen(grad), backend.widen(other)), shape)
 
 
-class _Add(ElementwiseNode):
+class _Add(SimpleNode):
     """Saves nothing."""
 
     takes_wide_gradients = True
@@ -36,11 +36,12 @@ class _Add(ElementwiseNode):
         return a + b if a.size < _SMALL and a.itemsize > 2 else elementwise.add(self.backend, a, b)
 
     def backward(self, grad: Array) -> tuple[Array | None, Array | None]:
-        if self.shapes[0] == self.shapes[1]:
+        a_shape, b_shape = self.shapes
+        if a_shape == b_shape:
             return grad, grad
         return (
-            unbroadcast(self.backend, grad, self.shapes[0]) if self.needs_grad[0] else None,
-            unbroadcast(self.backend, grad, self.shapes[1]) if self.needs_grad[1] else None,
+            unbroadcast(self.backend, grad, a_shape) if self.needs_grad[0] else None,
+            unbroadcast(self.backend, grad, b_shape) if self.needs_grad[1] else None,
         )
 
 
@@ -58,7 +59,7 @@ class _Sub(_Add):
         return da, _affine(self.backend, db, -1.0, 0.0) if self.needs_grad[1] else None
 
 
-class _Mul(ElementwiseNode):
+class _Mul(SimpleNode):
     """Saves each operand if the other needs a gradient."""
 
     fresh_gradients = True
@@ -135,7 +136,7 @@ def _affine(backend: Backend, x: Array, factor: float, shift: float) -> Array:
 
 
 @dataclass
-class _Scale(ElementwiseNode):
+class _Scale(SimpleNode):
     """factor·x + shift. Saves nothing."""
 
     factor: float
@@ -148,6 +149,14 @@ class _Scale(ElementwiseNode):
 
     def backward(self, grad: Array) -> Array:
         return grad if self.factor == 1 else _affine(self.backend, grad, self.factor, 0.0)
+
+
+def _are_plain_and_fit(a: object, b: object) -> bool:
+    """Whether both are plain and of one dtype, and one's shape is the end of the other's."""
+    y = plain_array(b)
+    if y is None or (x := plain_array(a)) is None or x.dtype is not y.dtype:
+        return False
+    return x.shape == y.shape or x.shape[-y.ndim :] == y.shape[-x.ndim :]
 
 
 def _arrays(op: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
@@ -171,7 +180,7 @@ def _floats(op: str, a: Operand | float, b: Operand | float) -> tuple[DType, Ope
 
 def add(a: Operand | float, b: Operand | float) -> Operand:
     """a + b."""
-    if are_plain_and_alike(a, b):
+    if _are_plain_and_fit(a, b):
         return _Add().apply_to_plain(a, b)
     if is_number(b):
         return _Scale(1, operands.number_for("add", b, a)).apply_to_one(a)
@@ -182,7 +191,7 @@ def add(a: Operand | float, b: Operand | float) -> Operand:
 
 def sub(a: Operand | float, b: Operand | float) -> Operand:
     """a − b."""
-    if are_plain_and_alike(a, b):
+    if _are_plain_and_fit(a, b):
         return _Sub().apply_to_plain(a, b)
     if is_number(b):
         if operands.any_dtype("sub", "a", a).kind != "u":
@@ -197,7 +206,7 @@ def sub(a: Operand | float, b: Operand | float) -> Operand:
 
 def mul(a: Operand | float, b: Operand | float) -> Operand:
     """a·b."""
-    if are_plain_and_alike(a, b):
+    if _are_plain_and_fit(a, b):
         return _Mul().apply_to_plain(a, b)
     if is_number(b):
         return _Scale(operands.number_for("mul", b, a)).apply_to_one(a)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.autograd.simple import SimpleNode
 from ruda_np.backend import Array, Backend, Shape, backend_of, to_backend, work_dtype
 from ruda_np.backend.portable.embedding import scatter_rows, take_rows
 from ruda_np.ops import _checks as check
@@ -19,7 +20,7 @@ def _scatter_added(backend: Backend, grad: Array, key: tuple[Any, ...], shape: S
 
 
 @dataclass
-class _Index(Node):
+class _Index(SimpleNode):
     """Saves the key."""
 
     key: tuple[Any, ...]
@@ -67,13 +68,15 @@ def index(x: Operand, key: Any) -> Operand:
     Negative indices count from the end. Without arrays in the key, the result is a view.
     """
     operands.any_dtype("index", "x", x)
+    if type(key) is int or type(key) is slice:
+        return _Index((key,), False).apply_to_one(x)
     key = key if isinstance(key, tuple) else (key,)
     has_arrays = any(map(_is_array, key))
     if has_arrays:
         key = tuple(_host_index(part) if _is_array(part) else part for part in key)
         if not isinstance(data_of(x), np.ndarray):
             key = _device_key(key, x)
-    return _Index(key, has_arrays).apply(x)
+    return _Index(key, has_arrays).apply_to_one(x)
 
 
 @dataclass

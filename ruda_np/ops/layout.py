@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
+from ruda_np.autograd.simple import SimpleNode
 from ruda_np.backend import Array, Backend, Shape
 from ruda_np.ops import _checks as check
 from ruda_np.ops import _operands as operands
@@ -12,7 +13,7 @@ from ruda_np.ops._operands import Axes
 
 
 @dataclass
-class _Reshape(Node):
+class _Reshape(SimpleNode):
     """Saves nothing."""
 
     shape: Shape
@@ -39,7 +40,7 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Operand:
             f"reshape: shape is {list(given)}, expected one that holds the {x.size} elements of "
             f"{list(x.shape)}, with at most one −1 and no 0 beside it"
         )
-    return _Reshape(tuple(sizes)).apply(x)
+    return _Reshape(tuple(sizes)).apply_to_one(x)
 
 
 def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Operand:
@@ -50,7 +51,7 @@ def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Operand:
     stop = check.axis("flatten", "end_dim", end_dim, len(shape)) + 1
     if start >= stop:
         raise ValueError(f"flatten: start_dim is {start_dim}, expected at most end_dim, {end_dim}")
-    return _Reshape((*shape[:start], math.prod(shape[start:stop]), *shape[stop:])).apply(x)
+    return _Reshape((*shape[:start], math.prod(shape[start:stop]), *shape[stop:])).apply_to_one(x)
 
 
 def squeeze(x: Operand, dim: Axes = None) -> Operand:
@@ -58,18 +59,18 @@ def squeeze(x: Operand, dim: Axes = None) -> Operand:
     operands.any_dtype("squeeze", "x", x)
     axes = operands.axes("squeeze", "dim", dim, x.ndim)
     shape = tuple(size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes)
-    return _Reshape(shape).apply(x)
+    return _Reshape(shape).apply_to_one(x)
 
 
 def unsqueeze(x: Operand, dim: int) -> Operand:
     """Insert an axis of size 1, which is axis `dim` of the result."""
     operands.any_dtype("unsqueeze", "x", x)
     axis = check.axis("unsqueeze", "dim", dim, x.ndim + 1)
-    return _Reshape((*x.shape[:axis], 1, *x.shape[axis:])).apply(x)
+    return _Reshape((*x.shape[:axis], 1, *x.shape[axis:])).apply_to_one(x)
 
 
 @dataclass
-class _Permute(Node):
+class _Permute(SimpleNode):
     """Saves nothing."""
 
     axes: Sequence[int]
@@ -89,17 +90,30 @@ def permute(x: Operand, dims: Sequence[int]) -> Operand:
     axes = operands.axes("permute", "dims", dims, x.ndim)
     if len(axes) != x.ndim:
         raise ValueError(f"permute: dims is {dims!r}, expected all {x.ndim} axes of x")
-    return _Permute(axes).apply(x)
+    return _Permute(axes).apply_to_one(x)
+
+
+@dataclass
+class _Transpose(SimpleNode):
+    """Saves nothing."""
+
+    first: int
+    second: int
+
+    takes_wide_gradients = True
+
+    def forward(self, x: Array) -> Array:
+        return x.swapaxes(self.first, self.second)
+
+    backward = forward
 
 
 def transpose(x: Operand, dim0: int, dim1: int) -> Operand:
     """Two axes swapped."""
     operands.any_dtype("transpose", "x", x)
-    axes = list(range(x.ndim))
-    first = check.axis("transpose", "dim0", dim0, len(axes))
-    second = check.axis("transpose", "dim1", dim1, len(axes))
-    axes[first], axes[second] = second, first
-    return _Permute(axes).apply(x)
+    ndim = x.ndim
+    first = check.axis("transpose", "dim0", dim0, ndim)
+    return _Transpose(first, check.axis("transpose", "dim1", dim1, ndim)).apply_to_one(x)
 
 
 def _swap_middle(backend: Backend, x: Array, sizes: Shape, shape: Shape) -> Array:

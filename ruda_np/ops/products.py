@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
+from ruda_np.autograd.simple import SimpleNode, plain_array
 from ruda_np.backend import Array, Backend, Shape, work_dtype
 from ruda_np.ops import _checks as check
 from ruda_np.ops import _operands as operands
 from ruda_np.ops._shapes import as_rows, unbroadcast
+
+# Below this many elements in each matrix, NumPy is done before a backend has chosen a kernel.
+_TINY = 1024
 
 
 def _flipped(matrices: Array, wanted: bool = True) -> Array:
@@ -64,11 +68,37 @@ class _Matmul(Node):
         return _summed_product(self.backend, left, right, shape)
 
 
+class _TinyMatmul(SimpleNode):
+    """a·b, for two small matrices. Saves a and b."""
+
+    fresh_gradients = True
+
+    def forward(self, a: Array, b: Array) -> Array:
+        self.a, self.b = a, b
+        return a.dot(b)
+
+    def backward(self, grad: Array) -> tuple[Array | None, Array | None]:
+        return (
+            grad.dot(self.b.T) if self.needs_grad[0] else None,
+            self.a.T.dot(grad) if self.needs_grad[1] else None,
+        )
+
+
+def _are_tiny_factors(a: object, b: object) -> bool:
+    x, y = plain_array(a), plain_array(b)
+    if x is None or y is None or x.dtype is not y.dtype or not x.ndim == y.ndim == 2:
+        return False
+    (rows, inner), (same, columns) = x.shape, y.shape
+    return inner == same and x.size < _TINY and y.size < _TINY and rows * columns < _TINY
+
+
 def matmul(a: Operand, b: Operand) -> Operand:
     """a @ b by NumPy's rules: [..., M, K] times [..., K, N] → [..., M, N].
 
     Leading axes broadcast. A vector counts as one row on the left, and as one column on the right.
     """
+    if _are_tiny_factors(a, b):
+        return _TinyMatmul().apply_to_plain(a, b)
     check.float_dtype("matmul", a=a, b=b)
     check.shape("matmul", "a", a, (..., "K"))
     check.shape("matmul", "b", b, a.shape[-1:] if b.ndim == 1 else (..., a.shape[-1], "N"))

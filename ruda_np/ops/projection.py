@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array, work_dtype
+from ruda_np.autograd.pending import PendingProduct
+from ruda_np.backend import Array
 from ruda_np.backend.portable.sums import column_sums
 from ruda_np.ops import _checks as check
 from ruda_np.ops._shapes import as_rows
@@ -34,10 +35,10 @@ class _Linear(Node):
         dx = dweight = dbias = None
         if self.needs_grad[0]:
             matrix = self.weight if self.stored_out_in else self.weight.T
-            dx = backend.matmul(grad, matrix).reshape(self.x.shape)
+            dx = PendingProduct(grad, matrix, self.x.shape)
         if self.needs_grad[1]:
             left, right = (grad, as_rows(self.x)) if self.stored_out_in else (as_rows(self.x), grad)
-            dweight = backend.matmul(left.T, right, dtype=work_dtype(grad.dtype))
+            dweight = PendingProduct(left.T, right, self.weight.shape)
         if self.needs_grad[2]:
             dbias = column_sums(backend, grad)
         return dx, dweight, dbias
@@ -55,11 +56,13 @@ def linear(
     x [..., I] of rank 2 or more, weight [O, I], bias [O] → [..., O].
     With `layout="in_out"` the weight is [I, O] and is not transposed.
     """
-    check.float_dtype("linear", x=x, weight=weight, **check.given(bias=bias))
+    check.float_dtype("linear", x=x, weight=weight)
     check.option("linear", "layout", layout, ("out_in", "in_out"))
     check.shape("linear", "x", x, (..., "rows", "I"))
     stored_out_in, width = layout == "out_in", x.shape[-1]
     check.shape("linear", "weight", weight, ("O", width) if stored_out_in else (width, "O"))
     check.not_empty("linear", "weight", weight)
-    check.shape("linear", "bias", bias, (weight.shape[0 if stored_out_in else 1],))
+    if bias is not None:
+        check.float_dtype("linear", x=x, bias=bias)
+        check.shape("linear", "bias", bias, (weight.shape[0 if stored_out_in else 1],))
     return _Linear(stored_out_in).apply(x, weight, bias)

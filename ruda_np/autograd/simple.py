@@ -1,11 +1,13 @@
-"""A shorter way onto the tape for element-by-element nodes, which are many and often tiny.
+"""A shorter way onto the tape for the library's simplest nodes, which are many and often tiny.
 
 `Node.apply` serves any inputs and outputs on any device, and on small arrays costs several times
-the arithmetic. Here there are one or two host arrays and one output, all of one shape and dtype,
-so nothing needs a loop or a check. Both ways run the same `forward` and `backward`.
+the arithmetic. Here there are one or two host arrays and one output, so nothing needs a loop or a
+check. Both ways run the same `forward` and `backward`.
 """
 
 from typing import Any
+
+import numpy as np
 
 from ruda_np.autograd.gradients import Slot
 from ruda_np.autograd.node import Node
@@ -18,31 +20,29 @@ from ruda_np.backend import FLOAT32, FLOAT64, host_backend
 _blank = object.__new__
 
 
-def is_plain(x: object) -> bool:
-    """Whether it is a Tensor of float32 or float64 values on the host, with at least one axis."""
+def plain_array(x: object) -> Any:
+    """The array of a Tensor of float32 or float64 on the host, with an axis. Otherwise None.
+
+    Such a tensor is called plain. It passes every check of dtypes, so ops may skip those.
+    """
     if type(x) is Tensor or type(x) is Parameter:  # a subclass may fetch its data
         array = x._data
-        if type(array) is _NDARRAY and array.ndim:
-            return array.dtype is FLOAT32 or array.dtype is FLOAT64
-    return False
+        if type(array) is _NDARRAY and array.ndim and x._refetch is None:
+            return array if array.dtype is FLOAT32 or array.dtype is FLOAT64 else None
+    return None
 
 
-def are_plain_and_alike(a: Any, b: object) -> bool:
-    """Whether both are plain, and of one shape and dtype."""
-    if (type(b) is Tensor or type(b) is Parameter) and is_plain(a):
-        x, y = a._data, b._data
-        return type(y) is _NDARRAY and x.dtype is y.dtype and x.shape == y.shape
-    return False
+class SimpleNode(Node):
+    """A node of one or two inputs and one output, all of one dtype if the inputs are plain.
 
-
-class ElementwiseNode(Node):
-    """A node of one or two inputs. Given plain ones that are alike, its output is like them."""
+    Its gradients have the shapes of its inputs, which nothing checks on the short way.
+    """
 
     def apply_to_one(self, x: Operand) -> Operand:
-        return self.apply_to_plain(x) if is_plain(x) else self.apply(x)
+        return self.apply(x) if plain_array(x) is None else self.apply_to_plain(x)
 
     def apply_to_plain(self, a: Any, b: Any = None) -> Operand:
-        """`apply`, for one plain tensor, or two that are alike."""
+        """`apply`, for one plain tensor, or two of one dtype."""
         tapes = open_tapes.stack
         tape = tapes[-1] if tapes else None
         if tape is None or tape._needs_records:
@@ -63,12 +63,15 @@ class ElementwiseNode(Node):
             ERROR_SETTINGS.reset(token)
         if first is None and second is None:
             return Tensor(array)
+        if type(array) is not _NDARRAY:  # NumPy answers with a scalar where the shape is ()
+            array = np.asarray(array)
 
         # Filling these in here takes half the time of their `__init__`.
         slot, output = _blank(Slot), _blank(Tensor)
         slot.owner, slot.shape, slot.dtype = tape._identity, array.shape, array.dtype
         output._data, output._slot, output._requires_grad = array, slot, True
         slot.grad = output.grad = output._refetch = None
+        slot.uses = 0
         self._route = slot, first, second
         tape._entries.append(self._pass_back)
         return output

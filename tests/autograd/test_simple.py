@@ -1,4 +1,4 @@
-"""Element-by-element nodes reach the tape by a shorter way, which must change nothing."""
+"""Simple nodes reach the tape by a shorter way, which must change nothing."""
 
 import numpy as np
 import pytest
@@ -20,12 +20,17 @@ STEPS = [
     lambda a, _: ops.relu(a),
     lambda a, b: a.detach() * b,
     lambda a, _: ops.softmax(a),
+    lambda a, b: a + b[0],
+    lambda a, b: b[-1] * a,
+    lambda a, b: a - b[:1][0][0],
+    lambda a, b: a.transpose(0, 1) @ b[[1] * len(b)] if len(b) > 1 else a @ b,
+    lambda a, _: a.permute(1, 0).flatten().reshape(a.shape),
 ]
 PICK = st.integers(0, 99)
 
 
 def run(program, dtype, size, *, short):
-    arrays = np.random.default_rng(0).uniform(-1, 1, (4, size)).astype(dtype)
+    arrays = np.random.default_rng(0).uniform(-1, 1, (4, size, size)).astype(dtype)
     leaves = [
         rn.Parameter(arrays[0]),
         rn.tensor(arrays[1], requires_grad=True),
@@ -48,7 +53,7 @@ def run(program, dtype, size, *, short):
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), PICK, PICK), min_size=4, max_size=12),
     st.sampled_from(["float32", "float64"]),
-    st.sampled_from([1, 5, 5000]),
+    st.sampled_from([1, 5, 70]),
 )
 def test_both_ways_give_the_same_bits(program, dtype, size):
     found, expected = (run(program, dtype, size, short=short) for short in (True, False))
