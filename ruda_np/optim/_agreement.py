@@ -52,6 +52,8 @@ class Agreement:
 
         If the checks fail on one rank, all ranks raise its error and none is left waiting.
         """
+        if not self.groups:
+            return check(), [parameter.grad is not None for parameter in self.parameters], skip
         error: Exception | None = None
         try:
             result = check()
@@ -77,8 +79,6 @@ class Agreement:
 
     def _require_equal_gradients(self) -> None:
         """Without this, copies of a parameter that was left out would silently drift apart."""
-        if not self.groups:
-            return
         marks = np.array([_checksum(parameter) for parameter in self._left_out], np.int64)
         extremes = np.stack([marks, -marks])
         for group in self.groups:

@@ -13,7 +13,7 @@ from ruda_np.backend import Array, Backend, DType, Shape
 from ruda_np.backend.portable.newton_schulz import orthogonalize_in_place
 from ruda_np.optim._agreement import grouped
 from ruda_np.optim._rule import Update
-from ruda_np.parallel import Communicator
+from ruda_np.parallel import Communicator, Partition
 
 ROUND_ELEMENTS = 2**23
 
@@ -129,12 +129,35 @@ def _orthogonalize_parts(
 ) -> None:
     """In place, where `parts[rank][i]` is that rank's part of matrix i."""
     stacks = _Stacks.of(backend, updates, dtype)
-    for i, update in enumerate(updates):
-        stacks.matrices[update][...] = update.placement._partition.join([row[i] for row in parts])
+    placed = [
+        (update.placement._partition, stacks.matrices[update], [row[i] for row in parts])
+        for i, update in enumerate(updates)
+    ]
+    for partition, matrix, own in placed:
+        if partition.split:
+            matrix[...] = partition.join(own)
+        else:
+            for place, part in _slices(partition, matrix, own):
+                place[...] = part
     stacks.orthogonalize(backend)
-    for rank, row in enumerate(parts):
-        for update, part in zip(updates, row, strict=True):
-            part[...] = update.placement._partition.cut(stacks.matrices[update], rank).reshape(-1)
+    for partition, matrix, own in placed:
+        if partition.split:
+            for rank, part in enumerate(own):
+                part[...] = partition.cut(matrix, rank).reshape(-1)
+        else:
+            # Padding goes back as it came, which is zeros.
+            for place, part in _slices(partition, matrix, own):
+                part[...] = place
+
+
+def _slices(
+    partition: Partition, matrix: Array, parts: Sequence[Array]
+) -> Iterator[tuple[Array, Array]]:
+    """Each flat shard's place in the matrix, and its elements: views, to copy between but once."""
+    whole = matrix.reshape(-1)
+    for rank, part in enumerate(parts):
+        for local, home, length in partition.runs(rank):
+            yield whole[home : home + length], part[local : local + length]
 
 
 def _cut(buffer: Array, sizes: Sequence[Sequence[int]]) -> list[list[Array]]:

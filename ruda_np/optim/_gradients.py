@@ -1,6 +1,6 @@
 """The gradients of one step, with the factors that unscaling and clipping have put on them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from ruda_np.autograd import Parameter, data_of
 from ruda_np.backend import FLOAT64, Array, Backend, DType, backend_for, backend_of
@@ -13,13 +13,19 @@ class Gradients:
     """Gradient i is `factors[i] · arrays[i]`, flat. The factors stay on the device.
 
     A rank that holds no gradient for one of the parameters stands in with zeros. Padding is zeroed
-    in the parameters' own gradients, which otherwise stay as they are.
+    in the parameters' own gradients, which otherwise stay as they are. `padded` names those that
+    have some, if the caller knows.
     """
 
-    def __init__(self, parameters: Sequence[Parameter], factor: float = 1.0) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        factor: float = 1.0,
+        padded: Container[Parameter] | None = None,
+    ) -> None:
         self.backend: Backend = backend_for(parameters[0].device)
         self.groups = [p.placement._group if p.placement else None for p in parameters]
-        self.arrays = [self._flat(parameter) for parameter in parameters]
+        self.arrays = [self._flat(p, padded is None or p in padded) for p in parameters]
         self.factors = self.backend.xp.full(len(parameters), factor, FLOAT64)
         self.total_norm: Array | None = None
         """The norm over many parameters that was last measured."""
@@ -49,11 +55,11 @@ class Gradients:
         self.total_norm = self.backend.asarray(safe_norm(self.backend.xp, norms))
         return self.total_norm
 
-    def _flat(self, parameter: Parameter) -> Array:
+    def _flat(self, parameter: Parameter, may_be_padded: bool) -> Array:
         if parameter.grad is None:
             return self.backend.zeros((parameter.size,), parameter.dtype)
         flat = self.backend.contiguous(data_of(parameter.grad)).reshape(-1)
-        if parameter.placement:
+        if may_be_padded and parameter.placement:
             parameter.placement._zero_padding(flat)
         return flat
 
@@ -61,15 +67,16 @@ class Gradients:
 def check_gradient(
     backend: Backend, parameter: Parameter, dtypes: Collection[DType], hint: str = ""
 ) -> None:
-    if parameter.grad is None:
+    if (grad := parameter.grad) is None:
         return
     if not parameter.requires_grad:
         raise UnusedGradients(
             f"{parameter._describe()} is frozen and has a gradient, expected none; set its .grad "
             "to None"
         )
-    check_array(parameter, "the gradient", data_of(parameter.grad), dtypes, hint)
-    check_device(backend, parameter, "the gradient", data_of(parameter.grad))
+    grad = data_of(grad)
+    check_array(parameter, "the gradient", grad, dtypes, hint)
+    check_device(backend, parameter, "the gradient", grad)
 
 
 def check_array(

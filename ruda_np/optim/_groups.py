@@ -1,6 +1,8 @@
 """Parameter groups: dicts of parameters and options, which the user may change between steps."""
 
+import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ruda_np.autograd import Parameter
@@ -22,6 +24,25 @@ def make_groups(params: Params, defaults: Rule, lr: float) -> list[Group]:
 
 def rule_of(group: Mapping[str, Any], kind: type[Rule]) -> Rule:
     return kind(**{name: group[name] for name in kind.option_names()})
+
+
+class GroupRules:
+    """Each group's rule, which is checked again only when one of its options has been replaced."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[tuple[Any, ...], Rule]] = {}
+
+    def of(self, number: int, group: Mapping[str, Any], kind: type[Rule]) -> Rule:
+        values = tuple(map(group.__getitem__, kind.option_names()))
+        earlier, rule = self._known.get(number, ((), None))
+        # By identity, since a bad value may equal a good one, as 5.0 does 5.
+        if isinstance(rule, kind) and all(map(operator.is_, values, earlier)):
+            return rule
+        rule = rule_of(group, kind)
+        with suppress(TypeError):
+            hash(values)  # refuses a list or an array, which may yet change in place
+            self._known[number] = values, rule
+        return rule
 
 
 def _filled(given: Any, defaults: Rule, lr: float) -> Group:

@@ -1,5 +1,6 @@
 """What an update rule is, and what it is given for each parameter."""
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ class ParameterState:
     arrays: dict[str, Array]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Update:
     """One parameter's part in a step. The arrays are flat."""
 
@@ -43,7 +44,7 @@ class Update:
 
     def buffer(self, name: str) -> Array | None:
         array = self.state.arrays.get(name)
-        return None if array is None else array.reshape(-1)
+        return None if array is None else flat(array)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +57,9 @@ class Rule(ABC):
     clipping: Clipping | None = None
 
     @classmethod
-    def option_names(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
+    @functools.cache
+    def option_names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(cls))
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.option_names()}
@@ -81,6 +83,11 @@ class Rule(ABC):
     def _set(self, **checked: Any) -> None:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+
+def flat(array: Array) -> Array:
+    """A shard is flat already, and a view of it would cost more than the question."""
+    return array if array.ndim == 1 else array.reshape(-1)
 
 
 def nonzero_in(dtype: DType, epsilon: float) -> float:

@@ -1,12 +1,12 @@
 """A step: check, agree, unscale and clip, and only then update."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ruda_np.autograd import Parameter
-from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, Array, DType, to_host
+from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, Array, Backend, DType, Shape, to_host
 from ruda_np.optim import _options as check
 from ruda_np.optim._agreement import Agreement, grouped
 from ruda_np.optim._gradients import (
@@ -16,8 +16,8 @@ from ruda_np.optim._gradients import (
     check_gradient,
     common_backend,
 )
-from ruda_np.optim._groups import Group, rule_of
-from ruda_np.optim._rule import ParameterState, Rule, Update
+from ruda_np.optim._groups import Group, GroupRules
+from ruda_np.optim._rule import ParameterState, Rule, Update, flat
 from ruda_np.optim.clipping import Clipping
 from ruda_np.optim.errors import (
     DuplicateParameter,
@@ -28,6 +28,7 @@ from ruda_np.optim.errors import (
 from ruda_np.parallel import Placement
 
 MASTERED_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+_TRAITS = ("shape", "dtype", "placement", "requires_grad")
 
 
 class Member(NamedTuple):
@@ -81,6 +82,12 @@ class Stepper:
         self._rules = dict(rules)
         self._as_built = [_traits(parameter) for parameter in self.parameters]
         self._agreement = Agreement(self.parameters)
+        self._group_rules = GroupRules()
+        placed = list(zip(self.parameters, self._agreement.placements, strict=True))
+        self._padded = {p for p, at in placed if at._partition.padding(at._group.rank)}
+        kinds: dict[tuple[Shape, DType], int] = {}
+        self._kinds = [kinds.setdefault((at.shape, p.dtype), len(kinds)) for p, at in placed]
+        """Equal for parameters of one whole shape and dtype."""
 
     @np.errstate(all="ignore")
     def step(
@@ -100,7 +107,9 @@ class Stepper:
             return False
         members = [member for member, used in zip(members, present, strict=True) if used]
         parameters, self.gradient_norm = [member.parameter for member in members], None
-        gradients = Gradients(parameters, 1 / self.gradient_scale) if members else None
+        gradients = (
+            Gradients(parameters, 1 / self.gradient_scale, self._padded) if members else None
+        )
         if self.skip_nonfinite and self._agreement.any(self._overflowed(gradients)):
             self.skipped_steps += 1
             self._after_step(taken=False)
@@ -125,9 +134,9 @@ class Stepper:
     def _members(self, lr: float | None = None, adamw_lr: float | None = None) -> list[Member]:
         """Each parameter with its group's present options."""
         listed = []
-        for group in self.param_groups:
+        for number, group in enumerate(self.param_groups):
             kind = self._kind_of(group)
-            rule, rate = rule_of(group, kind), group["lr"]
+            rule, rate = self._group_rules.of(number, group, kind), group["lr"]
             if kind.name == "adamw" and adamw_lr is not None:
                 rate = check.rate("adamw_lr", adamw_lr) * _ratio(group)
             elif lr is not None:
@@ -151,29 +160,43 @@ class Stepper:
             raise ModelChanged("param_groups holds other parameters now; build a new optimizer")
         for parameter, built in zip(parameters, self._as_built, strict=True):
             if (now := _traits(parameter)) != built:
-                trait = next(name for name in built if now[name] != built[name])
+                i = next(i for i in range(len(_TRAITS)) if now[i] != built[i])
                 raise ModelChanged(
-                    f"the {trait} of {parameter._describe()} is {now[trait]}, expected "
-                    f"{built[trait]} as when the optimizer was built; shard and convert the model "
-                    "first"
+                    f"the {_TRAITS[i]} of {parameter._describe()} is {now[i]}, expected "
+                    f"{built[i]} as when the optimizer was built; shard and convert the model first"
                 )
 
     def _checked(self, lr: float | None, adamw_lr: float | None) -> list[Member]:
         members = self._members(lr, adamw_lr)
         self._check_scale(members)
-        backend = common_backend(self.parameters)
-        hint = "" if self._has_masters else "; Fp32MasterOptimizer takes mixed dtypes"
-        for parameter, placement, rule, rate in members:
-            dtypes = MASTERED_DTYPES if self._has_masters else (parameter.dtype,)
-            check_gradient(backend, parameter, dtypes, hint)
-            if state := self.state.get(parameter):
+        backend, masters = common_backend(self.parameters), self._has_masters
+        hint = "" if masters else "; Fp32MasterOptimizer takes mixed dtypes"
+        passed: set[tuple[int, int]] = set()
+        for member, kind, built in zip(members, self._kinds, self._as_built, strict=True):
+            (parameter, placement, rule, rate), (shape, dtype, _, _) = member, built
+            check_gradient(backend, parameter, MASTERED_DTYPES if masters else (dtype,), hint)
+            dtype, state = FLOAT32 if masters else dtype, self.state.get(parameter)
+            if state and not self._is_usual(state, rule, backend, shape, dtype):
                 self._check_state(parameter, rule, state)
                 for name, array in state.arrays.items():
                     check_device(
                         backend, parameter, name, array, "; move it with optimizer.to(device)"
                     )
-            rule.check_step(parameter, placement.shape, rate, self._state_dtype(parameter))
+            # A group has a rule of its own, and one rate.
+            if (id(rule), kind) not in passed:
+                rule.check_step(parameter, placement.shape, rate, dtype)
+                passed.add((id(rule), kind))
         return members
+
+    def _is_usual(
+        self, state: ParameterState, rule: Rule, backend: Backend, shape: Shape, dtype: DType
+    ) -> bool:
+        """Whether a state is as a step leaves it. That is quicker than finding what is wrong."""
+        for array in state.arrays.values():
+            if not backend.owns(array) or array.shape != shape or array.dtype != dtype:
+                return False
+        names = ["master"] * self._has_masters + [*rule.buffers()]
+        return type(state.step) is int and state.step > 0 and state.arrays.keys() == set(names)
 
     def _check_scale(self, members: Sequence[Member]) -> None:
         """For a subclass that scales the loss."""
@@ -226,30 +249,26 @@ class Stepper:
     def _begin(self, member: Member, gradients: Gradients, index: int) -> Update:
         """Make the parameter's state if this is its first update, and count the update."""
         (parameter, placement, rule, lr), backend = member, gradients.backend
-        dtype = self._state_dtype(parameter)
-        if parameter.placement:
+        if parameter in self._padded:
             placement._zero_padding(parameter.data)
-        state = self.state.setdefault(parameter, ParameterState(0, {}))
+        if (state := self.state.get(parameter)) is None:
+            state = self.state[parameter] = ParameterState(0, {})
         if self._has_masters and not state.arrays:
             state.arrays["master"] = backend.copy(parameter.data, FLOAT32)
         if not state.step:
+            dtype = self._state_dtype(parameter)
             state.arrays |= {name: backend.zeros(parameter.shape, dtype) for name in rule.buffers()}
         state.step += 1
-        weight, working = parameter.data.reshape(-1), None
+        weight, working = flat(parameter.data), None
         if self._has_masters:
-            weight, working = state.arrays["master"].reshape(-1), weight
+            weight, working = flat(state.arrays["master"]), weight
         grad, factor = gradients.arrays[index], gradients.factor(index)
         return Update(rule, lr, placement, state, weight, working, grad, factor)
 
 
-def _traits(parameter: Parameter) -> dict[str, Any]:
+def _traits(parameter: Parameter) -> tuple[Shape, DType, Placement | None, bool | None]:
     placement = parameter.placement
-    return {
-        "shape": parameter.shape,
-        "dtype": parameter.dtype,
-        "placement": placement,
-        "requires_grad": placement and parameter.requires_grad,
-    }
+    return parameter.shape, parameter.dtype, placement, placement and parameter.requires_grad
 
 
 def _ratio(group: Group) -> float:

@@ -1,4 +1,4 @@
-"""AdamW."""
+"""AdamW (Loshchilov and Hutter, arXiv 1711.05101)."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,11 @@ class AdamWRule(Rule):
 
     @classmethod
     def apply(cls, backend: Backend, updates: Sequence[Update]) -> None:
+        steps: dict[tuple[int, float, int, DType], AdamWStep] = {}
         for update in updates:
+            key = id(update.rule), update.lr, update.state.step, update.weight.dtype
+            if (step := steps.get(key)) is None:
+                step = steps[key] = update.rule.step_for(*key[1:])
             adamw_update(
                 backend,
                 update.weight,
@@ -48,7 +52,7 @@ class AdamWRule(Rule):
                 update.buffer("exp_avg"),
                 update.buffer("exp_avg_sq"),
                 update.buffer("max_exp_avg_sq"),
-                update.rule.step_for(update.lr, update.state.step, update.weight.dtype),
+                step,
             )
 
     def step_for(self, lr: float, count: int, dtype: DType) -> AdamWStep:

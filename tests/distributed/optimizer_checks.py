@@ -129,6 +129,31 @@ def steps_on_divided_parameters(comm):
             patch.setattr(_exchange, "ROUND_ELEMENTS", 40)
             check_steps(divide, "float64", 1e-10, clipping=optim.ClipByGlobalNorm(2), amsgrad=True)
         check_steps(divide, "bfloat16", 1e-4, stable_normalization=True)
+        check_steps(divide, "float64", 1e-10, ns_coefficients="polar_express")
+
+
+@CHECKS.add
+def a_bfloat16_iteration_is_the_dense_one_and_exchanges_half_the_bytes(comm):
+    """Without clipping, whose norm depends on the division, every rounding is the same."""
+
+    def stepped(divide, **options):
+        weights = parameters(divide, "float32")[: len(MATRICES)]
+        optimizer = optim.Muon(weights, 0.1, **options)
+        comm.traffic.clear()
+        for step in range(2):
+            give_gradients(weights, step)
+            optimizer.step()
+        return optimizer
+
+    dense = stepped(None, ns_dtype="bfloat16")
+    for divide in divisions(comm):
+        for exchange in "owner", "gather":
+            assert_same(stepped(divide, ns_dtype="bfloat16", exchange=exchange), dense, 1e-6)
+    if comm.size > 1:
+        stepped(flat_shards(comm))
+        in_float32 = comm.traffic.bytes["all_to_all"]
+        stepped(flat_shards(comm), ns_dtype="bfloat16")
+        assert 2 * comm.traffic.bytes["all_to_all"] == in_float32 > 0
 
 
 def check_agreement(divide, comm):

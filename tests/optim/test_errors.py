@@ -32,6 +32,12 @@ def frozen():
         {"momentum_mode": "Sgd"},
         {"ns_coefficients": (1, 2)},
         {"ns_coefficients": (1, 2, np.inf)},
+        {"ns_coefficients": "abc"},
+        {"ns_coefficients": 3},
+        {"ns_coefficients": [(1, 2, 3)] * 4},
+        {"ns_coefficients": [(1, 2, 3), 4], "ns_steps": 2},
+        {"ns_dtype": "float16"},
+        {"ns_dtype": "bf16"},
         {"ns_steps": 0},
         {"ns_steps": 100},
         {"ns_steps": 2.0},
@@ -67,6 +73,11 @@ def test_a_bad_option_is_refused_by_name(options):
         (lambda: optim.Muon([parameter([[]])], 1), optim.EmptyMatrix),
         (lambda: optim.Muon([frozen()], 1), optim.FrozenParameter),
         (lambda: optim.Muon([matrix()], 3e38).step(), optim.InvalidConfig),
+        (lambda: optim.Muon([parameter([[1]]), matrix()], 3e38).step(), optim.InvalidConfig),
+        (
+            lambda: optim.Muon([{"params": matrix(), "lr": lr} for lr in (1, 3e38)], 1).step(),
+            optim.InvalidConfig,
+        ),
         (lambda: optim.AdamW([matrix()], 1e20, weight_decay=1e20).step(), optim.InvalidConfig),
         (
             lambda: optim.Muon([matrix("float16")], 1, stable_normalization=True).step(),
@@ -98,6 +109,10 @@ def freeze_but_keep_the_gradient(weight, _):
     weight.requires_grad, weight.grad = False, weight.grad
 
 
+def spoil_the_state(**arrays):
+    return lambda weight, optimizer: optimizer.state[weight].arrays.update(arrays)
+
+
 @pytest.mark.parametrize("masters", [False, True])
 @pytest.mark.parametrize(
     ("spoil", "error"),
@@ -113,6 +128,10 @@ def freeze_but_keep_the_gradient(weight, _):
             lambda _, optimizer: optimizer.param_groups[1].update(amsgrad=True),
             optim.IncompatibleRecord,
         ),
+        (lambda _, optimizer: optimizer.param_groups[1].update(amsgrad=0), optim.InvalidConfig),
+        (spoil_the_state(exp_avg=np.ones(4, "f4")), optim.ShapeMismatch),
+        (spoil_the_state(exp_avg=np.ones((4, 1))), optim.DTypeMismatch),
+        (spoil_the_state(other=np.ones((4, 1), "f4")), optim.IncompatibleRecord),
         (freeze_but_keep_the_gradient, optim.UnusedGradients),
     ],
 )

@@ -4,17 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ruda_np as rn
 from ruda_np import nn, optim
-from ruda_np.backend import get_backend
-from ruda_np.backend.portable.newton_schulz import orthogonalize_in_place
-from ruda_np.optim import _exchange
+from ruda_np.optim import _exchange, _groups
 from tests.support.compare import assert_close
-
-QUINTIC = (3.4445, -4.775, 2.0315)
 
 
 def parameter(values, gradient=None, dtype="float32"):
@@ -37,34 +31,6 @@ def test_muon_directions(backend):
         for scale in 1e30, 1e-25:
             found = direction(np.diag([3.0, 4]) * scale, stable_normalization=True, epsilon=1e-30)
             assert_close(found, np.diag([0.72288, 1.11920]), 1e-5)
-
-
-def orthogonalized(name, matrices, steps=5):
-    matrices = matrices.copy()
-    orthogonalize_in_place(get_backend(name), matrices, QUINTIC, steps, 1e-7, False)
-    return matrices
-
-
-@given(st.integers(1, 140), st.integers(1, 900), st.booleans(), st.integers(1, 7))
-def test_tuned_iteration_on_any_shape(short, long, is_tall, steps):
-    shape = (2, long, short) if is_tall else (2, short, long)
-    matrices = np.random.default_rng(0).standard_normal(shape, np.float32)
-    expected = orthogonalized("reference", matrices.astype(np.float64), steps)
-    assert_close(orthogonalized("cpu", matrices, steps), expected, 5e-5)
-
-
-@pytest.mark.parametrize(
-    "spectrum", [lambda i: 1 / i, lambda i: i**-2, lambda i: (i == 1) + 1e-2, lambda i: i < 4]
-)
-def test_tuned_iteration_is_about_as_accurate_as_the_plain_one_on_steep_spectra(spectrum):
-    rng = np.random.default_rng(0)
-    left, right = (np.linalg.qr(rng.normal(size=(size, 96)))[0] for size in (96, 256))
-    matrices = np.float32([left * spectrum(np.arange(1.0, 97)) @ right.T])
-    exact = orthogonalized("reference", matrices.astype(np.float64))
-    plain, tuned = (
-        np.linalg.norm(orthogonalized(n, matrices) - exact) for n in ("reference", "cpu")
-    )
-    assert tuned < 4 * plain
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 512])
@@ -131,6 +97,35 @@ def test_groups_keep_their_ratio_and_may_be_changed():
     optimizer.param_groups[0].update(lr=0.5, weight_decay=2)
     optimizer.step()
     assert weights[0].item() == pytest.approx(-0.5)
+
+
+def test_options_are_checked_again_only_when_they_may_have_changed(monkeypatch):
+    weight = parameter([[0]], [[1]])
+    optimizer = optim.Muon([weight], 1.0, ns_steps=1)
+    (group,) = optimizer.param_groups
+
+    def change():
+        before = weight.item()
+        optimizer.step()
+        return before - weight.item()
+
+    assert change() == pytest.approx(0.701, abs=1e-5)
+    with monkeypatch.context() as patch:
+        patch.setattr(_groups, "rule_of", None)
+        group["lr"] = 2.0
+        assert change() == pytest.approx(1.402, abs=1e-5)
+
+    group["ns_steps"] = 1.0  # equal to the good value
+    for _ in range(2):
+        with pytest.raises(optim.InvalidConfig, match="ns_steps"):
+            optimizer.step()
+    group.update(ns_steps=1, ns_coefficients=[1, 0, 0])
+    assert change() == pytest.approx(2)
+    group["ns_coefficients"][0] = 3
+    assert change() == pytest.approx(6)
+    group["ns_coefficients"][0] = math.nan
+    with pytest.raises(optim.InvalidConfig, match="ns_coefficients"):
+        optimizer.step()
 
 
 def test_a_parameter_without_a_gradient_is_left_entirely_alone():

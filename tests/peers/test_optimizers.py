@@ -26,6 +26,30 @@ def test_muon_follows_pytorchs_to_within_its_bfloat16_iteration(adjust_lr_fn):
     assert_close(ours.data, theirs, 0.03)
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("shape", [(24, 8), (8, 24), (12, 12)])
+def test_muon_in_bfloat16_rounds_where_pytorchs_does(backend, shape):
+    """Sums in another order may tip a rounding, which then spreads. Most small matrices escape."""
+    gradients = np.random.default_rng(0).standard_normal((15, *shape), np.float32)
+    theirs = [torch.zeros(shape) for _ in gradients]
+    for weight, gradient in zip(theirs, gradients, strict=True):
+        weight.grad = torch.tensor(gradient)
+    torch.optim.Muon(theirs, lr=0.1).step()
+
+    def errors(ns_dtype):
+        ours = [rn.Parameter(np.zeros(shape, np.float32)) for _ in gradients]
+        for weight, gradient in zip(ours, gradients, strict=True):
+            weight.grad = gradient
+        with rn.use_backend(backend):
+            optim.Muon(ours, 0.1, momentum_mode="ema", ns_dtype=ns_dtype).step()
+        found, expected = np.stack([w.data for w in ours]), torch.stack(theirs).numpy()
+        return np.linalg.norm(found - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2))
+
+    assert np.median(errors("bfloat16")) < 1e-6
+    assert errors("bfloat16").max() < 0.03
+    assert errors(None).min() > 1e-3
+
+
 def test_model_wide_clipping():
     rng = np.random.default_rng(0)
     ours = [rn.Parameter(np.zeros(shape)) for shape in [(3, 4), (5,), ()]]

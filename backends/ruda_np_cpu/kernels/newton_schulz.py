@@ -23,8 +23,8 @@ _PANEL, _DEPTH, _STRIP = 64, 768, 16
 _CACHED_ELEMENTS = 2**21
 
 # A step magnifies R's rounding errors by up to a², until R is next formed from X. Up to this gain,
-# which is three default steps or Polar Express's first two, the error is like that of the plain
-# iteration in float32.
+# which is three default steps, the error is like that of the plain iteration in float32. A large c
+# counts too, as its terms cancel in Z: so Polar Express's first step runs alone.
 _LARGEST_GAIN = 2000
 
 
@@ -130,7 +130,7 @@ def _runs(polynomials: Sequence[Polynomial], short: int, long: int) -> list[Sequ
 
 
 def _gain(run: Sequence[Polynomial]) -> float:
-    return math.prod(max(a * a, 10) for a, _, _ in run)
+    return math.prod(max(a * a, c * c, 10) for a, _, c in run)
 
 
 def _run(backend: Backend, x: Array, polynomials: Sequence[Polynomial]) -> Array:

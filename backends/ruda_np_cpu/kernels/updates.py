@@ -1,11 +1,17 @@
-"""Optimizer updates in one pass over memory, a cache-sized span at a time. float64 is portable."""
+"""Optimizer updates in one pass over memory, a vector at a time. float64 is portable.
+
+They are bound by memory, which is quickest with all of an update's arrays in flight at once. So
+each is one loop on the arrays as they are stored, compiled for each mix of dtypes that it meets.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numba import types
 
-from ruda_np.backend import FLOAT64, Array, Backend
+from ruda_np.backend import BFLOAT16, FLOAT32, FLOAT64, Array, Backend
 from ruda_np.backend.portable import updates as portable
 from ruda_np.backend.portable.updates import AdamWStep, MomentumStep
 from ruda_np_cpu.runtime import (
@@ -13,7 +19,8 @@ from ruda_np_cpu.runtime import (
     Rows,
     block_count,
     block_range,
-    like,
+    inline,
+    lanes,
     maximum,
     parallel,
     read,
@@ -21,59 +28,101 @@ from ruda_np_cpu.runtime import (
     select,
     span_count,
     sqrt,
-    target,
-    write,
+    vload,
+    vstore,
 )
+from ruda_np_cpu.runtime.compiler import intrinsic
+from ruda_np_cpu.runtime.vectors import prefetch
 
-_ABSENT = Rows(np.empty(0, np.float32))
+_AHEAD = 512
+"""In elements. A processor's own prefetching stops at the end of each page."""
+
+_Numbers = tuple[float, ...]
 
 
-def _rows(*arrays: Array | None) -> list[Rows]:
-    """An absent array becomes an empty one, so that one compiled kernel serves every option."""
-    return [_ABSENT if array is None else Rows(array) for array in arrays]
+def _bits(array: Array | None) -> Array | None:
+    """The array as `vload` and `vstore` take it."""
+    if array is None or array.dtype == FLOAT32:
+        return array
+    return array.view(np.uint16 if array.dtype == BFLOAT16 else np.int16)
+
+
+@intrinsic
+def _expect(_typing: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        prefetch(builder, builder.gep(data, [values[1]]))
+
+    return types.none(array, types.intp), emit
+
+
+@inline
+def _next(array: Array, j: int, count: int | None) -> Any:
+    """The vector at `j`, in a pass over the array."""
+    _expect(array, j + _AHEAD)
+    return vload(array, j, count)
+
+
+@inline
+def _cover(start: int, stop: int, array: Array) -> tuple[int, int, int]:
+    """Where these spans begin, where their whole vectors end, and how many elements are left."""
+    end = min(stop * SPAN, len(array))
+    return start * SPAN, end - end % lanes(array), end % lanes(array)
+
+
+@inline
+def _set_weight(weight: Array, working: Array, theta: Any, j: int, count: int | None) -> None:
+    vstore(weight, j, theta, count)
+    if working is not None:
+        _expect(working, j + _AHEAD)
+        vstore(working, j, theta, count)
+
+
+@inline
+def _adamw_vector(
+    weight: Array,
+    working: Array,
+    grad: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    max_exp_avg_sq: Array,
+    numbers: _Numbers,
+    j: int,
+    count: int | None,
+) -> None:
+    beta1, beta2, eps, keep, rate, root_correction, keep_if_opposed, scale = numbers
+    g, theta = scale * _next(grad, j, count), _next(weight, j, count)
+    m = beta1 * _next(exp_avg, j, count) + (1 - beta1) * g
+    v = beta2 * _next(exp_avg_sq, j, count) + (1 - beta2) * g * g
+    vstore(exp_avg, j, m, count)
+    vstore(exp_avg_sq, j, v, count)
+    if max_exp_avg_sq is not None:
+        v = maximum(_next(max_exp_avg_sq, j, count), v)
+        vstore(max_exp_avg_sq, j, v, count)
+    kept = select(
+        m >= 0, select(theta >= 0, keep, keep_if_opposed), select(theta >= 0, keep_if_opposed, keep)
+    )
+    theta = kept * theta - rate * m / (root_correction * sqrt(v) + eps)
+    _set_weight(weight, working, theta, j, count)
 
 
 @parallel
 def _adamw(
     start: int,
     stop: int,
-    weight: Rows,
-    working: Rows,
-    grad: Rows,
-    exp_avg: Rows,
-    exp_avg_sq: Rows,
-    max_exp_avg_sq: Rows,
-    numbers: Array,
+    weight: Array,
+    working: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
+    largest: Array,
+    numbers: _Numbers,
 ) -> None:
-    beta1, beta2, eps, keep = numbers[0], numbers[1], numbers[2], numbers[3]
-    rate, root_correction, scale = numbers[4], numbers[5], numbers[7]
-    inflow1, inflow2 = numbers[8], numbers[9]
-    keep_if_opposed = like(1, keep) if numbers[6] else keep
-    buffers = scratch((5, SPAN), weight.dtype)
-    for first in range(start * SPAN, min(stop * SPAN, weight.width), SPAN):
-        size = min(SPAN, weight.width - first)
-        g = read(grad, 0, buffers[0, :size], first)
-        m = read(exp_avg, 0, buffers[1, :size], first)
-        v = read(exp_avg_sq, 0, buffers[2, :size], first)
-        for j in range(size):
-            scaled = g[j] * scale
-            m[j] = beta1 * m[j] + inflow1 * scaled
-            v[j] = beta2 * v[j] + inflow2 * scaled * scaled
-        write(exp_avg, 0, m, first)
-        write(exp_avg_sq, 0, v, first)
-        if max_exp_avg_sq.width:
-            largest = read(max_exp_avg_sq, 0, buffers[3, :size], first)
-            for j in range(size):
-                largest[j] = maximum(largest[j], v[j])
-            write(max_exp_avg_sq, 0, largest, first)
-            v = largest
-        theta = read(weight, 0, buffers[4, :size], first)
-        for j in range(size):
-            kept = select((theta[j] >= 0) == (m[j] >= 0), keep, keep_if_opposed)
-            theta[j] = kept * theta[j] - rate * m[j] / (root_correction * sqrt(v[j]) + eps)
-        write(weight, 0, theta, first)
-        if working.width:
-            write(working, 0, theta, first)
+    first, last, rest = _cover(start, stop, weight)
+    for j in range(first, last, lanes(weight)):
+        _adamw_vector(weight, working, grad, m, v, largest, numbers, j, None)
+    if rest:
+        _adamw_vector(weight, working, grad, m, v, largest, numbers, last, rest)
 
 
 def adamw_update(
@@ -91,26 +140,32 @@ def adamw_update(
     if weight.dtype == FLOAT64:
         portable.adamw_update.portable(backend, weight, working, grad, grad_scale, *moments, step)
         return
-    numbers = np.array([*step, float(grad_scale), 1 - step.beta1, 1 - step.beta2], np.float32)
-    _adamw.run(span_count(weight.size), 4 * SPAN, *_rows(weight, working, grad, *moments), numbers)
+    numbers = *step[:-1], 1.0 if step.cautious else step.keep, float(grad_scale)
+    arrays = map(_bits, (weight, working, grad, *moments))
+    _adamw.run(span_count(weight.size), 4 * SPAN, *arrays, numbers)
+
+
+@inline
+def _momentum_vector(
+    momentum: Array, grad: Array, direction: Array, numbers: _Numbers, j: int, count: int | None
+) -> None:
+    decay, inflow, ahead, direct = numbers
+    g = _next(grad, j, count)
+    m = decay * _next(momentum, j, count) + inflow * g
+    vstore(momentum, j, m, count)
+    _expect(direction, j + _AHEAD)
+    vstore(direction, j, ahead * m + direct * g, count)
 
 
 @parallel
 def _momentum(
-    start: int, stop: int, momentum: Rows, grad: Rows, direction: Rows, numbers: Array
+    start: int, stop: int, momentum: Array, grad: Array, direction: Array, numbers: _Numbers
 ) -> None:
-    decay, inflow, ahead, direct = numbers[0], numbers[1], numbers[2], numbers[3]
-    buffers = scratch((3, SPAN), momentum.dtype)
-    for first in range(start * SPAN, min(stop * SPAN, momentum.width), SPAN):
-        size = min(SPAN, momentum.width - first)
-        g = read(grad, 0, buffers[0, :size], first)
-        m = read(momentum, 0, buffers[1, :size], first)
-        u = target(direction, 0, buffers[2, :size], first)
-        for j in range(size):
-            m[j] = decay * m[j] + inflow * g[j]
-            u[j] = ahead * m[j] + direct * g[j]
-        write(momentum, 0, m, first)
-        write(direction, 0, u, first)
+    first, last, rest = _cover(start, stop, momentum)
+    for j in range(first, last, lanes(momentum)):
+        _momentum_vector(momentum, grad, direction, numbers, j, None)
+    if rest:
+        _momentum_vector(momentum, grad, direction, numbers, last, rest)
 
 
 def momentum_update(
@@ -125,31 +180,31 @@ def momentum_update(
         portable.momentum_update.portable(backend, momentum, grad, grad_scale, direction, step)
         return
     scale = float(grad_scale)
-    numbers = np.array(
-        [step.decay, step.inflow * scale, step.ahead, step.direct * scale], np.float32
-    )
-    _momentum.run(span_count(momentum.size), 3 * SPAN, *_rows(momentum, grad, direction), numbers)
+    numbers = step.decay, step.inflow * scale, step.ahead, step.direct * scale
+    arrays = map(_bits, (momentum, grad, direction))
+    _momentum.run(span_count(momentum.size), 3 * SPAN, *arrays, numbers)
+
+
+@inline
+def _descend_vector(
+    weight: Array, working: Array, direction: Array, numbers: _Numbers, j: int, count: int | None
+) -> None:
+    keep, rate = numbers
+    theta = keep * _next(weight, j, count)
+    if direction is not None:
+        theta = theta - rate * _next(direction, j, count)
+    _set_weight(weight, working, theta, j, count)
 
 
 @parallel
 def _descend(
-    start: int, stop: int, weight: Rows, working: Rows, direction: Rows, keep: float, rate: float
+    start: int, stop: int, weight: Array, working: Array, direction: Array, numbers: _Numbers
 ) -> None:
-    kept, step = like(keep, weight), like(rate, weight)
-    buffers = scratch((2, SPAN), weight.dtype)
-    for first in range(start * SPAN, min(stop * SPAN, weight.width), SPAN):
-        size = min(SPAN, weight.width - first)
-        theta = read(weight, 0, buffers[0, :size], first)
-        if direction.width:
-            u = read(direction, 0, buffers[1, :size], first)
-            for j in range(size):
-                theta[j] = kept * theta[j] - step * u[j]
-        else:
-            for j in range(size):
-                theta[j] *= kept
-        write(weight, 0, theta, first)
-        if working.width:
-            write(working, 0, theta, first)
+    first, last, rest = _cover(start, stop, weight)
+    for j in range(first, last, lanes(weight)):
+        _descend_vector(weight, working, direction, numbers, j, None)
+    if rest:
+        _descend_vector(weight, working, direction, numbers, last, rest)
 
 
 def direction_update(
@@ -163,34 +218,51 @@ def direction_update(
     if weight.dtype == FLOAT64:
         portable.direction_update.portable(backend, weight, working, direction, keep, rate)
         return
-    _descend.run(span_count(weight.size), 2 * SPAN, *_rows(weight, working, direction), keep, rate)
+    arrays = map(_bits, (weight, working, direction))
+    _descend.run(span_count(weight.size), 2 * SPAN, *arrays, (keep, rate))
 
 
 def scale_in_place(backend: Backend, array: Array, factor: Array) -> None:
     if array.dtype == FLOAT64 or not array.flags.writeable:  # NumPy refuses the latter
         portable.scale_in_place.portable(backend, array, factor)
     elif factor != 1:
-        _descend.run(span_count(array.size), SPAN, *_rows(array, None, None), float(factor), 0.0)
+        _descend.run(span_count(array.size), SPAN, _bits(array), None, None, (float(factor), 0.0))
 
 
 @parallel
 def _squares(start: int, stop: int, x: Rows, partial: Array) -> None:
-    """In float64, where the square of a float32 neither overflows nor vanishes."""
-    buffer = scratch(SPAN, x.dtype)
+    """In float64, where the square of a float32 neither overflows nor vanishes.
+
+    A block's four quarters are read side by side, as one stream leaves the memory half idle.
+    """
+    buffers = scratch((4, SPAN), x.dtype)
     for block in range(start, stop):
         begin, end = block_range(block, len(partial), x.width)
-        total = 0.0
-        for first in range(begin, end, SPAN):
-            values = read(x, 0, buffer[: min(SPAN, end - first)], first)
-            for j in range(len(values)):
-                total += np.float64(values[j]) * np.float64(values[j])
+        quarter, total = (end - begin) // 4, 0.0
+        for first in range(begin, begin + quarter, SPAN):
+            size = min(SPAN, begin + quarter - first)
+            a = read(x, 0, buffers[0, :size], first)
+            b = read(x, 0, buffers[1, :size], first + quarter)
+            c = read(x, 0, buffers[2, :size], first + 2 * quarter)
+            d = read(x, 0, buffers[3, :size], first + 3 * quarter)
+            for j in range(size):
+                total += _square(a[j]) + _square(b[j]) + _square(c[j]) + _square(d[j])
+        rest = read(x, 0, buffers[0, : (end - begin) % 4], begin + 4 * quarter)
+        for j in range(len(rest)):
+            total += _square(rest[j])
         partial[block] = total
+
+
+@inline
+def _square(value: float) -> Any:
+    return np.float64(value) * np.float64(value)
 
 
 def _norm(backend: Backend, array: Array) -> float:
     if array.dtype == FLOAT64:
         return float(portable.euclidean_norms.portable(backend, [array])[0])
-    partial = np.empty(block_count(array.size, 1))
+    # Blocks of several pages a quarter, or the streams never get going.
+    partial = np.empty(block_count(array.size // 4, 1))
     _squares.run(len(partial), array.size // len(partial), Rows(array), partial)
     return math.sqrt(sum(partial.tolist()))
 
