@@ -74,6 +74,9 @@ class CpuBackend(ReferenceBackend):
     def examine(self) -> Iterable[Finding]:
         return _compiled("health").examine()
 
+    def describe(self, dtype: DType) -> str:
+        return _compiled("health").describe(dtype)
+
 
 def _is_single_or_half(array: Array) -> bool:
     return is_float(array.dtype) and array.dtype != FLOAT64

@@ -1,4 +1,4 @@
-"""What `ruda-np doctor` shows of this backend: its threads, its processor and its kernel cache."""
+"""What `ruda-np doctor` and the training banner show of this backend."""
 
 import os
 from collections.abc import Iterator
@@ -7,23 +7,42 @@ from pathlib import Path
 import numba
 from llvmlite.binding import get_host_cpu_name
 
+from ruda_np.backend import BFLOAT16, DType
 from ruda_np.backend.findings import Finding
 from ruda_np_cpu import threads
 from ruda_np_cpu.runtime.caching import KernelCache
+from ruda_np_cpu.units import choice
 
 
 def examine() -> Iterator[Finding]:
     yield _threads()
-    yield _compiler()
+    yield (compiler := _compiler())
+    if compiler.status != "broken":
+        yield _matrix_unit()
     yield _kernel_cache()
+
+
+def describe(dtype: DType) -> str:
+    count = threads.thread_count()
+    if unit := choice.unit_for(dtype):
+        products = f"products on {unit.title}"
+    elif dtype != BFLOAT16 and (unit := choice.wanted_unit()):
+        products = f"no matrix unit in {dtype} (bfloat16 would use {unit.title})"
+    else:
+        products = "no matrix unit"
+    return f"{count} thread{'s' * (count > 1)} a rank, {products}"
+
+
+def _broken(subject: str, error: ValueError) -> Finding:
+    problem, _, remedy = str(error).partition("; ")
+    return Finding(subject, problem, "broken", remedy)
 
 
 def _threads() -> Finding:
     try:
         count = threads.thread_count()
     except ValueError as error:
-        problem, _, remedy = str(error).partition("; ")
-        return Finding("threads", problem, "broken", remedy)
+        return _broken("threads", error)
 
     ranks, own, job = threads.local_ranks(), threads.allowed_cpus(0), int(threads.job_cpus())
     text = f"{count} a process, {ranks} process{'es' * (ranks > 1)} on this node's {job} CPUs"
@@ -48,6 +67,20 @@ def _compiler() -> Finding:
         return Finding("compiler", "Numba is switched off", "broken", "unset NUMBA_DISABLE_JIT")
     processor = numba.config.CPU_NAME or get_host_cpu_name()
     return Finding("compiler", f"Numba {numba.__version__}, for {processor}")
+
+
+def _matrix_unit() -> Finding:
+    subject, variable = "matrix unit", choice.UNIT_VARIABLE
+    try:
+        unit = choice.wanted_unit()
+    except ValueError as error:
+        return _broken(subject, error)
+    by = f", by {variable}" * bool(os.environ.get(variable))
+    if unit is None:
+        return Finding(subject, f"none{by}, so bfloat16 is multiplied as float32", "absent")
+    if problem := choice.problem_with(unit):
+        return Finding(subject, problem, "warning", f"set {variable}=off to skip the unit")
+    return Finding(subject, f"{unit.title}{by}; its bfloat16 products agree with float64")
 
 
 def _kernel_cache() -> Finding:

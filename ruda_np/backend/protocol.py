@@ -89,6 +89,10 @@ class Backend(ABC):
         """What `ruda-np doctor` shows of this backend: its hardware, and what is set up badly."""
         return ()
 
+    def describe(self, dtype: DType) -> str:
+        """What the training banner says of the hardware that computes in this dtype."""
+        return ""
+
     def widen(self, array: Array) -> Array:
         """float16 and bfloat16 as float32; any other array as it is."""
         return self.cast(array, FLOAT32) if is_half(array.dtype) else array

@@ -46,6 +46,7 @@ class Trainer:
         with comm.shared_errors():
             earlier = RunState.read(folder) if resume else None
             _check_start(settings, folder, earlier)
+            self._hardware = self.backend.describe(as_dtype(settings.dtype))
         self.mesh = passes.build_mesh(comm, settings.tensor_parallel)
 
         manual_seed(settings.seed)
@@ -89,9 +90,10 @@ class Trainer:
         ranks = f"{self.comm.size} rank{'s' * (self.comm.size > 1)}"
         if self.mesh.tensor.size > 1:
             ranks += f" ({self.mesh.data.size} data x {self.mesh.tensor.size} tensor)"
+        hardware = f"Cores: {self._hardware}\n" if self._hardware else ""
         return (
             f"Model: {sum(sizes.values()):,} parameters{trained}, {settings.dtype}, on "
-            f"{settings.device}, {ranks}\n"
+            f"{settings.device}, {ranks}\n{hardware}"
             f"Data:  {len(self.windows.stretch):,} tokens of {self.windows.corpus.name}, and "
             f"{len(self.held_out.stretch):,} held out\n"
             f"Steps: {settings.steps:,} of {settings.batch_size} x {settings.seq_len} tokens"

@@ -6,20 +6,44 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from ruda_np_cpu.threads import THREADS_VARIABLE, thread_count
+from ruda_np_cpu.units import choice
 
 ROOT = Path(__file__).parents[2]
 
+UNITS = [unit.name for unit in choice.present_units()]
+"""The plain one, and the real ones that this processor has."""
+
+on_each_unit = pytest.mark.parametrize("unit", UNITS)
+
 
 @contextmanager
-def threads(count):
-    """Split work as for that many threads."""
+def _setting(variable, value, reader):
     try:
-        with mock.patch.dict(os.environ, {THREADS_VARIABLE: str(count)}):
-            thread_count.cache_clear()
+        with mock.patch.dict(os.environ, {variable: str(value)}):
+            reader.cache_clear()
             yield
     finally:
-        thread_count.cache_clear()
+        reader.cache_clear()
+
+
+def threads(count):
+    """Split work as for that many threads."""
+    return _setting(THREADS_VARIABLE, count, thread_count)
+
+
+def unit_setting(value):
+    return _setting(choice.UNIT_VARIABLE, value, choice.chosen_unit)
+
+
+@contextmanager
+def matrix_unit(name):
+    """Multiply bfloat16 on that unit, or on none if it is "off". A fallback is a failure."""
+    with unit_setting(name):
+        assert getattr(choice.chosen_unit(), "name", "off") == name
+        yield
 
 
 def start_python(code, folder=ROOT, **variables):

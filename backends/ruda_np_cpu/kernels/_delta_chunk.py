@@ -2,9 +2,15 @@
 
 The formulas are those of the portable `Chunk`. Queries and keys are stacked, as are the matrices
 that go with them, so that each pair of products is one product of twice the height.
+
+A matrix unit rounds the operands of its products to bfloat16. The state, the decays and the
+triangular solve stay in float32. So do the products that weigh a chunk's updates against each
+other: when keys are alike, their terms nearly cancel.
 """
 
 from typing import NamedTuple
+
+import numpy as np
 
 from ruda_np.backend import Array
 from ruda_np.backend.portable.gated_delta import L2NORM_EPS
@@ -24,11 +30,11 @@ from ruda_np_cpu.runtime import (
     routine,
     splat,
     sqrt,
-    transpose,
     vload,
     vstore,
     vsum,
 )
+from ruda_np_cpu.units import Unit, product_on, product_with_rows
 
 
 class Chunk(NamedTuple):
@@ -49,8 +55,9 @@ GATE_ROWS = 5
 
 
 class Spare(NamedTuple):
-    """Room for what is not kept from one chunk to the next."""
+    """The unit that multiplies, and room for what is not kept from one chunk to the next."""
 
+    unit: Unit | None
     turned: Array  # [max(K, V), n]
     reads: Array  # [2n, V]
 
@@ -98,6 +105,33 @@ def normalise_backward(
         scale_rows(grad, grad, factors, scale)
 
 
+@routine
+def fold_key_norms(chunk: Chunk, n: int) -> None:
+    """`normalise` for keys that must stay exact in bfloat16: what sets them apart may be small.
+
+    The rule on (k/‖k‖, β, v) is the rule on (k, β/‖k‖², ‖k‖·v).
+    """
+    keys, values, norms = chunk.qk[n : 2 * n], chunk.errors[:n], chunk.gates[KEY_FACTOR]
+    row_dots(norms, keys, keys)
+    for i in range(n):
+        square = norms[i] + like(L2NORM_EPS, keys)
+        chunk.gates[BETA, i] /= square
+        norms[i] = sqrt(square)
+    scale_rows(values, values, norms, 1.0)
+
+
+@routine
+def fold_key_norms_backward(grads: Gradients, chunk: Chunk, n: int) -> None:
+    keys, d_keys, norms = chunk.qk[n : 2 * n], grads.qk[n : 2 * n], chunk.gates[KEY_FACTOR]
+    for i in range(n):
+        square = norms[i] * norms[i]
+        grads.gates[BETA, i] /= square
+        along = row_dot(d_keys, keys, i) / square
+        for j in range(0, keys.shape[1], lanes(keys)):
+            vstore(d_keys, (i, j), vload(d_keys, (i, j)) - vload(keys, (i, j)) * along)
+    scale_rows(grads.value[:n], grads.value[:n], norms, 1.0)
+
+
 @inline
 def _substitute(x: Array, matrix: Array, i: int, first: int, last: int) -> None:
     """x[i] −= Σ matrix[i, j]·x[j] over j in range(first, last)."""
@@ -119,16 +153,14 @@ def _substitute(x: Array, matrix: Array, i: int, first: int, last: int) -> None:
 
 @routine
 def solve(chunk: Chunk, spare: Spare, n: int, reads_queries: bool) -> None:
-    """Find the updates. Leaves Kᵀ in `spare.turned` and, if asked, QS in `spare.reads`."""
+    """Find the updates. If asked, it leaves QS in `spare.reads`."""
     qk, scores, mixing, between = chunk.qk[: 2 * n], chunk.scores, chunk.mixing, chunk.between
     errors, updates, reads = chunk.errors, chunk.updates, spare.reads
     beta, so_far, step = chunk.gates[BETA], chunk.gates[SO_FAR], lanes(qk)
     fill_decays(between[:n], so_far, chunk.gates[LOG_DECAY])
-    keys_turned = spare.turned[: qk.shape[1], :n]
-    transpose(keys_turned, qk[n:])
-    product(scores[: 2 * n, :n], qk, keys_turned, 1.0, 0.0)
+    product_with_rows(spare.unit, scores[: 2 * n, :n], qk, qk[n:], spare.turned)
     first = 0 if reads_queries else n
-    product(reads[first : 2 * n], qk[first:], chunk.state, 1.0, 0.0)
+    product_on(spare.unit, reads[first : 2 * n], qk[first:], chunk.state, 1.0, 0.0)
     for i in range(n):
         for j in range(0, n, step):
             decay = vload(between, (i, j), i + 1 - j)
@@ -155,7 +187,8 @@ def advance(state: Array, chunk: Chunk, spare: Spare, n: int) -> None:
     """Carry a copy of the incoming state, or that state itself, past the chunk."""
     decayed = spare.reads[n : 2 * n]
     scale_rows(decayed, chunk.updates[:n], chunk.between[n - 1], 1.0)
-    product(state, spare.turned[: len(state), :n], decayed, 1.0, chunk.gates[SO_FAR, n - 1])
+    keys, whole = chunk.qk[n : 2 * n], np.float64(chunk.gates[SO_FAR, n - 1])
+    product_on(spare.unit, state, keys.T, decayed, 1.0, whole)
 
 
 @routine
@@ -168,7 +201,7 @@ def chunk_backward(d_state: Array, grads: Gradients, chunk: Chunk, spare: Spare,
     updates, step = chunk.updates[:n], lanes(qk)
 
     # Back through the triangular system.
-    product(minus_e, keys, d_state, 1.0, 0.0)
+    product_on(spare.unit, minus_e, keys, d_state, 1.0, 0.0)
     scale_rows(minus_e, minus_e, to_end, -1.0)
     product(minus_e, chunk.mixing[:n, :n].T, d_output, -1.0, 1.0)
     system_turned = chunk.mixing[n:].T
@@ -178,9 +211,8 @@ def chunk_backward(d_state: Array, grads: Gradients, chunk: Chunk, spare: Spare,
     row_dots(d_beta, minus_e, chunk.errors)
 
     # The gradients of the two matrices of scores.
-    updates_turned, d_scores = spare.turned[: updates.shape[1], :n], grads.scores[: 2 * n]
-    transpose(updates_turned, updates)
-    product(d_scores[:, :n], stacked, updates_turned, 1.0, 0.0)
+    d_scores = grads.scores[: 2 * n]
+    product_with_rows(None, d_scores[:, :n], stacked, updates, spare.turned)
     for i in range(n):
         through_beta = splat(like(0, qk))
         for j in range(0, n, step):
@@ -200,10 +232,8 @@ def chunk_backward(d_state: Array, grads: Gradients, chunk: Chunk, spare: Spare,
     d_reads, writing = spare.reads[: 2 * n], grads.writing[:n]
     scale_rows(d_reads[:n], d_output, so_far, 1.0)
     scale_rows(d_reads[n:], grads.value[:n], so_far, -1.0)
-    transpose(grads.turned_state, chunk.state)
-    product(d_qk, d_reads, grads.turned_state, 1.0, 0.0)
-    transpose(grads.turned_state, d_state)
-    product(writing, updates, grads.turned_state, 1.0, 0.0)
+    product_with_rows(spare.unit, d_qk, d_reads, chunk.state, grads.turned_state)
+    product_with_rows(spare.unit, writing, updates, d_state, grads.turned_state)
     for i in range(n):
         d_so_far[i] = row_dot(d_qk, qk, i) + row_dot(d_keys, keys, i)
         d_to_end[i] = row_dot(writing, keys, i) * to_end[i]
@@ -218,6 +248,6 @@ def chunk_backward(d_state: Array, grads: Gradients, chunk: Chunk, spare: Spare,
         whole * tile_dot(d_state, chunk.state),
     )
 
-    product(d_qk, d_scores[:, :n], keys, 1.0, 1.0)
-    product(d_keys, d_scores[:, :n].T, qk, 1.0, 1.0)
-    product(d_state, qk.T, d_reads, 1.0, whole)
+    product_on(spare.unit, d_qk, d_scores[:, :n], keys, 1.0, 1.0)
+    product_on(spare.unit, d_keys, d_scores[:, :n].T, qk, 1.0, 1.0)
+    product_on(spare.unit, d_state, qk.T, d_reads, 1.0, np.float64(whole))

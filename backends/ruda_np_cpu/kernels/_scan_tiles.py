@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -20,12 +19,12 @@ from ruda_np_cpu.runtime import (
     routine,
     select,
     splat,
+    vectors,
     vload,
     vstore,
     vsum,
 )
 from ruda_np_cpu.runtime.compiler import intrinsic
-from ruda_np_cpu.runtime.expressions import I32, call_llvm
 from ruda_np_cpu.runtime.rows import stored
 from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
 from ruda_np_cpu.threads import thread_count
@@ -68,10 +67,7 @@ def _prefetch_line(_typing: Any, tile: Any, i: Any, j: Any) -> Any:
     def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
         array = context.make_array(tile)(context, builder, raws[0])
         pointer = cgutils.get_item_pointer(context, builder, tile, array, raws[1:])
-        for_reading_data_into_l2 = I32(0), I32(2), I32(1)
-        call_llvm(
-            builder, "prefetch", ir.VoidType(), [pointer, *for_reading_data_into_l2], [pointer.type]
-        )
+        vectors.prefetch(builder, pointer, level=2)
 
     return types.none(tile, types.intp, types.intp), emit
 

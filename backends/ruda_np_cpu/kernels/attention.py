@@ -1,8 +1,10 @@
-"""Flash attention on tiles of keys × queries.
+"""Flash attention (Dao, arXiv 2307.08691) on tiles of keys × queries.
 
 Queries lie along the vectors, so the softmax needs no sums across lanes, and keys and values are
 never transposed. The columns of a tile run over the queries of all the heads that share a key
 head, which keeps the lanes busy when decoding too.
+
+A matrix unit takes the weights and the scores' gradients rounded to bfloat16, as tensor cores do.
 """
 
 import math
@@ -20,13 +22,11 @@ from ruda_np_cpu.runtime import (
     Rows,
     exp,
     fetch,
-    fetch_tile,
     inline,
     lanes,
     like,
     log,
     parallel,
-    product,
     read,
     routine,
     row_of,
@@ -39,9 +39,11 @@ from ruda_np_cpu.runtime import (
     vsum,
     write,
 )
+from ruda_np_cpu.units import Unit, operand_tile, product_on, unit_for
 
 _COLUMNS = 64
 _KEYS = 64
+_MIN_UNIT_COLUMNS = 16
 _LEAST_ITEMS = 16  # for backward, which divides a key head's work if there are fewer
 _LEAST_BLOCKS_PER_PART = 8
 _NO_MASK = np.ones((0, 0), bool)
@@ -91,16 +93,15 @@ def _describe(
 
 
 @routine
-def _fetch_columns(
-    x: Rows, columns: Array, count: int, scale: float, rows: Array, turned: Array
-) -> None:
-    """The scaled row of each column, zeros for the padding, and the transpose of both."""
+def _fetch_columns(x: Rows, columns: Array, count: int, rows: Array, turned: Array) -> None:
+    """The row of each column, zeros for the padding, and the transpose of both."""
     for c in range(len(rows)):
         row = row_of(rows, c)
         if c < count:
             fetch(x, columns[_ROW, c], row)
-        for j in range(0, x.width, lanes(row)):
-            put(row, j, take(row, j) * scale if c < count else splat(like(0, x)))
+        else:
+            for j in range(0, x.width, lanes(row)):
+                put(row, j, splat(like(0, x)))
     transpose(turned[:, : len(rows)], rows)
 
 
@@ -139,6 +140,7 @@ def _masked(score: Any, place: Any, first: Any, stop: Any) -> Any:
 def _forward(
     start: int,
     stop: int,
+    unit: Unit | None,
     q: Rows,
     k: Rows,
     v: Rows,
@@ -154,14 +156,14 @@ def _forward(
     columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
     q_rows, q_turned = scratch((_COLUMNS, q.width), q.dtype), scratch((q.width, _COLUMNS), q.dtype)
     y_rows, y_turned = scratch((_COLUMNS, v.width), q.dtype), scratch((v.width, _COLUMNS), q.dtype)
-    keys, values = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
+    k_room, v_room = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
     scores, factors = scratch((_KEYS, _COLUMNS), q.dtype), scratch((_KEYS, _COLUMNS), q.dtype)
     peaks, totals = scratch(_COLUMNS, q.dtype), scratch(_COLUMNS, q.dtype)
     places, zero, step = scratch(_KEYS, q.dtype), splat(like(0, q)), lanes(scores)
     for item in range(start, stop):
         key_head, block = divmod(item, plan.blocks)
         count, width = _describe(plan, seen, key_head, block, columns, ends)
-        _fetch_columns(q, columns, count, scale, q_rows[:width], q_turned)
+        _fetch_columns(q, columns, count, q_rows[:width], q_turned)
         for j in range(0, width, step):
             vstore(peaks, j, zero - math.inf)
             vstore(totals, j, zero)
@@ -171,12 +173,12 @@ def _forward(
         origin, limit = columns[_FIRST, 0], columns[_STOP, count - 1]
         for first in range(origin, limit, _KEYS):
             size = min(_KEYS, limit - first)
-            fetch_tile(k, key_head * plan.keys + first, keys[:size])
-            fetch_tile(v, key_head * plan.keys + first, values[:size])
+            keys = operand_tile(unit, k, key_head * plan.keys + first, k_room[:size])
+            values = operand_tile(unit, v, key_head * plan.keys + first, v_room[:size])
             _place_keys(key_mask, key_head // plan.groups, first, origin, places[:size])
             if plan.threshold:
                 _dropout_factors(plan, columns, first, gain, factors[:size])
-            product(scores[:size, :width], keys[:size], q_turned[:, :width], 1.0, 0.0)
+            product_on(unit, scores[:size, :width], keys, q_turned[:, :width], scale, 0.0)
             for j in range(0, width, step):
                 low, high = vload(ends, (0, j)), vload(ends, (1, j))
                 peak = old_peak = vload(peaks, j)
@@ -195,7 +197,7 @@ def _forward(
                 vstore(totals, j, vload(totals, j) * fade + total)
                 for e in range(v.width):
                     vstore(y_turned, (e, j), vload(y_turned, (e, j)) * fade)
-            product(y_turned[:, :width], values[:size].T, scores[:size, :width], 1.0, 1.0)
+            product_on(unit, y_turned[:, :width], values.T, scores[:size, :width], 1.0, 1.0)
 
         for j in range(0, width, step):
             total = vload(totals, j)
@@ -212,6 +214,7 @@ def _forward(
 def _backward(
     start: int,
     stop: int,
+    unit: Unit | None,
     q: Rows,
     k: Rows,
     v: Rows,
@@ -231,7 +234,7 @@ def _backward(
     columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
     q_rows, q_turned = scratch((_COLUMNS, q.width), q.dtype), scratch((q.width, _COLUMNS), q.dtype)
     g_rows, g_turned = scratch((_COLUMNS, v.width), q.dtype), scratch((v.width, _COLUMNS), q.dtype)
-    keys, values = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
+    k_room, v_room = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
     scores, dscores = scratch((_KEYS, _COLUMNS), q.dtype), scratch((_KEYS, _COLUMNS), q.dtype)
     factors, dq_turned = scratch((_KEYS, _COLUMNS), q.dtype), scratch((q.width, _COLUMNS), q.dtype)
     peaks, levels = scratch(_COLUMNS, q.dtype), scratch(_COLUMNS, q.dtype)
@@ -242,10 +245,10 @@ def _backward(
         dkeys, dvalues = dk[item], dv[item]
         for block in range(part, plan.blocks, parts):
             count, width = _describe(plan, seen, key_head, block, columns, ends)
-            _fetch_columns(q, columns, count, scale, q_rows[:width], q_turned)
-            _fetch_columns(grad, columns, count, 1.0, g_rows[:width], g_turned)
+            _fetch_columns(q, columns, count, q_rows[:width], q_turned)
+            _fetch_columns(grad, columns, count, g_rows[:width], g_turned)
             for c in range(width):
-                output, level = read(y, columns[_ROW, c], row_of(values, 0)), zero
+                output, level = read(y, columns[_ROW, c], row_of(v_room, 0)), zero
                 for j in range(0, v.width, step):
                     level += take(output, j) * take(row_of(g_rows, c), j)
                 peaks[c], levels[c] = lse[columns[_ROW, c]], vsum(level)
@@ -256,13 +259,13 @@ def _backward(
             origin, limit = columns[_FIRST, 0], columns[_STOP, count - 1]
             for first in range(origin, limit, _KEYS):
                 size = min(_KEYS, limit - first)
-                fetch_tile(k, key_head * plan.keys + first, keys[:size])
-                fetch_tile(v, key_head * plan.keys + first, values[:size])
+                keys = operand_tile(unit, k, key_head * plan.keys + first, k_room[:size])
+                values = operand_tile(unit, v, key_head * plan.keys + first, v_room[:size])
                 _place_keys(key_mask, key_head // plan.groups, first, origin, places[:size])
                 if plan.threshold:
                     _dropout_factors(plan, columns, first, gain, factors[:size])
-                product(scores[:size, :width], keys[:size], q_turned[:, :width], 1.0, 0.0)
-                product(dscores[:size, :width], values[:size], g_turned[:, :width], 1.0, 0.0)
+                product_on(unit, scores[:size, :width], keys, q_turned[:, :width], scale, 0.0)
+                product_on(unit, dscores[:size, :width], values, g_turned[:, :width], 1.0, 0.0)
                 for j in range(0, width, step):
                     low, high = vload(ends, (0, j)), vload(ends, (1, j))
                     peak, level = vload(peaks, j), vload(levels, j)
@@ -272,9 +275,13 @@ def _backward(
                         vstore(scores, (n, j), weight * factor)
                         vstore(dscores, (n, j), weight * (vload(dscores, (n, j)) * factor - level))
                 last = first + size
-                product(dvalues[first:last], scores[:size, :count], g_rows[:count], 1.0, 1.0)
-                product(dkeys[first:last], dscores[:size, :count], q_rows[:count], 1.0, 1.0)
-                product(dq_turned[:, :width], keys[:size].T, dscores[:size, :width], scale, 1.0)
+                product_on(
+                    unit, dvalues[first:last], scores[:size, :count], g_rows[:count], 1.0, 1.0
+                )
+                product_on(
+                    unit, dkeys[first:last], dscores[:size, :count], q_rows[:count], scale, 1.0
+                )
+                product_on(unit, dq_turned[:, :width], keys.T, dscores[:size, :width], scale, 1.0)
             _write_columns(dq, columns, q_rows[:count], dq_turned)
 
 
@@ -315,7 +322,13 @@ def _arguments(
     key_mask = _NO_MASK if pattern.key_mask is None else pattern.key_mask.copy()
     cost = keys * (q.shape[3] + v.shape[3]) * -(-min(_COLUMNS, queries * heads // groups) // 16)
     gain = 1 / (1 - pattern.dropout)
-    return plan, cost, (Rows(q), Rows(k), Rows(v), plan, seen, key_mask, scale, gain)
+    # Decoding has too few columns to fill a unit's block.
+    unit = (
+        unit_for(q.dtype, k.dtype, v.dtype)
+        if queries * heads >= _MIN_UNIT_COLUMNS * groups
+        else None
+    )
+    return plan, cost, (unit, Rows(q), Rows(k), Rows(v), plan, seen, key_mask, float(scale), gain)
 
 
 def flash_forward(

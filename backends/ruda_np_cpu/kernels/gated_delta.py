@@ -19,6 +19,8 @@ from ruda_np_cpu.kernels._delta_chunk import (
     Spare,
     advance,
     chunk_backward,
+    fold_key_norms,
+    fold_key_norms_backward,
     normalise,
     normalise_backward,
     read_out,
@@ -35,11 +37,13 @@ from ruda_np_cpu.kernels._scan_tiles import (
 )
 from ruda_np_cpu.runtime import Rows, fetch, inline, parallel, routine, scratch, write, write_tile
 from ruda_np_cpu.runtime.launch import RangeKernel
+from ruda_np_cpu.units import BLOCK, Unit, unit_for
 
 # Longer chunks pass over the state less often, but add work among their own tokens.
 _CHUNK, _WIDE_HEAD_CHUNK, _WIDE_HEAD = 16, 32, 64 * 128
 _LARGEST_CHUNK = 128  # a larger one would only be slower
 _SEGMENT = 64
+_MIN_UNIT_HEAD = 64  # on narrower heads, packing costs what a matrix unit saves
 
 
 class _Plan(NamedTuple):
@@ -134,11 +138,20 @@ def recurrent_backward(
     )
 
 
+def _unit(inputs: Inputs, options: Options) -> Unit | None:
+    """The matrix unit, for chunks and heads that fill its blocks."""
+    tokens, key_size = inputs.key.shape[2:]
+    is_long = min(options.chunk_size or BLOCK, tokens) >= BLOCK
+    is_wide = min(key_size, inputs.value.shape[3]) >= _MIN_UNIT_HEAD
+    return unit_for(*(x.dtype for x in inputs[:3])) if is_long and is_wide else None
+
+
 def _plan(inputs: Inputs, options: Options) -> tuple[_Plan, Sequences]:
     batch, key_heads, tokens, key_size = inputs.key.shape
     count, heads, _, value_size = state_shape(inputs, options)
     dtype = work_dtype(inputs.value.dtype)
-    usual = _CHUNK if key_size * value_size < _WIDE_HEAD else _WIDE_HEAD_CHUNK
+    is_wide = key_size * value_size >= _WIDE_HEAD or _unit(inputs, options)
+    usual = _WIDE_HEAD_CHUNK if is_wide else _CHUNK
     chunk = min(options.chunk_size or usual, _LARGEST_CHUNK, tokens)
     segment = chunk * max(1, min(_SEGMENT, tokens) // chunk)
     parts, part_width = column_parts(count * heads, value_size, dtype)
@@ -160,7 +173,7 @@ def _run(
     items = count * plan.heads * plan.parts
     cost = (tokens + 4) * plan.key_width * plan.part_width // 4
     shared = plan, *sequences, *map(Rows, inputs[:5]), options.scale, options.l2norm
-    kernel.run(items, cost, *shared, *arguments)
+    kernel.run(items, cost, _unit(inputs, options), *shared, *arguments)
 
 
 def _empty_like(backend: Backend, array: Array) -> Array:
@@ -220,9 +233,9 @@ def _pick(stack: Chunk, i: int) -> Chunk:
 
 
 @inline
-def _spare(plan: _Plan, dtype: Any) -> Spare:
+def _spare(unit: Unit | None, plan: _Plan, dtype: Any) -> Spare:
     turned = scratch((max(plan.key_width, plan.part_width), plan.chunk_width), dtype)
-    return Spare(turned, scratch((2 * plan.chunk, plan.part_width), dtype))
+    return Spare(unit, turned, scratch((2 * plan.chunk, plan.part_width), dtype))
 
 
 @routine
@@ -234,7 +247,14 @@ def _load_state(state: Array, source: Rows, given: bool, place: _Place, key_size
 
 @routine
 def _load_chunk(
-    chunk: Chunk, inputs: Any, place: _Place, t: int, n: int, scale: float, l2norm: bool
+    unit: Unit | None,
+    chunk: Chunk,
+    inputs: Any,
+    place: _Place,
+    t: int,
+    n: int,
+    scale: float,
+    l2norm: bool,
 ) -> None:
     q, k, v, beta, g = inputs
     queries, keys = chunk.qk[:n], chunk.qk[n : 2 * n]
@@ -245,7 +265,10 @@ def _load_chunk(
     fetch(beta, gate_row, chunk.gates[BETA, :n], place.time + t)
     fetch(g, gate_row, chunk.gates[LOG_DECAY, :n], place.time + t)
     normalise(queries, chunk.gates[QUERY_FACTOR], scale, l2norm)
-    normalise(keys, chunk.gates[KEY_FACTOR], 1.0, l2norm)
+    if unit is not None and l2norm:
+        fold_key_norms(chunk, n)
+    else:
+        normalise(keys, chunk.gates[KEY_FACTOR], 1.0, l2norm)
 
 
 @routine
@@ -264,7 +287,7 @@ def _scan(
         if len(saved) and not t % plan.segment:
             copy_tile(saved[place.saved + t // plan.segment], chunk.state)
         n = min(plan.chunk, place.tokens - t)
-        _load_chunk(chunk, inputs, place, t, n, scale, l2norm)
+        _load_chunk(spare.unit, chunk, inputs, place, t, n, scale, l2norm)
         prefetch(output, place.value_row + t, n)
         prefetch(inputs[0], place.key_row + t + n, n)
         solve(chunk, spare, n, True)
@@ -279,6 +302,7 @@ def _scan(
 def _forward(
     start: int,
     stop: int,
+    unit: Unit | None,
     plan: _Plan,
     first_token: HostArray,
     first_saved: HostArray,
@@ -295,7 +319,7 @@ def _forward(
     output: Rows,
     final_state: Rows,
 ) -> None:
-    chunk, spare = _pick(_chunk_stack(1, plan, q.dtype), 0), _spare(plan, q.dtype)
+    chunk, spare = _pick(_chunk_stack(1, plan, q.dtype), 0), _spare(unit, plan, q.dtype)
     for item in range(start, stop):
         place = _locate(item, plan, first_token, first_saved, k.width, v.width)
         _load_state(chunk.state, initial_state, given, place, k.width)
@@ -305,6 +329,7 @@ def _forward(
 
 @routine
 def _store_gradients(
+    unit: Unit | None,
     outputs: Any,
     grads: Gradients,
     chunk: Chunk,
@@ -317,7 +342,10 @@ def _store_gradients(
     dq, dk, dv, d_beta, dg = outputs
     d_queries, d_keys, row = grads.qk[:n], grads.qk[n : 2 * n], place.partial_row + t
     normalise_backward(d_queries, chunk.qk[:n], chunk.gates[QUERY_FACTOR], scale, l2norm)
-    normalise_backward(d_keys, chunk.qk[n : 2 * n], chunk.gates[KEY_FACTOR], 1.0, l2norm)
+    if unit is not None and l2norm:
+        fold_key_norms_backward(grads, chunk, n)
+    else:
+        normalise_backward(d_keys, chunk.qk[n : 2 * n], chunk.gates[KEY_FACTOR], 1.0, l2norm)
     write_tile(dq, row, d_queries[:, : dq.width], 0)
     write_tile(dk, row, d_keys[:, : dk.width], 0)
     write_tile(dv, place.value_row + t, grads.value[:n, : place.width], place.left)
@@ -341,7 +369,7 @@ def _replay(
     last = min(first + plan.segment, place.tokens)
     for i, t in enumerate(range(first, last, plan.chunk)):
         chunk, n = _pick(stack, i), min(plan.chunk, last - t)
-        _load_chunk(chunk, inputs, place, t, n, scale, l2norm)
+        _load_chunk(spare.unit, chunk, inputs, place, t, n, scale, l2norm)
         following = t + n if t + n < last else first - plan.segment
         prefetch(inputs[0], place.key_row + following, n)
         prefetch(inputs[1], place.key_row + following, n)
@@ -377,13 +405,14 @@ def _unwind(
         prefetch(outputs[1], place.partial_row + t, n)
         prefetch(outputs[2], place.value_row + t, n)
         chunk_backward(d_state, grads, chunk, spare, n)
-        _store_gradients(outputs, grads, chunk, place, t, n, scale, l2norm)
+        _store_gradients(spare.unit, outputs, grads, chunk, place, t, n, scale, l2norm)
 
 
 @parallel
 def _backward(
     start: int,
     stop: int,
+    unit: Unit | None,
     plan: _Plan,
     first_token: HostArray,
     first_saved: HostArray,
@@ -407,7 +436,7 @@ def _backward(
 ) -> None:
     size, width = plan.chunk, plan.chunk_width
     key_width, part_width = plan.key_width, plan.part_width
-    stack, spare = _chunk_stack(plan.segment // size, plan, q.dtype), _spare(plan, q.dtype)
+    stack, spare = _chunk_stack(plan.segment // size, plan, q.dtype), _spare(unit, plan, q.dtype)
     d_state = scratch((key_width, part_width), q.dtype)
     grads = Gradients(
         qk=scratch((2 * size, key_width), q.dtype),

@@ -75,6 +75,22 @@ def inline(function: Function) -> Function:
     return cast(Function, extending.register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
+def inline_or(substitute: Callable[..., Any]) -> Callable[[Function], Function]:
+    """An `inline` helper, whose place `substitute` takes if the first argument is None.
+
+    Only the one that runs is compiled, so they may differ in the types that they take and give.
+    """
+
+    def decorate(function: Function) -> Function:
+        @extending.overload(function, {"forceinline": True, **_OPTIONS}, strict=False)
+        def _choose(first: Any, *_: Any) -> Any:
+            return substitute if first == types.none else function
+
+        return function
+
+    return decorate
+
+
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Numba's `intrinsic`: `definition` maps argument types to a signature and an IR emitter."""
     return cast(Callable[..., Any], extending.intrinsic(definition))

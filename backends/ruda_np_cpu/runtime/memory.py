@@ -1,5 +1,7 @@
 """Arrays made inside kernels."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -42,6 +44,23 @@ def scratch(_typing: Any, shape: Any, dtype: Any) -> Any:
         return make_array(context, builder, kind, data, sizes, owner)
 
     return kind(types.UniTuple(types.intp, kind.ndim) if is_tuple else types.intp, dtype), emit
+
+
+def on_stack(*shape: int) -> Callable[..., Any]:
+    """A function of a dtype, which gives an array of this shape in its caller's stack frame."""
+
+    def allocate(_typing: Any, dtype: Any) -> Any:
+        kind = types.Array(dtype.dtype, len(shape), "C")
+
+        def emit(context: Any, builder: Any, _signature: Any, _values: Any) -> Any:
+            with builder.goto_entry_block():
+                data = builder.alloca(context.get_data_type(kind.dtype), math.prod(shape))
+            data.align = _CACHE_LINE
+            return make_array(context, builder, kind, data, list(map(cgutils.intp_t, shape)), None)
+
+        return kind(dtype), emit
+
+    return intrinsic(allocate)
 
 
 @intrinsic

@@ -22,7 +22,7 @@ from ruda_np_cpu.runtime.vectors import (
 _WORD = cgutils.intp_t
 
 
-class _Matrix:
+class Matrix:
     """Emits addresses in a 2-D array."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, raw: Any) -> None:
@@ -53,7 +53,7 @@ def _tile(height: int, vectors: int, *, ragged: bool = False) -> Any:
         return types.none(c, a, b, c.dtype, c.dtype, types.intp, types.intp), emit
 
     def emit(context: Any, builder: Any, signature: Any, raws: Any) -> None:
-        c, a, b = (_Matrix(context, builder, signature.args[i], raws[i]) for i in range(3))
+        c, a, b = (Matrix(context, builder, signature.args[i], raws[i]) for i in range(3))
         vector = vector_of(signature.args[0])
         width = vector.lanes
         alpha, beta = (Value(builder, broadcast(builder, raw, width)) for raw in raws[3:5])
@@ -62,7 +62,7 @@ def _tile(height: int, vectors: int, *, ragged: bool = False) -> Any:
         if ragged:
             masks[-1] = first_lanes(builder, (c.columns - left - (vectors - 1) * width).raw, width)
 
-        def load(matrix: _Matrix, row: Value, j: int) -> Value:
+        def load(matrix: Matrix, row: Value, j: int) -> Value:
             return Value(
                 builder, load_vector(builder, matrix.at(row, left, j * width), width, masks[j])
             )
@@ -135,19 +135,32 @@ def product(c: Array, a: Array, b: Array, alpha: float, beta: float) -> None:
         column += step
 
 
+def transposed_vectors(builder: Any, rows: list[Any]) -> list[Any]:
+    """Emit the transpose of n vectors of n lanes, by interleaving them log₂ n times."""
+    width, half = len(rows), len(rows) // 2
+    low = [lane // 2 + lane % 2 * width for lane in range(width)]
+    high = [lane + half for lane in low]
+    for _ in range(half.bit_length()):
+        rows = [
+            shuffle(builder, rows[i], rows[i + half], picks)
+            for i in range(half)
+            for picks in (low, high)
+        ]
+    return rows
+
+
 def _square_transpose(*, ragged: bool) -> Any:
-    """Transposes the square of `lanes` rows at (row, column), by interleaving rows log₂ times."""
+    """Transposes the square of `lanes` rows at (row, column)."""
 
     def square(_typing: Any, out: Any, a: Any, row: Any, column: Any) -> Any:
         return types.none(out, a, types.intp, types.intp), emit
 
     def emit(context: Any, builder: Any, signature: Any, raws: Any) -> None:
-        out, a = (_Matrix(context, builder, signature.args[i], raws[i]) for i in range(2))
+        out, a = (Matrix(context, builder, signature.args[i], raws[i]) for i in range(2))
         top, left = (Value(builder, raw) for raw in raws[2:])
         width = vector_of(signature.args[0]).lanes
-        half = width // 2
 
-        def mask(matrix: _Matrix, row: Value, column: Value) -> Any:
+        def mask(matrix: Matrix, row: Value, column: Value) -> Any:
             count = (matrix.columns - column).where(row < matrix.rows, 0)
             return first_lanes(builder, count.raw, width) if ragged else None
 
@@ -155,15 +168,7 @@ def _square_transpose(*, ragged: bool) -> Any:
             load_vector(builder, a.at(top + i, left), width, mask(a, top + i, left))
             for i in range(width)
         ]
-        low = [lane // 2 + lane % 2 * width for lane in range(width)]
-        high = [lane + half for lane in low]
-        for _ in range(half.bit_length()):
-            rows = [
-                shuffle(builder, rows[i], rows[i + half], picks)
-                for i in range(half)
-                for picks in (low, high)
-            ]
-        for i, row in enumerate(rows):
+        for i, row in enumerate(transposed_vectors(builder, rows)):
             store_vector(builder, out.at(left + i, top), row, mask(out, left + i, top))
 
     return intrinsic(square)

@@ -20,13 +20,19 @@ from ruda_np_cpu.runtime.compiler import inline, intrinsic
 from ruda_np_cpu.runtime.expressions import I32, Value, broadcast, call_llvm, shuffle
 from ruda_np_cpu.runtime.halves import NARROW, WIDEN
 
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+
+def has_feature(name: str) -> bool:
+    """Whether kernels are compiled for a processor with the feature that LLVM calls so."""
+    return f"+{name}" in _FEATURES.split(",")
+
 
 def _register_file() -> tuple[int, int]:
     """The bytes in a vector register, and the number of them."""
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    if "+avx512f" in features.split(","):
+    if has_feature("avx512f"):
         return 64, 32
-    if "+avx" in features.split(","):
+    if has_feature("avx"):
         return 32, 16
     return 16, 16 if platform.machine() == "x86_64" else 32
 
@@ -245,11 +251,11 @@ def store_vector(builder: Any, pointer: Any, vector: Any, mask: Any = None) -> N
         call_llvm(builder, "masked.store", ir.VoidType(), operands, [vector.type, pointer.type])
 
 
-def prefetch(builder: Any, pointer: Any) -> None:
-    """Ask for a line in the nearest cache. It is a hint, so any address will do."""
+def prefetch(builder: Any, pointer: Any, level: int = 1) -> None:
+    """Ask for a line in the cache of that level. It is a hint, so any address will do."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)
-    for_reading, nearest_cache, as_data = I32(0), I32(3), I32(1)
-    operands = [address, for_reading, nearest_cache, as_data]
+    for_reading, locality, as_data = I32(0), I32(4 - level), I32(1)
+    operands = [address, for_reading, locality, as_data]
     call_llvm(builder, "prefetch", ir.VoidType(), operands, [address.type])
 
 

@@ -1,0 +1,112 @@
+"""Products with a few rows of a, as in decoding, where reading b once is the whole cost."""
+
+import numpy as np
+
+from ruda_np.backend import Array
+from ruda_np_cpu.matmul.in_vectors import GRAIN
+from ruda_np_cpu.matmul.tasks import task_shape
+from ruda_np_cpu.runtime import (
+    Rows,
+    fetch_tile,
+    inline,
+    lanes,
+    like,
+    parallel,
+    product,
+    read_tile,
+    row_of,
+    scratch,
+    splat,
+    vload,
+    vsum,
+    write_tile,
+)
+from ruda_np_cpu.runtime.rows import AS_BFLOAT16, NATIVE, as_single, stored
+
+MAX_ROWS = 6
+_DOT_BLOCK = 16
+_ROW_BLOCK, _MOST_ROW_WIDTH = 8, 1024
+
+
+def multiply(a: Rows, b: Rows, b_transposed: bool, out: Rows, m: int, accumulate: bool) -> None:
+    count, k, n = out.count // m, a.width, out.width
+    if b_transposed:
+        _dot_rows.run(count * -(-n // _DOT_BLOCK), _DOT_BLOCK * k, a, b, out, m, accumulate)
+    else:
+        width = min(task_shape(count, 1, n, GRAIN)[1], _MOST_ROW_WIDTH)
+        _add_rows.run(count * -(-n // width), k * width, a, b, out, m, width, accumulate)
+
+
+@inline
+def _add_dots(totals: Array, x: Array, b: Array) -> None:
+    """totals += b·x, four rows at a time."""
+    size, step, last = x.size, lanes(x), totals.size - 1
+    whole = size - size % step
+    for j in range(0, totals.size, 4):
+        b0, b1 = row_of(b, j), row_of(b, min(j + 1, last))
+        b2, b3 = row_of(b, min(j + 2, last)), row_of(b, min(j + 3, last))
+        s0 = s1 = s2 = s3 = splat(like(0, x))
+        for i in range(0, whole, step):
+            factor = vload(x, i)
+            s0, s1 = s0 + factor * vload(b0, i), s1 + factor * vload(b1, i)
+            s2, s3 = s2 + factor * vload(b2, i), s3 + factor * vload(b3, i)
+        if whole < size:
+            rest = size - whole
+            factor = vload(x, whole, rest)
+            s0, s1 = s0 + factor * vload(b0, whole, rest), s1 + factor * vload(b1, whole, rest)
+            s2, s3 = s2 + factor * vload(b2, whole, rest), s3 + factor * vload(b3, whole, rest)
+        found = vsum(s0), vsum(s1), vsum(s2), vsum(s3)
+        for i in range(min(4, totals.size - j)):
+            totals[j + i] += found[i]
+
+
+@parallel
+def _dot_rows(start: int, stop: int, a: Rows, b: Rows, out: Rows, m: int, accumulate: bool) -> None:
+    """out = a·bᵀ."""
+    n = out.width
+    blocks = -(-n // _DOT_BLOCK)
+    a_buffer, sums = scratch((m, a.width), out.dtype), scratch((m, _DOT_BLOCK), out.dtype)
+    for item in range(start, stop):
+        matrix, left = item // blocks, item % blocks * _DOT_BLOCK
+        width = min(_DOT_BLOCK, n - left)
+        if item == start or not left:
+            fetch_tile(a, matrix * m, a_buffer, 0)
+        if accumulate:
+            fetch_tile(out, matrix * m, sums[:, :width], left)
+        for i in range(m):
+            totals = sums[i, :width]
+            if not accumulate:
+                for j in range(width):
+                    totals[j] = 0
+            x, first, shape = a_buffer[i], matrix * n + left, (width, a.width)
+            if b.storage == NATIVE:
+                _add_dots(totals, x, stored(b, first, 0, shape, b.dtype))
+            elif b.storage == AS_BFLOAT16:
+                _add_dots(totals, as_single(x), stored(b, first, 0, shape, np.uint16))
+            else:
+                _add_dots(totals, as_single(x), stored(b, first, 0, shape, np.int16))
+        write_tile(out, matrix * m, sums[:, :width], left)
+
+
+@parallel
+def _add_rows(
+    start: int, stop: int, a: Rows, b: Rows, out: Rows, m: int, task_width: int, accumulate: bool
+) -> None:
+    """out = a·b. b is read in memory order and is not packed."""
+    k, n = a.width, out.width
+    across = -(-n // task_width)
+    a_buffer = scratch((m, k), out.dtype)
+    b_buffer = scratch((_ROW_BLOCK, task_width), out.dtype)
+    sums = scratch((m, task_width), out.dtype)
+    for task in range(start, stop):
+        matrix, left = task // across, task % across * task_width
+        width = min(task_width, n - left)
+        x = read_tile(a, matrix * m, a_buffer, 0)
+        if accumulate:
+            fetch_tile(out, matrix * m, sums[:, :width], left)
+        for front in range(0, k, _ROW_BLOCK):
+            depth = min(_ROW_BLOCK, k - front)
+            rows = read_tile(b, matrix * k + front, b_buffer[:depth, :width], left)
+            beta = 1.0 if front or accumulate else 0.0
+            product(sums[:, :width], x[:, front : front + depth], rows, 1.0, beta)
+        write_tile(out, matrix * m, sums[:, :width], left)
