@@ -31,6 +31,7 @@ from ruda_np_cpu.runtime import (
     vstore,
     write,
 )
+from ruda_np_cpu.units import unit_for
 
 # What stands beside the logits.
 _NOTHING, _COEFFICIENTS, _MASSES, _LOG_MASSES = range(4)
@@ -292,3 +293,7 @@ def divergence_in_place(
     arguments = Rows(student), Rows(teacher), classes, normalizers, kind, teacher_share
     _divergence.run(len(student), 4 * classes, *arguments, out)
     return out
+
+
+def head_operand(backend: Backend, array: Array) -> Array:
+    return array if unit_for(array.dtype) else backend.widen(array)

@@ -13,10 +13,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ruda_np.backend import FLOAT32, Array, Backend
+from ruda_np.backend import BFLOAT16, FLOAT64, Array, Backend
 from ruda_np.backend.portable import newton_schulz as portable
 from ruda_np.backend.portable.newton_schulz import Polynomial
 from ruda_np.backend.portable.updates import euclidean_norms
+from ruda_np_cpu.kernels._newton_schulz_bfloat16 import orthogonalize_bfloat16
 from ruda_np_cpu.runtime import parallel, product, row_of, scratch, transpose
 
 _PANEL, _DEPTH, _STRIP = 64, 768, 16
@@ -151,14 +152,17 @@ def orthogonalize_in_place(
     epsilon: float,
     stable: bool,
 ) -> None:
-    """In float32 the norm is taken in float64, so it is always stable."""
-    if matrices.dtype != FLOAT32:
+    """The norm is taken in float64, so it is always stable."""
+    if matrices.dtype == FLOAT64:
         portable.orthogonalize_in_place.portable(backend, matrices, polynomials, epsilon, stable)
         return
     short, long = sorted(matrices.shape[1:])
     together = max(_CACHED_ELEMENTS // (short * long), 1)
     for first in range(0, len(matrices), together):
         batch = matrices[first : first + together]
+        if batch.dtype == BFLOAT16:
+            orthogonalize_bfloat16(backend, batch, polynomials, epsilon)
+            continue
         norms = euclidean_norms(backend, list(batch.reshape(len(batch), -1)))
         x = backend.empty((len(batch), short, long), batch.dtype)
         _copy_scaled(x, batch, 1 / np.maximum(norms, epsilon))

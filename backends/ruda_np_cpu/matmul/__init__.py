@@ -80,10 +80,10 @@ def gemm(
 
     Nothing is checked: no axis is empty, and `out` and c have contiguous rows.
     """
-    batch, result = out.shape[:-2], Rows(out)
+    batch, (m, k), result = out.shape[:-2], a.shape[-2:], Rows(out)
     operands = *_operand(backend, a, batch), *_operand(backend, b, batch)
     addend = result if c is None else Rows(c)
-    work = Product(*operands, addend, result, *a.shape[-2:], alpha, beta, is_lower)
+    work = Product(*operands, addend, result, m, k, alpha, beta, is_lower)
     if unit := unit_for(a.dtype, b.dtype):
         on_unit.multiply(unit, work)
     else:

@@ -82,10 +82,10 @@ def inline_or(substitute: Callable[..., Any]) -> Callable[[Function], Function]:
     """
 
     def decorate(function: Function) -> Function:
-        @extending.overload(function, {"forceinline": True, **_OPTIONS}, strict=False)
-        def _choose(first: Any, *_: Any) -> Any:
+        def choose(first: Any, *_: Any) -> Any:
             return substitute if first == types.none else function
 
+        extending.overload(function, {"forceinline": True, **_OPTIONS}, strict=False)(choose)
         return function
 
     return decorate

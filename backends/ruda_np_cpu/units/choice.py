@@ -78,9 +78,9 @@ def _error(unit: Unit) -> float:
     a, b = rng.standard_normal((45, 83), FLOAT32), rng.standard_normal((83, 71), FLOAT32)
     exact = a.astype(BFLOAT16).astype(FLOAT64) @ b.astype(BFLOAT16).astype(FLOAT64)
     total, bits = np.zeros((45, 72), FLOAT32)[:, 1:], a.astype(BFLOAT16).view(np.uint16)
-    for order in "CF":
+    for in_order in np.ascontiguousarray, np.asfortranarray:
         # A slice has one type to the compiler, whichever its order.
-        left, right = (np.pad(np.asarray(x, order=order), 1)[1:-1, 1:-1] for x in (bits, b))
+        left, right = (in_order(np.pad(x, 1))[1:-1, 1:-1] for x in (bits, b))
         _multiply(unit, total, left, right)
     return float(np.abs(total / 2 - exact).max() / np.abs(exact).max())
 

@@ -194,12 +194,12 @@ def multiply_block(_typing: Any, unit: Any, sums: Any, a: Any, b: Any, height: A
     """sums [32, 32] = a·b, for two runs of squares [steps, words]. `height` rows are wanted."""
 
     def emit(context: Any, builder: Any, signature: Any, raws: Any) -> None:
-        arrays = [
+        sums, a, b = [
             context.make_array(kind)(context, builder, raw)
             for kind, raw in zip(signature.args[1:4], raws[1:4], strict=True)
         ]
-        steps = builder.extract_value(arrays[1].shape, 0)
-        _BLOCKS[unit.unit](_Block(builder, *(array.data for array in arrays), steps, raws[4]))
+        steps = builder.extract_value(a.shape, 0)
+        _BLOCKS[unit.unit](_Block(builder, sums.data, a.data, b.data, steps, raws[4]))
 
     return types.none(unit, sums, a, b, types.intp), emit
 

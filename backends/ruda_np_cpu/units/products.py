@@ -31,13 +31,15 @@ _new_room = on_stack(2, _SIDE // BLOCK, _SIDE // BLOCK, SQUARE_WORDS)
 
 
 @intrinsic
-def _prefetch_row(_typing: Any, tile: Any, row: Any, column: Any) -> Any:
-    def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
-        matrix, place = Matrix(context, builder, tile, raws[0]), raws[1:]
-        for ahead in range(0, BLOCK, 512 // tile.dtype.bitwidth):
-            prefetch(builder, matrix.at(*(Value(builder, raw) for raw in place), ahead), level=2)
+def _prefetch_row(_typing: Any, tile: Any, row: Any) -> Any:
+    """Ask for the cache lines of a row's first 32 elements."""
 
-    return types.none(tile, types.intp, types.intp), emit
+    def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
+        matrix, i = Matrix(context, builder, tile, raws[0]), Value(builder, raws[1])
+        for ahead in range(0, BLOCK, 512 // tile.dtype.bitwidth):
+            prefetch(builder, matrix.at(i, i.like(0), ahead), level=2)
+
+    return types.none(tile, types.intp), emit
 
 
 @intrinsic
@@ -90,7 +92,7 @@ def multiply_packed(
         for left in range(0, out.shape[1], BLOCK):
             part = out[top : top + BLOCK, left : left + BLOCK]
             for i in range(len(part)):  # it arrives while the sums are made
-                _prefetch_row(part, i, 0)
+                _prefetch_row(part, i)
             multiply_block(unit, sums, a[top // BLOCK], b[left // BLOCK], len(part))
             if part.shape[1] == BLOCK:
                 _store_whole_rows(part, sums, c[top:, left:], scale, keep)
