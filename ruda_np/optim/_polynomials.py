@@ -1,7 +1,7 @@
 """The polynomials p(x) = ax + bx³ + cx⁵ that Muon's steps apply to the singular values."""
 
 from collections.abc import Collection
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 from ruda_np.backend.portable.newton_schulz import Polynomial
 from ruda_np.optim import _options as check
@@ -11,7 +11,7 @@ Coefficients: TypeAlias = Polynomial | tuple[Polynomial, ...] | Literal["polar_e
 
 JORDAN = (3.4445, -4.775, 2.0315)
 """Jordan et al. 2024, "Muon: An optimizer for hidden layers in neural networks". Steep at 0, and
-never converging: it leaves singular values between 0.68 and 1.21."""
+never converging: the singular values that it has lifted wander between 0.68 and 1.21."""
 
 # Amsel, Persson, Musco and Gower 2025, "The Polar Express" (arXiv 2505.16932), Algorithm 1. Each is
 # fitted to the interval that those before it leave of [0.001, 1], and they tend to `_LIMIT`.
@@ -51,8 +51,8 @@ def polynomials_of(coefficients: Coefficients, steps: int) -> tuple[Polynomial, 
     if coefficients == "polar_express":
         return _polar_express(steps)
     if isinstance(coefficients[0], tuple):
-        return cast(tuple[Polynomial, ...], coefficients)
-    return (cast(Polynomial, coefficients),) * steps
+        return coefficients
+    return (coefficients,) * steps
 
 
 def _polar_express(steps: int) -> tuple[Polynomial, ...]:

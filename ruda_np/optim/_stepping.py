@@ -266,7 +266,7 @@ class Stepper:
         return Update(rule, lr, placement, state, weight, working, grad, factor)
 
 
-def _traits(parameter: Parameter) -> tuple[Shape, DType, Placement | None, bool | None]:
+def _traits(parameter: Parameter) -> tuple[Shape, DType, Placement | None, object]:
     placement = parameter.placement
     return parameter.shape, parameter.dtype, placement, placement and parameter.requires_grad
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ruda_np import models, optim
-from ruda_np.backend import as_dtype, is_half
+from ruda_np.backend import as_dtype, is_half, work_dtype
 from ruda_np.parallel import placement_of
 from ruda_np.training.settings import Settings
 
@@ -34,6 +34,11 @@ def build_optimizer(model: models.Decoder, settings: Settings) -> optim.Optimize
     inner: optim.Optimizer
     if hidden:
         options |= {"adamw_lr_ratio": 1.0, "adjust_lr_fn": "match_rms_adamw"}
+        # The library's default goes unnamed, as in the checkpoints of runs that never chose.
+        if settings.muon_dtype not in (None, work_dtype(as_dtype(settings.dtype)).name):
+            options["ns_dtype"] = settings.muon_dtype
+        if settings.muon_coefficients == "polar_express":
+            options["ns_coefficients"] = "polar_express"
         inner = optim.MuonAdamW(hidden, groups, 1.0, **options)
     else:
         inner = optim.AdamW(groups, 1.0, **options)

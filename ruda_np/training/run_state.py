@@ -45,7 +45,8 @@ class RunState:
             } if step > 0:
                 kind = TrainSettings if command == "train" else DistillSettings
                 given = {name: value for name, value in values.items() if value is not None}
-                return cls(kind.resolve(kind.check(given, source)), step, digest, frozen)
+                settings = kind.resolve(kind.as_saved(kind.check(given, source)))
+                return cls(settings, step, digest, frozen)
         raise ValueError(f"{source} was not written by `ruda-np train` or `ruda-np distill`")
 
     def require_same_frozen_model(self, name: str, digest: str | None) -> None:

@@ -120,6 +120,22 @@ class Settings:
         False, "Hardware", "Save memory by running each block again in the backward pass."
     )
 
+    # After the dtype, which they follow, so that a resume with another is refused by its name.
+    muon_dtype: Literal["float32", "bfloat16"] | None = declare(
+        None,
+        "Training",
+        "The precision of Muon's Newton-Schulz iteration.",
+        fixed=True,
+        shown="--dtype; float32 for float16",
+    )
+    muon_coefficients: Literal["jordan", "polar_express"] | None = declare(
+        None,
+        "Training",
+        "That iteration's polynomials.",
+        fixed=True,
+        shown="jordan",
+    )
+
     save_every: int = declare(
         0, "Output", "Steps between checkpoints; 0 saves every half hour.", COUNT_OR_ZERO
     )
@@ -161,7 +177,14 @@ class Settings:
         """Settings from checked values, with the defaults that depend on them filled in."""
         settings = cls(**given)
         settings._check_together(given)
-        return replace(settings, **{**settings._dependent_defaults(), **given})
+        return replace(settings, **{**settings._dependent_defaults(), **given})._with_muon()
+
+    @staticmethod
+    def as_saved(values: Mapping[str, Any]) -> dict[str, Any]:
+        """A run's saved values. One that names no `muon_dtype` has iterated in float32."""
+        if values.get("dtype") == "bfloat16" and values.get("optimizer") == "muon":
+            return {"muon_dtype": "float32", **values}
+        return dict(values)
 
     @classmethod
     def check(cls, values: Mapping[str, Any], source: str | None = None) -> dict[str, Any]:
@@ -192,7 +215,7 @@ class Settings:
         The data and the frozen model may have moved: their digests vouch for them.
         """
         for setting in fields(self):
-            now, before = getattr(self, setting.name), getattr(earlier, setting.name, None)
+            now, before = self._in_effect(setting.name), earlier._in_effect(setting.name)
             if setting.metadata["fixed"] and now != before and setting.name != self.frozen_setting:
                 had = "none" if before in (None, ()) else before
                 raise ValueError(
@@ -204,6 +227,29 @@ class Settings:
                 "--eval-data cannot be added or removed on a resume, as that changes the text to "
                 "train on; score other text with `ruda-np eval --data`"
             )
+
+    def _in_effect(self, name: str) -> Any:
+        """A setting's value, or what its absence stands for."""
+        absent = {
+            "muon_dtype": "float32" if self.dtype == "float16" else self.dtype,
+            "muon_coefficients": "jordan",
+        }
+        value = getattr(self, name, None)
+        return absent.get(name) if value is None else value
+
+    def _with_muon(self) -> Self:
+        """A bfloat16 run always names its `muon_dtype`, which `as_saved` relies on."""
+        if self.optimizer == "muon":
+            is_open = self.dtype == "bfloat16" and self.muon_dtype is None
+            return replace(self, muon_dtype="bfloat16") if is_open else self
+        without = replace(self, muon_dtype=None, muon_coefficients=None)
+        for name in ("muon_dtype", "muon_coefficients"):
+            if self._in_effect(name) != without._in_effect(name):
+                raise ValueError(
+                    f"{flag(name)} needs --optimizer muon, but the optimizer is {self.optimizer}; "
+                    "add it, or leave both out"
+                )
+        return without
 
     def _check_together(self, given: Mapping[str, Any]) -> None:
         if not self.held_out and not self.eval_data:

@@ -35,7 +35,7 @@ def gather_settings(
             raise ValueError(
                 f"{saved.parent} is a run of {command}; resume it with `ruda-np {command}`"
             )
-        given = read_settings(kind, saved)
+        given = kind.as_saved(read_settings(kind, saved))
         if ranks % given.get("tensor_parallel", 1):
             del given["tensor_parallel"]
     if config:

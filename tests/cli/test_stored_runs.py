@@ -1,4 +1,7 @@
-"""Runs of version 1, stopped at step 2 of 5 on two ranks. Never write format_1/ again."""
+"""Runs of version 1, stopped at step 2 of 5 on two ranks. Never write format_1*/ again.
+
+format_1_bfloat16/ is such a run on one rank, from before Muon had an iteration dtype.
+"""
 
 import json
 import shutil
@@ -28,6 +31,51 @@ def test_it_resumes_as_it_would_have_gone_on(name, flags):
     assert column(name, "step") == [1, 2, 3, 4, 5]
     found = column(name, "loss")[2:] + column(name, "eval_loss")
     assert found == pytest.approx(UNBROKEN[name], abs=1e-4)
+
+
+def muon_options(run):
+    manifest = json.loads(Path(run, "checkpoint/manifest.json").read_text())
+    return manifest["optimizer"]["record"]["configuration"]["groups"][0]["options"]
+
+
+def test_a_bfloat16_run_goes_on_iterating_in_float32():
+    run = shutil.copytree(Path(__file__).with_name("format_1_bfloat16"), "half")
+    before, resume = muon_options(run), ("train", "--out", run, "--resume", "--data", "text.jsonl")
+    assert "the run to resume has float32" in refusal(*resume, "--muon-dtype", "bfloat16")
+    assert "the run to resume has jordan" in refusal(
+        *resume, "--muon-coefficients", "polar_express"
+    )
+    succeed(*resume)
+    found = column(run, "loss")[2:] + column(run, "eval_loss")
+    # bfloat16 activations round differently from kernel to kernel.
+    assert found == pytest.approx([5.589629, 5.784040, 5.474622, 5.396676], abs=1e-2)
+    succeed(*resume, "--steps", 6, "--muon-dtype", "float32", "--muon-coefficients", "jordan")
+    assert muon_options(run) == before
+
+
+def test_a_resume_with_another_dtype_is_refused_by_that_name():
+    resume = ("train", "--out", "run", "--resume", "--data", "text.jsonl")
+    assert "error: --dtype is bfloat16" in refusal(*resume, "--dtype", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ("", {}),
+        ("--dtype float16", {}),
+        ("--dtype bfloat16", {"ns_dtype": "bfloat16"}),
+        ("--dtype bfloat16 --muon-dtype float32", {}),
+        ("--dtype float64 --muon-dtype float32", {"ns_dtype": "float32"}),
+        ("--muon-dtype bfloat16", {"ns_dtype": "bfloat16"}),
+        ("--muon-coefficients polar_express", {"ns_coefficients": "polar_express"}),
+    ],
+)
+def test_how_a_new_run_iterates_and_that_a_resume_keeps_it(flags, changes):
+    start = ("--model", "run/model", "--from-scratch", "--data", "text.jsonl", "--seq-len", 8)
+    succeed("train", "--out", "new", *start, "--steps", 1, "--sample-tokens", 0, *flags.split())
+    succeed("train", "--out", "new", "--resume", "--steps", 2)
+    expected = muon_options("run") | changes
+    assert muon_options("new") | {"clipping": None} == expected | {"clipping": None}
 
 
 @pytest.mark.parametrize("name", ["run", "lora"])

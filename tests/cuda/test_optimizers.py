@@ -59,6 +59,17 @@ def test_masters(dtype, tolerance):
     assert_same_on_both_devices(run, tolerance)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("coefficients", [(3.4445, -4.775, 2.0315), "polar_express"])
+def test_a_bfloat16_iteration(coefficients, dtype):
+    def run(device):
+        parameters = parameters_on(device, dtype)[:3]
+        options = {"ns_dtype": "bfloat16", "ns_coefficients": coefficients}
+        return take_steps(optim.Muon(parameters, 0.1, **options), parameters)
+
+    assert_same_on_both_devices(run, 2.0**-6)
+
+
 def test_clipping_survives_gradients_whose_squares_overflow():
     def run(device):
         parameters = parameters_on(device, "float32")

@@ -52,6 +52,17 @@ def test_defaults_follow_the_kind_of_run():
     assert resolved(model="a/b", lora_rank=4, lr=0.0, optimizer="muon") == ("muon", 0.0, 8.0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "base"), [(TrainSettings, ""), (DistillSettings, "teacher = 't'")]
+)
+def test_only_a_new_bfloat16_run_iterates_in_bfloat16_unasked(tmp_path, kind, base):
+    path = tmp_path / "s.toml"
+    new = from_file(path, f"dtype = 'bfloat16'\noptimizer = 'muon'\n{base}", kind)
+    resumed = gather_settings(kind, {}, None, path)
+    assert (new.muon_dtype, resumed.muon_dtype) == ("bfloat16", "float32")
+    assert from_file(path, to_toml(new), kind, optimizer="adamw").muon_dtype is None
+
+
 def test_saved_paths_serve_from_any_folder(tmp_path, monkeypatch):
     (tmp_path / "[x]" / "base").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "[x]")
@@ -75,6 +86,9 @@ def test_saved_paths_serve_from_any_folder(tmp_path, monkeypatch):
         ("steps = 1\nlr 3", "s.toml is not valid TOML.*line 2"),
         ("lora_rank = 4", "--lora-rank needs --model"),
         ("model = 'a'\nlayers = 4", "--layers does not go with --model"),
+        ("muon_dtype = 'float16'", "expected one of float32, bfloat16"),
+        ("optimizer = 'adamw'\nmuon_dtype = 'bfloat16'", "--muon-dtype needs --optimizer muon"),
+        ("model = 'a'\nlora_rank = 4\nmuon_coefficients = 'polar_express'", "needs --optimizer"),
         ("held_out = 0", "give --eval-data"),
     ],
 )

@@ -53,6 +53,7 @@ RECORDS = [
             _MUON.but("match_rms_adamw", {"adjust_lr_fn": "match_rms_adamw", "weight_decay": 0.5}),
             _MUON.but("input_output", {"matrix_layout": "input_output"}),
             _MUON.but("cubic", {"ns_coefficients": (1.5, -0.5, 0.0), "ns_steps": 8}),
+            _MUON.but("polar_express", {"ns_coefficients": "polar_express"}),
             _MUON.but("below_the_floor", {"epsilon": 100.0}, hard=True),
             _case("one_column", 2, 1),
             _MUON.but("zero_gradients", {"gradients": np.zeros((3, 5, 7))}, hard=True),
@@ -64,7 +65,7 @@ RECORDS = [
             BadInput({"momentum": 0.0}, "expected a momentum above 0"),
         ],
         torch="torch.optim.Muon",
-        differences='Iterates in float32 or float64, not bfloat16. Defaults to "sgd" momentum, '
+        differences='Iterates in bfloat16 only with `ns_dtype`. Defaults to "sgd" momentum, '
         'where PyTorch has "ema", and to no weight decay.',
         constants=_ARRAYS,
     ),

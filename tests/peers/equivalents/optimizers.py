@@ -17,6 +17,16 @@ def adamw_steps(
     return {"weight": weight.detach(), **state}
 
 
+# The first five of arXiv 2505.16932's Algorithm 1.
+_POLAR_EXPRESS = [
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+]
+
+
 def muon_steps(
     weight,
     gradients,
@@ -35,7 +45,9 @@ def muon_steps(
     stable_normalization=False,
 ):
     """`torch.optim.Muon` iterates in bfloat16. So: PyTorch's SGD, and the iteration on an SVD."""
-    a, b, c = ns_coefficients
+    is_polar = ns_coefficients == "polar_express"
+    steps = _POLAR_EXPRESS[:ns_steps] if is_polar else [ns_coefficients] * ns_steps
+    safety = 1.01 if is_polar else 1.0
     p, q = weight.shape if matrix_layout == "as_stored" else weight.T.shape
     gain = max(1, p / q) ** 0.5 if adjust_lr_fn == "original" else 0.2 * max(p, q) ** 0.5
     probe = torch.zeros_like(weight, requires_grad=True)
@@ -45,8 +57,9 @@ def muon_steps(
         probe.data.zero_()
         sgd.step()
         left, s, right = torch.linalg.svd(-probe.detach().double(), full_matrices=False)
-        s = s / s.norm().clamp(min=epsilon)
-        for _ in range(ns_steps):
+        s = s / (safety * s.norm().clamp(min=epsilon))
+        for a, b, c in steps:
+            s = s / safety
             s = a * s + b * s**3 + c * s**5
         weight = (1 - lr * weight_decay) * weight - lr * gain * (left * s @ right).to(weight.dtype)
     return {"weight": weight, "momentum": sgd.state[probe]["momentum_buffer"]}
