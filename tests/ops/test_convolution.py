@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import ruda_np as rn
 from ruda_np import ops
 from ruda_np.backend.portable import convolution as portable
+from ruda_np_cpu.buffers import BUFFERS
 from ruda_np_cpu.kernels import convolution as tuned
 from tests.support.catalogue_checks import strided
 from tests.support.compare import assert_close
@@ -134,6 +135,8 @@ def test_memory_does_not_grow_with_the_kernel(backend, monkeypatch):
 
     with rn.use_backend(backend):
         rn.gradcheck(function, x, weight, directions=1)
+        # tracemalloc does not see the pool's memory.
+        monkeypatch.setattr(BUFFERS, "take", np.empty)
         tracemalloc.start()
         y, *_ = value_and_gradients(function, x, weight)
         peak = tracemalloc.get_traced_memory()[1]
