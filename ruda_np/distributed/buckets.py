@@ -8,7 +8,7 @@ import numpy as np
 
 from ruda_np.autograd import Parameter, current_tape
 from ruda_np.autograd.gradients import add_to_leaf
-from ruda_np.backend import Array, Backend, DType, Shape, backend_for, work_dtype
+from ruda_np.backend import Array, Backend, DType, Shape, backend_for, host_backend, work_dtype
 from ruda_np.parallel.placement import Placement, StandIn
 
 if TYPE_CHECKING:
@@ -39,8 +39,9 @@ class WholeWeight(StandIn):
 
     def follow_shard(self) -> None:
         """Catch up with whatever happened to the parameter between calls."""
-        self.name, self._requires_grad = self.shard.name, self.shard.requires_grad
-        self._grad_dtype = work_dtype(self.dtype, self.shard.dtype)
+        shard, own = self.shard, self.shard.dtype
+        self.name, self._requires_grad = shard.name, shard._requires_grad
+        self._grad_dtype = work_dtype(own if self.bucket.dtype is None else self.bucket.dtype, own)
 
     def fetch(self) -> Array:
         # A prefetch may bring values from before an update, and then it takes a second gather.
@@ -50,9 +51,11 @@ class WholeWeight(StandIn):
 
     @property
     def data(self) -> Array:
-        if tape := current_tape():
-            self.bucket.exchange.notice(tape)
-        array = self.fetch()
+        exchange, array = self.bucket.exchange, self._data
+        if (tape := current_tape()) and tape._identity is not exchange.last_noticed:
+            exchange.notice(tape)
+        if array is None or self.gathered_version != self.shard.version:
+            array = self.fetch()
         # A write would reach the slice on one rank, and be lost on several. CuPy has no such flag.
         if self.bucket.guards and isinstance(array, np.ndarray):
             array.flags.writeable = False
@@ -137,13 +140,31 @@ class Bucket:
             for weight in self.weights:
                 weight._data = None
 
+    def gather_alone(self) -> None:
+        """One rank's slice is the whole weight, so it is viewed, and copied only to be cast."""
+        backend = self._backend()
+        for weight in self.weights:
+            flat = weight.shard.data
+            if self.dtype is not None:
+                flat = backend.cast(flat, self.dtype)
+            weight._data = flat.reshape(weight.whole_shape)
+            weight.gathered_version = weight.shard.version
+
+    def reduce_alone(self) -> None:
+        """One rank's gradients are the sums already."""
+        weights = [weight for weight in self.weights if weight.unreduced is not None]
+        if weights:
+            backend = self._backend()
+            for weight in weights:
+                grad: Array = weight.unreduced
+                weight.unreduced = None
+                add_to_leaf(backend, weight.shard, grad.ravel(), True)
+
     def start_gather(self) -> Callable[[bool], None]:
         """Start one all-gather. Call the result to finish it, with whether to keep the weights."""
         comm, backend = self.exchange.comm, self._backend()
         slices = [backend.cast(weight.shard.data, weight.dtype) for weight in self.weights]
         versions = [weight.version for weight in self.weights]
-        if comm.size == 1:
-            return lambda _: self._adopt(slices, versions)
 
         # As bytes, so that weights of several dtypes share one collective.
         alignment = _ALIGNMENT if len(slices) > 1 else 1
@@ -174,15 +195,12 @@ class Bucket:
         comm, backend = self.exchange.comm, self._backend()
         weights = [weight for weight in self.weights if weight.shard.requires_grad]
         present = [weight.unreduced is not None for weight in weights]
-        if comm.size == 1:
-            sums = [None if w.unreduced is None else w.unreduced.reshape(-1) for w in weights]
-        else:
-            *offsets, width = itertools.accumulate((w.shard.size for w in weights), initial=0)
-            row = comm.reduce_scatter(self._pack(backend, weights, offsets, width))[0]
-            sums = [row[at : at + w.shard.size] for w, at in zip(weights, offsets, strict=True)]
-            if not all(present):
-                counts = backend.to_host(row[width:]) if len(weights) > 1 else [1]
-                present = [count > 0 for count in counts]
+        *offsets, width = itertools.accumulate((w.shard.size for w in weights), initial=0)
+        row = comm.reduce_scatter(self._pack(backend, weights, offsets, width))[0]
+        sums = [row[at : at + w.shard.size] for w, at in zip(weights, offsets, strict=True)]
+        if not all(present):
+            counts = backend.to_host(row[width:]) if len(weights) > 1 else [1]
+            present = [count > 0 for count in counts]
         for weight, total, is_present in zip(weights, sums, present, strict=True):
             if is_present:
                 add_to_leaf(backend, weight.shard, total, True)
@@ -219,6 +237,8 @@ class Bucket:
             weight.gathered_version = version
 
     def _backend(self) -> Backend:
+        if {type(weight.shard._data) for weight in self.weights} == {np.ndarray}:
+            return host_backend()
         devices = {weight.device: weight for weight in self.weights}
         if len(devices) > 1:
             found = " and ".join(f"{w._describe()} on {device}" for device, w in devices.items())

@@ -36,6 +36,8 @@ class Exchange:
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
         self.last_replayed: Iterable[Bucket] = ()
+        self.last_noticed: object = None
+        """The identity of a tape that needs no `notice`, which is too slow for every read."""
         self._buckets: weakref.WeakValueDictionary[int, Bucket] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._forward_tapes: list[Tape | None] = []
@@ -53,7 +55,7 @@ class Exchange:
 
     def gather(self, bucket: Bucket) -> None:
         if self.comm.size == 1:
-            bucket.start_gather()(True)
+            bucket.gather_alone()
         else:
             self._serve_until(_request(bucket, backward=self._backward_passes > 0))
 
@@ -61,18 +63,21 @@ class Exchange:
         """The backward pass is done with these: free their weights and reduce their gradients."""
         for bucket in buckets:
             bucket.release()
-            if not bucket.has_gradients:
+            if self.comm.size == 1:
+                bucket.reduce_alone()
+            elif not bucket.has_gradients:
                 bucket.drop_gradients()
-            elif self.comm.size == 1:
-                bucket.reduce()
             else:
                 self._serve_until(_request(bucket, backward=True, reduce=True))
 
     def notice(self, tape: Tape) -> None:
         """Make sure that gradients get reduced on a tape that uses a weight outside any call."""
-        if tape not in self._noticed_tapes and not is_replaying():
+        if is_replaying():
+            return
+        if tape not in self._noticed_tapes:
             self._noticed_tapes.add(tape)
             tape._on_backward(self._finish_all)
+        self.last_noticed = tape._identity
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from ruda_np import ops
 from ruda_np.autograd import Parameter, Tape, Tensor, current_tape, is_replaying, trees
@@ -22,12 +22,8 @@ whole_weights: "weakref.WeakValueDictionary[int, WholeWeight]" = weakref.WeakVal
 """The whole form of every sharded parameter, by the parameter's `id`."""
 
 
-class _Site(NamedTuple):
-    """An attribute that holds a sharded parameter."""
-
-    attributes: dict[str, Any]
-    name: str
-    weight: WholeWeight
+_Site: TypeAlias = tuple[dict[str, Any], str, WholeWeight]
+"""Where a sharded parameter is held: a module's attributes, a name, and the whole form."""
 
 
 @dataclass(eq=False)
@@ -36,17 +32,39 @@ class _Scope:
 
     modules: set[int]
     sites: list[_Site]
+    buckets: list[Bucket]
     tape: Tape | None
 
-    def covers(self, module: Module) -> bool:
-        """Whether a call may go ahead in this scope. Another tape needs a scope of its own."""
-        on_this_tape = current_tape() in (None, self.tape) or is_replaying()
-        return on_this_tape and id(module) in self.modules
+    def take_in(self, module: Module, all_sharded: bool) -> None:
+        """Add a tree of modules, parents first. It is walked anew each time, as it may change."""
+        self.modules.add(id(module))
+        attributes, children = module.__dict__, []
+        for name, value in attributes.items():
+            match value:
+                case Module():
+                    children.append(value)
+                case WholeWeight():
+                    self.sites.append((attributes, name, value))
+                case Parameter():
+                    if (weight := whole_weights.get(id(value))) is not None:
+                        self.sites.append((attributes, name, weight))
+                    elif all_sharded and value.requires_grad:
+                        raise ValueError(
+                            f"{value._describe()} was added after fully_shard, so its gradient "
+                            "would not be summed over ranks; call fully_shard on the module again"
+                        )
+        for child in children:
+            if id(child) not in self.modules:
+                self.take_in(child, all_sharded)
 
     @contextmanager
     def swapped(self) -> Iterator[list[_Site]]:
         """Open the scope. Gives the sites that no outer scope had swapped yet."""
-        flat = [site for site in self.sites if site.attributes.get(site.name) is site.weight.shard]
+        flat = [
+            (attributes, name, weight)
+            for attributes, name, weight in self.sites
+            if attributes.get(name) is weight.shard
+        ]
         for attributes, name, weight in flat:
             weight.follow_shard()
             attributes[name] = weight
@@ -62,7 +80,7 @@ class _Scope:
     def reopen_in_replays(self, entries: Iterable[object]) -> None:
         """A function that `recompute` runs again must find whole weights again."""
         for entry in entries:
-            if isinstance(entry, Record) and entry.replay:
+            if type(entry) is Record and entry.replay:
                 entry.replay = functools.partial(self._replay, entry.replay)
 
     def _replay(self, replay: Callable[[], None]) -> None:
@@ -85,7 +103,8 @@ def gathered(module: ModuleT, *, lazy: bool = False) -> Iterator[ModuleT]:
     that suits a method other than `forward`. All ranks must enter, inside the tape if there is one.
     Whole weights are read-only: change them outside the block, or through an optimizer.
     """
-    with _opened(module) as (buckets, kept):
+    with _opened(module) as (scope, kept):
+        buckets = scope.buckets
         held = [] if lazy else buckets
         if current_tape():
             kept += held
@@ -108,26 +127,38 @@ class ShardedCalls:
     """The call wrapper of each module in a sharded tree. A block's has that block's buckets."""
 
     def __init__(self, module: Module, compute_dtype: DType | None, *, is_root: bool) -> None:
-        self.module = module
+        self.module, self.key = module, id(module)
         self.compute_dtype = compute_dtype
         self.is_root = is_root
         self.buckets: list[Bucket] = []
         self.borrowed: list[WholeWeight] = []
         """Tied weights in other modules' buckets, which must live as long as this module does."""
 
+    @property
+    def _is_transparent(self) -> bool:
+        """Whether it only swaps weights in, and cares nothing for a call's arguments or results."""
+        return not self.is_root and (self.compute_dtype is None or _in_cast_call.get())
+
     def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.compute_dtype is not None and (self.is_root or not _in_cast_call.get()):
-            call = functools.partial(_call_in_dtype, self.compute_dtype, call)
-        if self.is_root:
-            call = functools.partial(call_anchored, self.module, call)
-        if self.buckets:
-            call = functools.partial(self._call_block, call)
-        if any(scope.covers(self.module) for scope in _open_scopes):
-            return call(*args, **kwargs)
-        with _opened(self.module, all_sharded=current_tape() is not None) as (_, returned):
-            result = call(*args, **kwargs)
+        tape = current_tape()
+        for scope in _open_scopes:
+            # Another tape needs a scope of its own.
+            if self.key in scope.modules and (tape is scope.tape or not tape or is_replaying()):
+                if self.is_root or self.buckets or self.compute_dtype is not None:
+                    call = self._within(scope, call)
+                return call(*args, **kwargs)
+        with _opened(self.module, all_sharded=tape is not None) as (scope, returned):
+            result = self._within(scope, call)(*args, **kwargs)
             returned += _buckets_in(result)
             return result
+
+    def _within(self, scope: _Scope, call: Callable[..., Any]) -> Callable[..., Any]:
+        """The call, with its casts, its anchor and the release of its block's weights."""
+        if self.compute_dtype is not None and (self.is_root or not _in_cast_call.get()):
+            call = functools.partial(_call_in_dtype, self.compute_dtype, call)
+        if self.is_root and any(bucket.exchange.comm.size > 1 for bucket in scope.buckets):
+            call = functools.partial(call_anchored, self.module, call)
+        return functools.partial(self._call_block, call) if self.buckets else call
 
     def _call_block(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         buckets = [bucket for bucket in self.buckets if not bucket.holders]
@@ -148,41 +179,25 @@ class ShardedCalls:
 
 
 @contextmanager
-def _opened(
-    module: Module, *, all_sharded: bool = False
-) -> Iterator[tuple[list[Bucket], list[Bucket]]]:
-    """Swap whole weights in. Gives their buckets, and a list for those that must stay."""
-    modules, tape = list(module.modules()), current_tape()
-    scope = _Scope(set(map(id, modules)), list(_sites(modules, all_sharded)), tape)
-    buckets = list(dict.fromkeys(site.weight.bucket for site in scope.sites))
+def _opened(module: Module, *, all_sharded: bool = False) -> Iterator[tuple[_Scope, list[Bucket]]]:
+    """Swap whole weights in. Gives the scope, and a list for the buckets that must stay."""
+    scope = _Scope(set(), [], [], tape := current_tape())
+    scope.take_in(module, all_sharded)
+    scope.buckets = buckets = list({weight.bucket: None for _, _, weight in scope.sites})
     kept: list[Bucket] = []
     with ExitStack() as stack:
         swapped = stack.enter_context(scope.swapped())
         if not is_replaying():
             for exchange in dict.fromkeys(bucket.exchange for bucket in buckets):
                 stack.enter_context(exchange.forward_pass())
-            stack.callback(_release_after_forward, {site.weight.bucket for site in swapped}, kept)
+            stack.callback(_release_after_forward, {weight.bucket for *_, weight in swapped}, kept)
         if tape and buckets:
-            for site in scope.sites:
-                tape._alias(site.weight, site.weight.shard)
+            if tape._wanted is not None:
+                for _, _, weight in scope.sites:
+                    tape._alias(weight, weight.shard)
             first = len(tape._entries)
             stack.callback(lambda: scope.reopen_in_replays(tape._entries[first:]))
-        yield buckets, kept
-
-
-def _sites(modules: Iterable[Module], all_sharded: bool) -> Iterator[_Site]:
-    for module in modules:
-        for name, value in vars(module).items():
-            if not isinstance(value, Parameter):
-                continue
-            weight = value if isinstance(value, WholeWeight) else whole_weights.get(id(value))
-            if weight is not None:
-                yield _Site(vars(module), name, weight)
-            elif all_sharded and value.requires_grad:
-                raise ValueError(
-                    f"{value._describe()} was added after fully_shard, so its gradient would not "
-                    "be summed over ranks; call fully_shard on the module again"
-                )
+        yield scope, kept
 
 
 def _release(buckets: Iterable[Bucket]) -> None:

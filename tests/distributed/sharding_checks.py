@@ -71,6 +71,28 @@ def one_collective_a_block(comm):
             assert found == (expected if comm.size > 1 else {}), (recompute, options, found)
 
 
+@CHECKS.add
+def one_rank_neither_copies_nor_votes(comm):
+    layer, formed = dist.fully_shard(nn.Linear(3, 5, **F64), dist.Communicator()), []
+    stored = layer.weight.data
+
+    class Watched(rn.Node):
+        fresh_gradients = True
+
+        def forward(self, weight):
+            assert np.shares_memory(weight, stored)
+            return weight.sum()
+
+        def backward(self, _):
+            formed.append(np.ones((5, 3)))
+            return formed[0]
+
+    layer.forward = lambda: Watched().apply(layer.weight)
+    with mock.patch.object(type(comm), "_vote", side_effect=AssertionError):
+        backward(layer)
+    assert np.shares_memory(layer.weight.grad, formed[0])
+
+
 class FusedHead(nn.Linear):
     def forward(self, rank, through_values, one_pass):
         hidden, labels = normal(4, 3, seed=rank), [0, 4, 2, 1]
