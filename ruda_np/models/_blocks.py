@@ -8,6 +8,7 @@ from ruda_np.autograd import Tensor
 from ruda_np.backend import HostArray
 from ruda_np.models.configs import ACTIVATIONS, ATTENTION, DecoderConfig
 from ruda_np.models.rope_scaling import amplitude, frequencies
+from ruda_np.nn._residual import add_and_normalize
 
 LayerCache = nn.KeyValueCache | nn.GatedDeltaCache
 
@@ -32,8 +33,10 @@ class DecoderBlock(nn.Module):
         return self.self_attn if self._attends else self.linear_attn
 
     def forward(self, x: Tensor, edges: HostArray | None, cache: LayerCache | None) -> Tensor:
-        x = x + self.dropout(self.mixer(self.input_layernorm(x), cu_seqlens=edges, cache=cache))
-        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+        x, normalized = add_and_normalize(self.input_layernorm, x, None)
+        mixed = self.dropout(self.mixer(normalized, cu_seqlens=edges, cache=cache))
+        x, normalized = add_and_normalize(self.post_attention_layernorm, x, mixed)
+        return x + self.dropout(self.mlp(normalized))
 
 
 def make_norm(config: DecoderConfig, width: int, **place: Any) -> nn.Module:

@@ -39,10 +39,13 @@ class Module:
         raise TypeError(f"{type(self).__name__} defines no forward, so it cannot be called")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.forward
+        call = self._wrapped(self.forward) if self._wrappers else self.forward
+        return call(*args, **kwargs)
+
+    def _wrapped(self, call: Callable[..., Any]) -> Callable[..., Any]:
         for wrapper in self._wrappers:
             call = functools.partial(wrapper, call)
-        return call(*args, **kwargs)
+        return call
 
     def wrap_calls(self, wrapper: _CallWrapper) -> Callable[[], None]:
         """Send this module's calls through `wrapper(call, *args, **kwargs)`.

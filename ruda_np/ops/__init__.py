@@ -61,7 +61,14 @@ from ruda_np.ops.mean_losses import (
     ppo_clipped_policy,
     smooth_l1,
 )
-from ruda_np.ops.norms import layer_norm, rms_norm, rms_norm_gated
+from ruda_np.ops.norms import (
+    NormalizedSum,
+    add_layer_norm,
+    add_rms_norm,
+    layer_norm,
+    rms_norm,
+    rms_norm_gated,
+)
 from ruda_np.ops.pieces import concat, pad, repeat_interleave, slice, split, stack
 from ruda_np.ops.pooling import MaxPoolResult, max_pool2d
 from ruda_np.ops.products import bmm, bmm_nt, bmm_tn, matmul, matmul_nt
@@ -95,12 +102,15 @@ __all__ = [
     "Mamba3Result",
     "Mamba3State",
     "MaxPoolResult",
+    "NormalizedSum",
     "PooledSequences",
     "ShortConvResult",
     "TopK",
     "abs",
     "adaptive_avg_pool2d",
     "add",
+    "add_layer_norm",
+    "add_rms_norm",
     "avg_pool2d",
     "batch_norm2d",
     "bce",

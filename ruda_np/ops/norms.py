@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array
@@ -78,6 +79,86 @@ def layer_norm(
     check.shape("layer_norm", "weight", weight, (_width("layer_norm", x),))
     check.shape("layer_norm", "bias", bias, weight.shape)
     return _LayerNorm(check.positive("layer_norm", "eps", eps)).apply(x, weight, bias)
+
+
+class NormalizedSum(NamedTuple):
+    total: Operand
+    normalized: Operand
+
+
+@dataclass
+class _AddNorm(Node):
+    """Saves the sum and weight."""
+
+    eps: float
+    weight_offset: float
+    centred: bool
+
+    takes_absent_gradients = True
+    takes_wide_gradients = True
+
+    def forward(
+        self, x: Array, branch: Array | None, weight: Array, bias: Array | None
+    ) -> tuple[Array, Array]:
+        terms = as_rows(x), None if branch is None else as_rows(branch)
+        self.weight, self.options = weight, (self.eps, self.weight_offset, self.centred)
+        self.total, y = kernels.add_norm_forward(self.backend, *terms, weight, bias, *self.options)
+        return self.total.reshape(x.shape), y.reshape(x.shape)
+
+    def backward(self, dtotal: Array | None, grad: Array | None) -> tuple[Array | None, ...]:
+        if grad is None:
+            return dtotal, dtotal, None, None
+        grads = None if dtotal is None else as_rows(dtotal), as_rows(grad)
+        dx, dbranch, dweight, dbias = kernels.add_norm_backward(
+            self.backend, *grads, self.total, self.weight, *self.options, self.needs_grad[1]
+        )
+        dbranch = None if dbranch is None else dbranch.reshape(grad.shape)
+        return dx.reshape(grad.shape), dbranch, dweight, dbias
+
+
+def _add_norm(
+    op: str,
+    node: _AddNorm,
+    x: Operand,
+    branch: Operand | None,
+    weight: Operand,
+    bias: Operand | None,
+) -> NormalizedSum:
+    check.float_dtype(op, x=x, weight=weight, **check.given(branch=branch, bias=bias))
+    check.shape(op, "weight", weight, (_width(op, x),))
+    check.shape(op, "branch", branch, x.shape)
+    check.shape(op, "bias", bias, weight.shape)
+    return NormalizedSum(*node.apply(x, branch, weight, bias))
+
+
+def add_rms_norm(
+    x: Operand,
+    branch: Operand | None,
+    weight: Operand,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+) -> NormalizedSum:
+    """total = x + branch and `rms_norm(total)`, in one pass each way, for two arrays [..., D].
+
+    Without a branch, total is x. Use it in x's place all the same: backward then adds the residual
+    stream's gradient in the norm's own pass. That gradient stays in float32 for half precision.
+    """
+    op = "add_rms_norm"
+    eps, offset = check.positive(op, "eps", eps), check.finite(op, "weight_offset", weight_offset)
+    return _add_norm(op, _AddNorm(eps, offset, centred=False), x, branch, weight, None)
+
+
+def add_layer_norm(
+    x: Operand,
+    branch: Operand | None,
+    weight: Operand,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> NormalizedSum:
+    """total = x + branch and `layer_norm(total)`. See `add_rms_norm`."""
+    node = _AddNorm(check.positive("add_layer_norm", "eps", eps), 0.0, centred=True)
+    return _add_norm("add_layer_norm", node, x, branch, weight, bias)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Norms over rows. One pair of kernels serves all three, so there is little to compile."""
+"""Norms over rows. One pair of kernels serves them all, so there is little to compile."""
 
 from typing import Any, NamedTuple
 
@@ -46,23 +46,40 @@ class _Norm(NamedTuple):
         has = self.centred, self.bias is not None, self.gate is not None
         return x, weight, bias, gate, self.eps, self.offset, *has
 
-    def forward(self, backend: Backend) -> Array:
+    def forward(self, backend: Backend, terms: tuple[Array, Array] | None = None) -> Array:
+        """With `terms`, x is first filled with their sum."""
         y = backend.empty(self.x.shape, self.x.dtype)
-        _forward.run(len(y), 2 * y.shape[1], Rows(y), *self.arguments())
+        out = Rows(y)
+        summed = (out, out, False) if terms is None else (Rows(terms[0]), Rows(terms[1]), True)
+        _forward.run(len(y), 2 * y.shape[1], out, *summed, *self.arguments())
         return y
 
     def backward(self, backend: Backend, grad: Array) -> tuple[Array, Array, Array, Array]:
         """dx, dweight, dbias and dgate."""
+        dx = backend.empty(self.x.shape, self.x.dtype)
+        dgate = None if self.gate is None else backend.empty(dx.shape, dx.dtype)
+        return dx, *self.backward_into(backend, grad, dx, dgate=dgate), dgate
+
+    def backward_into(
+        self,
+        backend: Backend,
+        grad: Array,
+        dx: Array,
+        *,
+        dgate: Array | None = None,
+        term: Array | None = None,
+        copy: Array | None = None,
+    ) -> tuple[Array, Array]:
+        """dweight and dbias. `term` is added to dx, and `copy` gets dx in a dtype of its own."""
         rows, width = self.x.shape
         groups = self.weight.size // width
-        dx = backend.empty(self.x.shape, self.x.dtype)
-        dgate = dx if self.gate is None else backend.empty(dx.shape, dx.dtype)
         blocks = block_count(rows // (16 * groups), 16 * groups * width)
-        partial = backend.zeros((blocks, 2 * groups, width), FLOAT32)
-        outputs = Rows(dx), Rows(dgate), partial
-        _backward.run(blocks, 4 * dx.size // blocks, Rows(grad), *outputs, *self.arguments())
-        dweight, dbias = partial.sum(axis=0).reshape(2, *self.weight.shape)
-        return dx, dweight, dbias, dgate
+        partial, out = backend.zeros((blocks, 2 * groups, width), FLOAT32), Rows(dx)
+        optional = [out if array is None else Rows(array) for array in (dgate, term, copy)]
+        arguments = Rows(grad), out, *optional, term is not None, copy is not None, partial
+        _backward.run(blocks, 4 * dx.size // blocks, *arguments, *self.arguments())
+        sums = partial.sum(axis=0).reshape(2, *self.weight.shape)
+        return sums[0], sums[1]
 
 
 @inline
@@ -84,6 +101,9 @@ def _forward(
     start: int,
     stop: int,
     out: Rows,
+    left: Rows,
+    right: Rows,
+    is_sum: bool,
     x: Rows,
     weight: Rows,
     bias: Rows,
@@ -98,6 +118,15 @@ def _forward(
     buffers = scratch((3, height, x.width), x.dtype)
     for top in range(start, stop, height):
         count = min(height, stop - top)
+        if is_sum:  # x is read back below, so the norm is that of the rounded sum
+            lefts = read_tile(left, top, buffers[0, :count])
+            rights = read_tile(right, top, buffers[1, :count])
+            totals = target_tile(x, top, buffers[2, :count])
+            for i in range(count):
+                a, b, total = row_of(lefts, i), row_of(rights, i), row_of(totals, i)
+                for j in range(0, x.width, lanes(total)):
+                    put(total, j, take(a, j) + take(b, j))
+            write_tile(x, top, totals)
         rows, ys = read_tile(x, top, buffers[0, :count]), target_tile(out, top, buffers[1, :count])
         gates = read_tile(gate, top, buffers[2, :count]) if has_gate else rows
         for i in range(count):
@@ -122,6 +151,10 @@ def _backward(
     grad: Rows,
     dx: Rows,
     dgate: Rows,
+    term: Rows,
+    copy: Rows,
+    has_term: bool,
+    has_copy: bool,
     partial: Array,
     x: Rows,
     weight: Rows,
@@ -135,7 +168,7 @@ def _backward(
 ) -> None:
     """An item is a block of rows, with its own sums for dweight and dbias in `partial`."""
     groups, affine, height = weight.count, _fetch_affine(weight, bias), _tile_height(x)
-    buffers, share = scratch((5, height, x.width), x.dtype), like(1 / x.width, x)
+    buffers, share = scratch((6, height, x.width), x.dtype), like(1 / x.width, x)
     for block in range(start, stop):
         first, last = block_range(block, len(partial), x.count)
         sums = partial[block]
@@ -144,6 +177,7 @@ def _backward(
             rows = read_tile(x, top, buffers[0, :count])
             grads = read_tile(grad, top, buffers[1, :count])
             gates = read_tile(gate, top, buffers[2, :count]) if has_gate else rows
+            terms = read_tile(term, top, buffers[5, :count]) if has_term else rows
             drows = target_tile(dx, top, buffers[3, :count])
             dgates = target_tile(dgate, top, buffers[4, :count])
             for i in range(count):
@@ -175,8 +209,11 @@ def _backward(
                 level = vsum(total) * share if centred else like(0, x)
                 slope = vsum(along) * share * r
                 for j in range(0, x.width, lanes(row)):
-                    put(drow, j, (take(drow, j) - level - (take(row, j) - high - low) * slope) * r)
+                    h = (take(drow, j) - level - (take(row, j) - high - low) * slope) * r
+                    put(drow, j, h + take(row_of(terms, i), j) if has_term else h)
             write_tile(dx, top, drows)
+            if has_copy:
+                write_tile(copy, top, drows)
             if has_gate:
                 write_tile(dgate, top, dgates)
 
@@ -211,6 +248,47 @@ def layer_norm_backward(
     if x.dtype not in TUNED_DTYPES:
         return portable.layer_norm_backward.portable(backend, grad, x, weight, eps)
     return _Norm(x, weight, eps, centred=True).backward(backend, grad)[:3]
+
+
+def add_norm_forward(
+    backend: Backend,
+    x: Array,
+    branch: Array | None,
+    weight: Array,
+    bias: Array | None,
+    eps: float,
+    weight_offset: float,
+    centred: bool,
+) -> tuple[Array, Array]:
+    options = eps, weight_offset, centred
+    if x.dtype not in TUNED_DTYPES or branch is None:
+        return portable.add_norm_forward.portable(backend, x, branch, weight, bias, *options)
+    total = backend.empty(x.shape, x.dtype)
+    return total, _Norm(total, weight, *options, bias).forward(backend, (x, branch))
+
+
+def add_norm_backward(
+    backend: Backend,
+    dtotal: Array | None,
+    grad: Array,
+    total: Array,
+    weight: Array,
+    eps: float,
+    weight_offset: float,
+    centred: bool,
+    has_branch: bool,
+) -> tuple[Array, Array | None, Array, Array | None]:
+    options = eps, weight_offset, centred
+    if total.dtype not in TUNED_DTYPES:
+        arrays = dtotal, grad, total, weight
+        return portable.add_norm_backward.portable(backend, *arrays, *options, has_branch)
+    dx, rounded = backend.empty(total.shape, FLOAT32), None
+    if has_branch and total.dtype != FLOAT32:
+        rounded = backend.empty(total.shape, total.dtype)
+    norm = _Norm(total, weight, *options)
+    dweight, dbias = norm.backward_into(backend, grad, dx, term=dtotal, copy=rounded)
+    dbranch = dx if has_branch and rounded is None else rounded
+    return dx, dbranch, dweight, dbias if centred else None
 
 
 def rms_norm_gated_forward(

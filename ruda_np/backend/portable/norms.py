@@ -4,7 +4,9 @@ Gradients of weights and biases come in the work dtype.
 """
 
 from ruda_np.backend.kernel import kernel
+from ruda_np.backend.portable.elementwise import add
 from ruda_np.backend.portable.special import silu, silu_slope
+from ruda_np.backend.portable.sums import wide_sum
 from ruda_np.backend.protocol import Array, Backend
 
 
@@ -66,6 +68,53 @@ def layer_norm_backward(
     grad, (unit, r) = backend.widen(grad), normalized(backend, x, eps, centred=True)
     dx = input_gradient(grad * backend.widen(weight), unit, r, centred=True)
     return dx, (grad * unit).sum(axis=0), grad.sum(axis=0)
+
+
+@kernel
+def add_norm_forward(
+    backend: Backend,
+    x: Array,
+    branch: Array | None,
+    weight: Array,
+    bias: Array | None,
+    eps: float,
+    weight_offset: float,
+    centred: bool,
+) -> tuple[Array, Array]:
+    """x + branch, rounded, and its layer norm if `centred`, else its RMS norm.
+
+    This and its backward are made of other kernels, so a backend's forms of those serve here too.
+    """
+    total = x if branch is None else add(backend, x, branch)
+    if centred:
+        return total, layer_norm_forward(backend, total, weight, bias, eps)
+    return total, rms_norm_forward(backend, total, weight, eps, weight_offset)
+
+
+@kernel
+def add_norm_backward(
+    backend: Backend,
+    dtotal: Array | None,
+    grad: Array,
+    total: Array,
+    weight: Array,
+    eps: float,
+    weight_offset: float,
+    centred: bool,
+    has_branch: bool,
+) -> tuple[Array, Array | None, Array, Array | None]:
+    """dx, dbranch, dweight and, if `centred`, dbias. The given gradients may be in the work dtype.
+
+    dx is not rounded after `dtotal` is added. dbranch is dx, which a backend may round for it.
+    """
+    grad, dbias = backend.cast(grad, total.dtype), None
+    if centred:
+        dx, dweight, dbias = layer_norm_backward(backend, grad, total, weight, eps)
+    else:
+        dx, dweight = rms_norm_backward(backend, grad, total, weight, eps, weight_offset)
+    if dtotal is not None:
+        dx = wide_sum(backend, dx, dtotal)
+    return dx, dx if has_branch else None, dweight, dbias
 
 
 @kernel

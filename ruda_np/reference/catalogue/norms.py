@@ -9,6 +9,8 @@ from ruda_np.reference.samples import normal
 _RMS = Case("plain", {"x": normal(2, 3, 21), "weight": normal(21)})
 _LAYER = _RMS.but("plain", {"bias": normal(21)})
 _GATED = _LAYER.but("plain", {"gate": normal(2, 3, 21)})
+_ADD_RMS = _RMS.but("plain", {"branch": normal(2, 3, 21)})
+_ADD_LAYER = _LAYER.but("plain", {"branch": normal(2, 3, 21)})
 _BAD = [
     BadInput({"weight": normal(4)}, r"weight has shape \[4\]"),
     BadInput({"weight": np.ones(21, np.float32)}, "weight has dtype float32"),
@@ -17,11 +19,12 @@ _BAD = [
     BadInput({"eps": float("nan")}, "eps is nan"),
 ]
 _BAD_BIAS = BadInput({"bias": normal(4)}, r"bias has shape \[4\], expected \[21\]")
+_BAD_BRANCH = BadInput({"branch": normal(21)}, r"branch has shape \[21\], expected \[2, 3, 21\]")
 
 
 def _shared_cases(plain: Case) -> list[Case]:
     def with_rows(name: str, *shape: int, hard: bool = False) -> Case:
-        rows = {key: normal(*shape) for key in ("x", "gate") if key in plain.arguments}
+        rows = {key: normal(*shape) for key in ("x", "gate", "branch") if key in plain.arguments}
         return plain.but(name, rows, hard=hard)
 
     return [
@@ -54,6 +57,24 @@ RECORDS = [
         [*_BAD, _BAD_BIAS],
         torch="F.layer_norm",
         differences="Last axis only.",
+    ),
+    OpRecord(
+        ops.add_rms_norm,
+        [
+            *_shared_cases(_ADD_RMS),
+            _ADD_RMS.but("no_branch", {"branch": None}),
+            _ADD_RMS.but("weight_offset", {"weight_offset": 1.0}),
+        ],
+        [*_BAD, _BAD_BRANCH],
+    ),
+    OpRecord(
+        ops.add_layer_norm,
+        [
+            *_shared_cases(_ADD_LAYER),
+            _ADD_LAYER.but("no_branch", {"branch": None}),
+            _ADD_LAYER.but("no_bias", {"bias": None}),
+        ],
+        [*_BAD, _BAD_BIAS, _BAD_BRANCH],
     ),
     OpRecord(
         ops.rms_norm_gated,
