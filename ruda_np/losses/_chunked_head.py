@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from ruda_np import ops
 from ruda_np.autograd import Node, Operand
-from ruda_np.backend import FLOAT64, Array, Backend, HostArray, work_dtype
+from ruda_np.backend import FLOAT16, FLOAT64, Array, Backend, HostArray, work_dtype
 from ruda_np.backend.portable.logit_rows import head_operand
 from ruda_np.backend.portable.sums import column_sums
 from ruda_np.backend.portable.updates import scale_in_place
@@ -17,8 +17,9 @@ from ruda_np.ops._shapes import as_rows
 
 WeightLayout: TypeAlias = Literal["out_in", "in_out"]
 
-ChunkLoss: TypeAlias = Callable[[Array, slice, Array | None], Array]
-"""(logits, chunk, upstream) → values. Given an upstream, it writes the gradient over the logits."""
+ChunkLoss: TypeAlias = Callable[[Array, slice, Array | None, Array], Array]
+"""(logits, chunk, upstream, out) → values. Given an upstream, it writes the gradient to `out`,
+which may be the logits."""
 
 
 def head_width(
@@ -111,7 +112,8 @@ class ChunkedHead(Node, ABC):
     """Gives the values and their sum, for a subclass's loss. Saves its inputs and no logits.
 
     With `one_pass`, forward also forms the gradients of the sum while it has each chunk's logits,
-    and backward only scales them. A gradient for the values makes backward project again.
+    and backward only scales them, unless they are a mean's. A gradient for the values makes
+    backward project again.
     """
 
     chunks: Chunks
@@ -131,8 +133,10 @@ class ChunkedHead(Node, ABC):
         self.shape, self.dtype = hidden.shape, dtype
         self.places = backend.asarray(valid.reshape(-1).nonzero()[0])
         eager = self.one_pass and any(self.needs_grad)
+        # The sum's gradient is most often that of a mean. float16 would lose such small numbers.
+        self.guess = 1.0 if hidden.dtype == FLOAT16 else 1 / max(len(self.places), 1)
         counted, self.gradients = self._sweep(
-            self.xp.ones(len(self.places), dtype) if eager else None
+            self.xp.full(len(self.places), self.guess, dtype) if eager else None
         )
         values = backend.zeros((valid.size,), dtype)
         values[self.places] = counted
@@ -144,9 +148,11 @@ class ChunkedHead(Node, ABC):
     def backward(self, dvalues: Array | None, dsum: Array | None) -> tuple[Array | None, ...]:
         backend, dtype = self.backend, self.dtype
         if not self._reads_inputs(dvalues, dsum):
+            assert dsum is not None
+            factor = backend.asarray(dsum / self.guess)
             for gradient in self.gradients:
                 if gradient is not None:
-                    scale_in_place(backend, gradient.reshape(gradient.size), dsum)
+                    scale_in_place(backend, gradient.reshape(gradient.size), factor)
         else:
             self.gradients = (None, None, None)
             upstream = backend.zeros((len(self.places),), dtype)
@@ -170,22 +176,35 @@ class ChunkedHead(Node, ABC):
         head = Projection(backend, self.chunks, self.hidden, self.weight, self.bias, self.layout)
         dtype, loss = head.buffer.dtype, self.chunk_loss()
         values = backend.empty((len(head.hidden),), dtype)
-        shapes = head.hidden.shape, self.weight.shape, by_class(self.weight, self.layout).shape[:1]
-        drows, dweight, dbias = (
-            backend.zeros(shape, dtype) if needed and upstream is not None else None
-            for shape, needed in zip(shapes, self.needs_grad[:3], strict=True)
-        )
-        for chunk in self.chunks.slices():
+        slices = self.chunks.slices()
+        if upstream is None:
+            for chunk in slices:
+                logits = head.logits(chunk)
+                values[chunk] = loss(logits, chunk, None, logits)
+            return values, (None, None, None)
+
+        drows = dweight = dbias = None
+        if self.needs_grad[0]:
+            drows = backend.empty(head.hidden.shape, dtype)
+        if self.needs_grad[1]:
+            dweight = backend.empty(self.weight.shape, dtype)
+            by_class(dweight, self.layout)[classes if slices else 0 :] = 0
+        if self.needs_grad[2]:
+            dbias = backend.zeros(by_class(self.weight, self.layout).shape[:1], dtype)
+        # The logits' gradient is written in the products' dtype, unless a bias needs it unrounded.
+        grads = head.buffer
+        if head.weight.dtype != dtype and dbias is None:
+            grads = backend.empty(grads.shape, head.weight.dtype)
+        for chunk in slices:
             logits = head.logits(chunk)
-            values[chunk] = loss(logits, chunk, None if upstream is None else upstream[chunk])
-            if upstream is None:
-                continue
-            grad = backend.cast(logits, head.weight.dtype)
+            grad = logits if grads is head.buffer else grads[: len(logits)]
+            values[chunk] = loss(logits, chunk, upstream[chunk], grad)
+            if dbias is not None:
+                dbias[:classes] += column_sums(backend, grad)
+            grad = backend.cast(grad, head.weight.dtype)
             if drows is not None:
                 backend.matmul(grad, head.weight, out=drows[chunk])
             if dweight is not None:
                 real = by_class(dweight, self.layout)[:classes]
-                backend.matmul(grad.T, head.hidden[chunk], out=real, accumulate=True)
-            if dbias is not None:
-                dbias[:classes] += column_sums(backend, logits)
+                backend.matmul(grad.T, head.hidden[chunk], out=real, accumulate=chunk.start > 0)
         return values, (drows, dweight, dbias)

@@ -34,10 +34,10 @@ class _LinearCrossEntropy(ChunkedHead):
         objective = Objective(self.backend, self.chunks.vocabulary, self.smoothing)
         labels = self.backend.asarray(self.labels)
 
-        def loss(logits: Array, chunk: slice, upstream: Array | None) -> Array:
+        def loss(logits: Array, chunk: slice, upstream: Array | None, out: Array) -> Array:
             rows = LabelledRows(objective, logits, labels[chunk], agreed=True)
             if upstream is not None:
-                rows.gradient(logits, upstream, logits)
+                rows.gradient(logits, upstream, out)
             return rows.softmax.values()
 
         return loss

@@ -44,11 +44,11 @@ class _LinearDistillation(ChunkedHead):
     def chunk_loss(self) -> ChunkLoss:
         head = self.teacher_hidden, self.teacher_weight, self.teacher_bias
         teacher = Projection(self.backend, self.chunks, *head, self.teacher_layout)
-        return lambda logits, chunk, upstream: self._loss(
-            logits, self.backend.cast(teacher.logits(chunk), logits.dtype), upstream
+        return lambda logits, chunk, upstream, out: self._loss(
+            logits, self.backend.cast(teacher.logits(chunk), logits.dtype), upstream, out
         )
 
-    def _loss(self, student: Array, teacher: Array, upstream: Array | None) -> Array:
+    def _loss(self, student: Array, teacher: Array, upstream: Array | None, out: Array) -> Array:
         backend, vocabulary, rows = self.backend, self.chunks.vocabulary, len(student)
         if self.temperature != 1:
             student /= self.temperature
@@ -67,7 +67,7 @@ class _LinearDistillation(ChunkedHead):
             scale = softmax.narrowed(slope * mass / softmax.total[:rows])
             peak, classes = normalizers[0], vocabulary.classes
             softmax_gradient(
-                backend, student, classes, peak, scale, teacher, slope, None, None, student
+                backend, student, classes, peak, scale, teacher, slope, None, None, out
             )
         return softmax.narrowed(values)
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.autograd.pending import Pending
 from ruda_np.autograd.simple import SimpleNode
-from ruda_np.backend import Array, Backend, Shape, backend_of, to_backend, work_dtype
-from ruda_np.backend.portable.embedding import scatter_rows, take_rows
+from ruda_np.backend import Array, Backend, DType, Shape, backend_of, to_backend, work_dtype
+from ruda_np.backend.portable.embedding import add_rows_into, scatter_rows, take_rows
 from ruda_np.ops import _checks as check
 from ruda_np.ops import _operands as operands
 
@@ -80,6 +81,28 @@ def index(x: Operand, key: Any) -> Operand:
 
 
 @dataclass
+class _PendingRows(Pending):
+    """A table's gradient. If the table is tied to a head, only these rows need adding."""
+
+    shape: Shape
+    rows: Array
+    indices: Array
+    padding_idx: int | None
+
+    def formed(self, backend: Backend, dtype: DType) -> Array:
+        table = scatter_rows(backend, self.rows, self.indices, self.shape[0])
+        if self.padding_idx is not None:
+            table[self.padding_idx] = 0
+        return backend.cast(table, dtype)
+
+    def add_to(self, backend: Backend, total: Array) -> None:
+        padding = None if self.padding_idx is None else backend.copy(total[self.padding_idx])
+        add_rows_into(backend, total, self.rows, self.indices)
+        if padding is not None:
+            total[self.padding_idx] = padding
+
+
+@dataclass
 class _TakeRows(Node):
     """Saves the indices."""
 
@@ -93,12 +116,9 @@ class _TakeRows(Node):
         rows = take_rows(self.backend, table, self.indices)
         return rows.reshape(*self.leading_shape, self.width)
 
-    def backward(self, grad: Array) -> tuple[Array, None]:
+    def backward(self, grad: Array) -> tuple[Pending, None]:
         rows = grad.reshape(len(self.indices), self.width)
-        dtable = scatter_rows(self.backend, rows, self.indices, self.count)
-        if self.padding_idx is not None:
-            dtable[self.padding_idx] = 0
-        return dtable, None
+        return _PendingRows((self.count, self.width), rows, self.indices, self.padding_idx), None
 
 
 def _row_indices(op: str, name: str, table: Operand, indices: Any) -> Operand:

@@ -63,3 +63,16 @@ def test_a_gradient_that_others_hold_is_not_added_to():
     tape.backward(y, seed)
     assert (x.grad == 2).all()
     assert (seed == 1).all()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("repeats", [0, 300])
+def test_rows_are_summed_and_then_added_to_a_tied_table(backend, dtype, repeats):
+    table, indices = rn.Parameter(np.ones((5, 70), dtype)), np.tile([3, 0, 1], repeats)
+    table.grad = np.full(table.shape, 4, dtype)
+    with rn.use_backend(backend), rn.Tape() as tape:
+        rows = ops.embedding(indices, table, padding_idx=1)
+        tape.backward(rows, np.ones(rows.shape))
+    expected = 4 + repeats * np.array([1, 0, 0, 1, 0])[:, None] * np.ones(70)
+    np.testing.assert_array_equal(table.grad, expected.astype(dtype), strict=True)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import ruda_np as rn
 from ruda_np import losses, ops
 from ruda_np.backend import get_backend
+from ruda_np.losses import _chunked_head
 from tests.support.compare import assert_close
 
 RNG = np.random.default_rng(0)
@@ -64,6 +65,45 @@ def test_rows_are_projected_no_more_often_than_needed(monkeypatch, one_pass, by_
     with rn.use_backend("reference"):
         gradients(loss, HIDDEN, WEIGHT)
     assert sum(work) == products * 6 * WEIGHT.size
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("counted", [False, True])
+def test_no_gradient_is_read_before_it_is_written(monkeypatch, backend, counted):
+    def loss(h, w):
+        labels = LABELS if counted else np.full_like(LABELS, -100)
+        return losses.linear_cross_entropy(h, w, labels, token_chunk_size=5).mean()
+
+    with rn.use_backend(backend) as chosen:
+        expected = gradients(loss, HIDDEN, WEIGHT)
+        monkeypatch.setattr(chosen, "empty", lambda shape, dtype: np.full(shape, np.nan, dtype))
+        np.testing.assert_equal(gradients(loss, HIDDEN, WEIGHT), expected)
+
+
+@pytest.mark.parametrize("tokens", range(2, 8))
+def test_the_gradients_of_a_mean_need_no_scaling(monkeypatch, tokens):
+    factors = []
+    monkeypatch.setattr(_chunked_head, "scale_in_place", lambda *given: factors.append(given[2]))
+    arrays = HIDDEN[:, :tokens].astype("float32"), WEIGHT.astype("float32")
+    gradients(lambda h, w: losses.linear_cross_entropy(h, w, LABELS[:, :tokens]).mean(), *arrays)
+    assert factors == [1, 1]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("dtype", [rn.bfloat16, np.float16])
+def test_a_head_that_multiplies_halves_follows_one_that_widens_them(monkeypatch, dtype, has_bias):
+    def loss(h, w, b):
+        options = {"token_chunk_size": 5}
+        terms = losses.linear_cross_entropy(h, w, LABELS, bias=b if has_bias else None, **options)
+        return terms.mean() + losses.linear_distillation(h, w, h, w * 0.5, **options).mean()
+
+    arrays = [array.astype(dtype) for array in (HIDDEN, WEIGHT, WEIGHT[:, 0])]
+    with rn.use_backend("reference"):
+        expected = gradients(loss, *arrays)
+    monkeypatch.setattr(_chunked_head, "head_operand", lambda _, array: array)
+    for found, wanted in zip(gradients(loss, *arrays), expected, strict=True):
+        # One rounding of the logits' gradient, and one of each result.
+        assert_close(found, wanted, 2.0**-6 if dtype is rn.bfloat16 else 2.0**-9)
 
 
 def test_nan_in_ignored_rows_reaches_nothing():

@@ -4,6 +4,7 @@ import numpy as np
 
 from ruda_np.backend import FLOAT32, Array, Backend
 from ruda_np.backend.portable import embedding as portable
+from ruda_np.backend.portable.sums import add_into
 from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
 from ruda_np_cpu.runtime import Rows, lanes, parallel, read, row_of, scratch
 
@@ -37,3 +38,12 @@ def scatter_rows(backend: Backend, rows: Array, indices: Array, count: int) -> A
     table = backend.empty((count, rows.shape[1]), FLOAT32)
     _scatter.run(count, (table.size + rows.size) // count, Rows(rows), indices.copy(), table)
     return table
+
+
+def add_rows_into(backend: Backend, table: Array, rows: Array, indices: Array) -> None:
+    """Only the rows that are named are touched."""
+    named, places = np.unique(indices, return_inverse=True)
+    if len(named):
+        part = take_rows(backend, table, named)
+        add_into(backend, part, scatter_rows(backend, rows, places, len(named)))
+        table[named] = part

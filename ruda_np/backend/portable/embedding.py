@@ -2,6 +2,7 @@
 
 from ruda_np.backend.dtypes import work_dtype
 from ruda_np.backend.kernel import kernel
+from ruda_np.backend.portable.sums import add_into
 from ruda_np.backend.protocol import Array, Backend
 
 
@@ -17,3 +18,9 @@ def scatter_rows(backend: Backend, rows: Array, indices: Array, count: int) -> A
     table = backend.zeros((count, rows.shape[1]), work_dtype(rows.dtype))
     backend.xp.add.at(table, indices, backend.widen(rows))
     return table
+
+
+@kernel
+def add_rows_into(backend: Backend, table: Array, rows: Array, indices: Array) -> None:
+    """Add each row of [N, D] to the table [V, D] at its index. The table is rounded once."""
+    add_into(backend, table, scatter_rows(backend, rows, indices, len(table)))
