@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 from threadpoolctl import threadpool_info, threadpool_limits
 
 
@@ -17,6 +18,8 @@ def describe(threads: int) -> dict[str, Any]:
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return {
         "processor": next(names, platform.machine()),
+        "microarchitecture": get_host_cpu_name(),
+        "matrix_unit": _matrix_unit(),
         "threads": threads,
         "blas_kernel": threadpool_info()[0].get("architecture"),
         "python": platform.python_version(),
@@ -24,6 +27,16 @@ def describe(threads: int) -> dict[str, Any]:
         "flops_per_second": _gemm_ceiling(threads),
         "bytes_per_second": _bandwidth_ceiling(threads),
     }
+
+
+def _matrix_unit() -> str | None:
+    try:
+        from ruda_np_cpu.units import chosen_unit
+    except ImportError:
+        return None
+
+    unit = chosen_unit()
+    return unit.name if unit else None
 
 
 def _gemm_ceiling(threads: int) -> float:

@@ -33,26 +33,43 @@ def measure(family: str, row: Measurement, settings: Settings) -> dict[str, Any]
         return {"figures": worker.ask("figures", small=settings.small)[0]}
 
 
-def compare(family: str, row: Comparison, settings: Settings) -> dict[str, Any]:
-    shared = {"ranks": row.ranks, "threads": settings.threads}
-    with (
-        WorkerProcess(family, row.name, "ours", **shared) as ours,
-        WorkerProcess(family, row.name, "peer", **shared, is_torch=row.peer_is_torch) as peer,
-    ):
-        sides = (ours, peer)
-        for side in sides:
-            side.ask("prepare", small=settings.small)
+def compare(family: str, row: Comparison, settings: Settings, *, compiled: bool) -> dict[str, Any]:
+    """The peer's forms take their turns with ours one after the other, to spare memory."""
+    with WorkerProcess(family, row.name, "ours", ranks=row.ranks, threads=settings.threads) as ours:
+        ours.ask("prepare", small=settings.small)
+        result: dict[str, Any] = {"forms": {"eager": _pair(ours, family, row, settings, False)}}
+        if compiled:
+            try:
+                result["forms"]["compiled"] = _pair(ours, family, row, settings, True)
+            except RuntimeError as error:
+                result["compile_error"] = str(error)
+    return result
+
+
+def warm_cache(family: str, row: Comparison, settings: Settings) -> dict[str, Any]:
+    """Compile the peer and time nothing."""
+    with _peer(family, row, settings) as peer:
+        return {"figures": peer.ask("prepare", small=settings.small, compiled=True)[0]}
+
+
+def _peer(family: str, row: Comparison, settings: Settings) -> WorkerProcess:
+    options = {"ranks": row.ranks, "threads": settings.threads}
+    return WorkerProcess(family, row.name, "peer", **options, is_torch=row.peer_is_torch)
+
+
+def _pair(
+    ours: WorkerProcess, family: str, row: Comparison, settings: Settings, compiled: bool
+) -> dict[str, Any]:
+    with _peer(family, row, settings) as peer:
+        compiling = peer.ask("prepare", small=settings.small, compiled=compiled)[0]
         difference = None if row.tolerance is None else _difference(ours, peer, row.tolerance)
-        times = _time_in_turns(sides, settings)
-        result = {
-            name: _summary(side, seconds)
-            for name, side, seconds in zip(("ours", "peer"), sides, times, strict=True)
+        our_times, peer_times = _time_in_turns((ours, peer), settings)
+        return {
+            "ours": _summary(ours, our_times),
+            "peer": _summary(peer, peer_times) | compiling,
+            "difference": difference,
+            "speedup": statistics.median(peer_times) / statistics.median(our_times),
         }
-    return {
-        **result,
-        "difference": difference,
-        "speedup": result["peer"]["seconds"] / result["ours"]["seconds"],
-    }
 
 
 def _difference(ours: WorkerProcess, peer: WorkerProcess, tolerance: float) -> float:

@@ -14,6 +14,8 @@ from typing import Any, Self
 # Without these, PyTorch loses much of its time to page faults, which would flatter us.
 TUNED_TORCH = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "68719476736"}
 
+ROOT = Path(__file__).parents[1]
+
 OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -34,6 +36,7 @@ class WorkerProcess:
         self.folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         threads_a_rank = str(max(threads // ranks, 1))
         environment = {
+            "TORCHINDUCTOR_CACHE_DIR": str(ROOT / "build" / "inductor"),
             **os.environ,
             **OPEN_MPI,
             **({**TUNED_TORCH, "OMP_NUM_THREADS": threads_a_rank} if is_torch else {}),
@@ -48,7 +51,7 @@ class WorkerProcess:
             command = [launcher, "-n", str(ranks), *command]
         with Listener(str(self.folder / "socket"), backlog=ranks) as listener:
             self._process = subprocess.Popen(
-                command, env=environment, cwd=Path(__file__).parents[1], stdin=subprocess.DEVNULL
+                command, env=environment, cwd=ROOT, stdin=subprocess.DEVNULL
             )
             connections = [self._stack.enter_context(listener.accept()) for _ in range(ranks)]
         self._ranks = sorted(connections, key=lambda connection: int(connection.recv_bytes()))
@@ -60,7 +63,9 @@ class WorkerProcess:
         try:
             return [json.loads(connection.recv_bytes()) for connection in self._ranks]
         except (EOFError, OSError):
-            raise RuntimeError("the worker failed; its traceback is above") from None
+            failure = self.folder / "failure"
+            reason = failure.read_text() if failure.exists() else "the worker ended without a word"
+            raise RuntimeError(reason) from None
 
     def __enter__(self) -> Self:
         return self

@@ -11,6 +11,8 @@ Run: TypeAlias = Callable[[], Mapping[str, Any]]
 Side: TypeAlias = Callable[[bool], Run]
 """Makes the inputs and returns the work. Given True, it does so at a tiny size."""
 
+ANY_UNIT = ("amx", "avx512_bf16", "arm_bf16")
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -22,10 +24,16 @@ class Comparison:
     peer: Side
     peer_name: str
     _: KW_ONLY
+    compiles: bool = False
+    """Whether `peer` also takes `compiled=True`. The faster of its two forms is then the peer."""
+
     must: float | None = None
     aim: float | None = None
     max_extra_memory: float | None = None
     max_peak_memory: float | None = None
+    targets_are_eager: bool = False
+    """The four targets above are for the eager form, even where the compiled one is better."""
+
     tolerance: float | None = 1e-4
     """How far the first results may differ. None where the two sides differ by design."""
 
@@ -35,6 +43,9 @@ class Comparison:
     peer_is_torch: bool = True
     group: str | None = None
     """Rows of one group are summed up by their geometric mean."""
+
+    units: tuple[str, ...] = ()
+    """The matrix units of which the row needs one, if any."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Measurement:
     figures: Callable[[bool], Mapping[str, float | str]]
     _: KW_ONLY
     ranks: int = 1
+    units: tuple[str, ...] = ()
 
 
 def rank() -> int:

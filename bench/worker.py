@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from bench import memory
+from bench import compiling, memory
 from bench.row import Run, rank
 from bench.rows import family_rows
+from ruda_np.backend import is_half
 
 
 class Worker:
@@ -26,15 +27,23 @@ class Worker:
     def figures(self, small: bool) -> dict[str, Any]:
         return dict(self._make(small))
 
-    def prepare(self, small: bool) -> dict[str, Any]:
+    def prepare(self, small: bool, compiled: bool = False) -> dict[str, Any]:
         """Make the inputs, and save the first results for the driver to compare."""
         self._make(True)()  # Loads the kernels, so that their memory is not counted as the work's.
-        self._run = self._make(small)
+        if compiled:
+            compiling.start_compiler()
+        self._run = self._make(small, compiled=True) if compiled else self._make(small)
         self._baseline = memory.reset_peak()
+        start = time.perf_counter()
         results = self._run()
+        seconds = time.perf_counter() - start
         if rank() == 0:
             _save(results)
-        return {}
+        if not compiled:
+            return {}
+        del results
+        memory.reset_peak()  # The peak is that of the compiled work, and not of compiling it.
+        return {"first_call_seconds": seconds, "graphs": compiling.graph_count()}
 
     def time(self, calls: int, cpu_time: bool) -> dict[str, Any]:
         clock = time.process_time if cpu_time else time.perf_counter
@@ -49,7 +58,10 @@ class Worker:
 
 def _save(results: Mapping[str, Any]) -> None:
     for name, value in results.items():
-        array = value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
+        if type(value).__module__ == "torch":
+            value = value.detach().float() if value.itemsize == 2 else value.detach()
+        array = value.numpy() if hasattr(value, "detach") else np.asarray(value)
+        array = array.astype(np.float32) if is_half(array.dtype) else array
         np.save(Path(os.environ["BENCH_FOLDER"], f"{name}.npy"), array, allow_pickle=False)
 
 
@@ -58,7 +70,13 @@ def main() -> None:
         driver.send_bytes(str(rank()).encode())
         worker = Worker(*sys.argv[1:])
         while request := json.loads(driver.recv_bytes()):
-            answer = getattr(worker, request["call"])(**request["arguments"])
+            try:
+                answer = getattr(worker, request["call"])(**request["arguments"])
+            except Exception as error:
+                # Not an answer: the worker must end, or the other ranks would wait for it.
+                reason = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+                Path(os.environ["BENCH_FOLDER"], "failure").write_text(reason)
+                raise
             driver.send_bytes(json.dumps(answer, default=float).encode())
 
 

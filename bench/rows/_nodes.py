@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import ruda_np as rn
+from bench.compiling import compiled_if
 from bench.row import Comparison, Run
 
 Shapes = Sequence[tuple[int, ...]]
@@ -30,7 +31,11 @@ def node_row(
     ours: Function,
     theirs: Function,
     flops: float | None = None,
+    *,
+    compiles: bool = True,
 ) -> Comparison:
+    """`compiles` is false where PyTorch's op is one call of a tuned library, with none to fuse."""
+
     def our_side(small: bool) -> Run:
         inputs = _inputs(shapes, small)
         cotangent = _normal(ours(*inputs).shape, 9)
@@ -41,20 +46,30 @@ def node_row(
 
         return run
 
-    def peer(small: bool) -> Run:
+    def peer(small: bool, compiled: bool = False) -> Run:
         import torch
 
         inputs = [torch.from_numpy(array).requires_grad_() for array in _inputs(shapes, small)]
         cotangent = torch.from_numpy(_normal(theirs(torch, *inputs).shape, 9))
+        forward = compiled_if(compiled, lambda *arrays: theirs(torch, *arrays))
 
         def run() -> dict[str, Any]:
-            output = theirs(torch, *inputs)
+            output = forward(*inputs)
             return _named(output, torch.autograd.grad(output, inputs, cotangent))
 
         return run
 
     return Comparison(
-        name, title, our_side, peer, "PyTorch", must=0.5, aim=1.5, flops=flops, group="nodes"
+        name,
+        title,
+        our_side,
+        peer,
+        "PyTorch",
+        compiles=compiles,
+        must=0.5,
+        aim=1.5,
+        flops=flops,
+        group="nodes",
     )
 
 

@@ -37,6 +37,7 @@ def _attention(name: str, heads: int, groups: int, length: int, *, causal: bool)
             q, k, v, is_causal=causal, enable_gqa=True
         ),
         flops=14 * 2 * heads * length**2 * 64 / (2 if causal else 1),
+        compiles=False,
     )
 
 

@@ -22,6 +22,7 @@ def _same_name(
         lambda torch, *arrays: getattr(torch.nn.functional, op)(
             *arrays, **options, **dict(peer_options)
         ),
+        compiles=not op.startswith("conv"),
     )
 
 
@@ -44,7 +45,15 @@ def _recurrent(kind: str, blocks: int, batch: int, steps: int, size: int) -> Com
 
     shapes = [(batch, steps, size), (width, size), (width, size), (width,), (width,)]
     title = f"{kind.upper()} layer, B={batch} S={steps} H={size}"
-    return node_row(f"{kind}_scan", title, shapes, ours, theirs, 12 * batch * steps * width * size)
+    return node_row(
+        f"{kind}_scan",
+        title,
+        shapes,
+        ours,
+        theirs,
+        12 * batch * steps * width * size,
+        compiles=False,
+    )
 
 
 def _grouped_gemm(rows: int, experts: int, outputs: int, inputs: int) -> Comparison:
@@ -61,7 +70,9 @@ def _grouped_gemm(rows: int, experts: int, outputs: int, inputs: int) -> Compari
 
     title = f"grouped_gemm_m, {rows} rows on {experts} experts of {outputs}×{inputs}"
     shapes = [(rows, inputs), (experts, outputs, inputs)]
-    return node_row("grouped_gemm", title, shapes, ours, theirs, 6 * rows * outputs * inputs)
+    return node_row(
+        "grouped_gemm", title, shapes, ours, theirs, 6 * rows * outputs * inputs, compiles=False
+    )
 
 
 _MAPS = (16, 64, 56, 56)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import ruda_np as rn
+from bench.compiling import compiled_if
 from bench.row import Comparison, Run
 from ruda_np import losses
 
@@ -27,9 +28,10 @@ def _with_backward(loss: Callable[..., Any], **arrays: Any) -> Run:
     return run
 
 
-def _with_torch_backward(loss: Callable[..., Any], **arrays: Any) -> Run:
+def _with_torch_backward(loss: Callable[..., Any], compiled: bool, **arrays: Any) -> Run:
     import torch
 
+    loss = compiled_if(compiled, loss)
     leaves = [torch.from_numpy(array).requires_grad_() for array in arrays.values()]
 
     def run() -> dict[str, Any]:
@@ -52,14 +54,16 @@ def _kl(small: bool) -> Run:
     return _with_backward(lambda z: loss.forward_logits_terms(z, targets).mean(), logits=logits)
 
 
-def _torch_kl(small: bool) -> Run:
+def _torch_kl(small: bool, compiled: bool = False) -> Run:
     import torch
     from torch.nn import functional as F
 
     logits, targets = _kl_inputs(small)
     masses = torch.from_numpy(targets)
     return _with_torch_backward(
-        lambda z: F.kl_div(F.log_softmax(z, -1), masses, reduction="batchmean"), logits=logits
+        lambda z: F.kl_div(F.log_softmax(z, -1), masses, reduction="batchmean"),
+        compiled,
+        logits=logits,
     )
 
 
@@ -81,13 +85,15 @@ def _fused_head(small: bool, tokens: int = 4096, classes: int = _CLASSES) -> Run
     )
 
 
-def _torch_head(small: bool) -> Run:
+def _torch_head(small: bool, compiled: bool = False) -> Run:
     import torch
     from torch.nn import functional as F
 
     head = _head(small, 4096, _CLASSES)
     labels = torch.from_numpy(_labels(head))
-    return _with_torch_backward(lambda h, w: F.cross_entropy(F.linear(h, w), labels), **head)
+    return _with_torch_backward(
+        lambda h, w: F.cross_entropy(F.linear(h, w), labels), compiled, **head
+    )
 
 
 def _distillation(small: bool, tokens: int, classes: int) -> Run:
@@ -119,6 +125,7 @@ ROWS = [
         _kl,
         _torch_kl,
         "log_softmax + kl_div",
+        compiles=True,
         must=3.5,
         aim=8,
         bytes_moved=5 * 4 * 1024 * _CLASSES,
@@ -129,6 +136,7 @@ ROWS = [
         _fused_head,
         _torch_head,
         "linear + cross_entropy",
+        compiles=True,
         must=1.2,
         aim=1.6,
         max_extra_memory=1 / 5,

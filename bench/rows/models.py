@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 import ruda_np as rn
+from bench.compiling import compiled_if
 from bench.memory import resident_bytes
-from bench.row import Comparison, Measurement, Run
+from bench.row import ANY_UNIT, Comparison, Measurement, Run
+from ruda_np import distributed as dist
 from ruda_np import models, optim
 from ruda_np.autograd.record import Record
 
@@ -24,7 +26,8 @@ _SMALL_LLAMA = models.DecoderConfig(
 )
 _DEFAULT_BATCH, _SMOLLM_BATCH = (12, 128), (2, 256)
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 64
-_LR = 1e-4
+_LR, _WEIGHT_DECAY = 1e-4, 0.01
+_MUON: dict[str, Any] = {"weight_decay": _WEIGHT_DECAY, "adjust_lr_fn": "match_rms_adamw"}
 
 
 def _new(config: models.DecoderConfig | None = None, dtype: str = "float32") -> models.Decoder:
@@ -32,10 +35,10 @@ def _new(config: models.DecoderConfig | None = None, dtype: str = "float32") -> 
     return models.Decoder(config, dtype=dtype)
 
 
-def _our_model(pretrained: bool, small: bool) -> models.Decoder:
+def _our_model(pretrained: bool, small: bool, dtype: str = "float32") -> models.Decoder:
     if pretrained and not small:
-        return models.load(_SMOLLM)
-    return _new(_SMALL_LLAMA if pretrained else None)
+        return models.load(_SMOLLM, dtype=dtype)
+    return _new(_SMALL_LLAMA if pretrained else None).to(dtype)
 
 
 def _peer_model(pretrained: bool, small: bool) -> Any:
@@ -59,11 +62,29 @@ def _batch(pretrained: bool, small: bool, vocabulary: int) -> Any:
     return _ids((2, 40) if small else _SMOLLM_BATCH if pretrained else _DEFAULT_BATCH, vocabulary)
 
 
-def _stepper(model: models.Decoder) -> Callable[[Any], float]:
-    """One AdamW step on a batch, with float32 masters for a half-precision model."""
-    optimizer: Any = optim.AdamW(model.parameters(), _LR)
+def _our_optimizer(model: models.Decoder, muon: bool) -> optim.Optimizer:
+    if not muon:
+        return optim.AdamW(model.parameters(), _LR, weight_decay=_WEIGHT_DECAY)
+    hidden, rest = models.muon_split(model)
+    return optim.MuonAdamW(hidden, rest, _LR, adamw_lr_ratio=1.0, ns_dtype="bfloat16", **_MUON)
+
+
+def _peer_optimizers(model: Any, muon: bool) -> list[Any]:
+    import torch
+
+    hidden = [p for p in model.model.layers.parameters() if muon and p.ndim == 2]
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in hidden)]
+    adamw = torch.optim.AdamW(rest, _LR, weight_decay=_WEIGHT_DECAY, fused=True)
+    return [torch.optim.Muon(hidden, _LR, **_MUON), adamw] if muon else [adamw]
+
+
+def _stepper(model: models.Decoder, muon: bool = False) -> Callable[[Any], float]:
+    """One step on a batch. bfloat16 has float32 masters and gradients, as in `ruda-np train`."""
     if model.lm_head.weight.dtype == rn.bfloat16:
-        optimizer = optim.Fp32MasterOptimizer(optimizer)
+        models.parallelize(model, dist.Mesh(dist.world()), grad_dtype="float32")
+        optimizer: optim.Optimizer = optim.Fp32MasterOptimizer(_our_optimizer(model, muon))
+    else:
+        optimizer = _our_optimizer(model, muon)
     model.train()
 
     def step(ids: Any) -> float:
@@ -77,24 +98,30 @@ def _stepper(model: models.Decoder) -> Callable[[Any], float]:
     return step
 
 
-def _our_step(pretrained: bool, dtype: str, small: bool) -> Run:
-    model = _our_model(pretrained, small).to(dtype)
-    ids, step = _batch(pretrained, small, model.config.vocab_size), _stepper(model)
+def _our_step(pretrained: bool, dtype: str, small: bool, muon: bool = False) -> Run:
+    model = _our_model(pretrained, small, dtype)
+    ids, step = _batch(pretrained, small, model.config.vocab_size), _stepper(model, muon)
     return lambda: {"loss": step(ids)}
 
 
-def _peer_step(pretrained: bool, small: bool) -> Run:
+def _peer_step(
+    pretrained: bool, dtype: str, small: bool, muon: bool = False, compiled: bool = False
+) -> Run:
+    """The weights are float32, and bfloat16 is by autocast. The loss is compiled with the model."""
     import torch
 
     model = _peer_model(pretrained, small).train()
     ids = torch.tensor(_batch(pretrained, small, model.config.vocab_size))
-    optimizer = torch.optim.AdamW(model.parameters(), _LR, fused=True)
+    optimizers = _peer_optimizers(model, muon)
+    forward = compiled_if(compiled, lambda ids: model(ids, labels=ids, use_cache=False).loss)
 
     def run() -> dict[str, Any]:
-        loss = model(ids, labels=ids, use_cache=False).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = forward(ids)
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return {"loss": loss.item()}
 
     return run
@@ -151,8 +178,8 @@ def _owner(array: Any) -> Any:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
-def _memory_over_steps(small: bool) -> dict[str, float]:
-    step, rng, figures = _stepper(_new()), np.random.default_rng(0), {}
+def _memory_over_steps(small: bool, dtype: str = "float32") -> dict[str, float]:
+    step, rng, figures = _stepper(_new(dtype=dtype)), np.random.default_rng(0), {}
     steps, largest = (8, (2, 40)) if small else (1000, _DEFAULT_BATCH)
     resident = []
     for _ in range(steps):
@@ -164,29 +191,47 @@ def _memory_over_steps(small: bool) -> dict[str, float]:
     return figures
 
 
-_DEFAULT_STEP = functools.partial(_our_step, False, "float32")
+def _step_row(
+    name: str, *, pretrained: bool, dtype: str, muon: bool = False, **targets: Any
+) -> Comparison:
+    work = "SmolLM2-135M, 2×256" if pretrained else "default Gated DeltaNet model, 12×128"
+    peer_name = "transformers" + " and torch.optim.Muon" * muon
+    if dtype == "bfloat16":
+        work, peer_name = f"{work}, bfloat16", f"{peer_name}, autocast"
+        targets |= {"tolerance": 2**-7, "units": ANY_UNIT}  # the loss, to one step of bfloat16
+    return Comparison(
+        name,
+        f"Training step, {work}, {'Muon' if muon else 'AdamW'}",
+        functools.partial(_our_step, pretrained, dtype, muon=muon),
+        functools.partial(_peer_step, pretrained, dtype, muon=muon),
+        peer_name,
+        compiles=True,
+        **targets,
+    )
+
 
 ROWS = [
-    Comparison(
-        "default_model_step",
-        "Training step, default Gated DeltaNet model, 12×128, AdamW",
-        _DEFAULT_STEP,
-        functools.partial(_peer_step, False),
-        "transformers",
-        must=2,
-        aim=3,
-    ),
-    Comparison(
+    _step_row("default_model_step", pretrained=False, dtype="float32", must=1.5, aim=2.5),
+    _step_row("default_model_step_bfloat16", pretrained=False, dtype="bfloat16", must=1.5, aim=2.5),
+    _step_row(
         "smollm2_step",
-        "Training step, SmolLM2-135M, 2×256, AdamW",
-        functools.partial(_our_step, True, "float32"),
-        functools.partial(_peer_step, True),
-        "transformers",
+        pretrained=True,
+        dtype="float32",
         must=1.15,
         aim=1.4,
+        targets_are_eager=True,
         max_peak_memory=0.85,
         flops=6 * _SMOLLM_PARAMETERS * _SMOLLM_BATCH[0] * _SMOLLM_BATCH[1],
     ),
+    _step_row(
+        "smollm2_step_bfloat16",
+        pretrained=True,
+        dtype="bfloat16",
+        must=1.15,
+        aim=1.5,
+        max_peak_memory=0.8,
+    ),
+    _step_row("smollm2_step_muon", pretrained=True, dtype="bfloat16", muon=True, must=1.3, aim=2),
     Comparison(
         "smollm2_decoding",
         f"Decoding SmolLM2-135M, batch 1, {_NEW_TOKENS} tokens",
@@ -201,7 +246,7 @@ ROWS = [
         "bfloat16_step",
         "Training step, default model, bfloat16 with float32 masters",
         functools.partial(_our_step, False, "bfloat16"),
-        _DEFAULT_STEP,
+        functools.partial(_our_step, False, "float32"),
         "our float32 step",
         must=0.9,
         max_extra_memory=1,
@@ -212,4 +257,10 @@ ROWS = [
         "activation_memory", "Arrays saved for backward, default model", _activation_memory
     ),
     Measurement("flat_memory", "Memory over 1,000 steps of varying shapes", _memory_over_steps),
+    Measurement(
+        "flat_memory_bfloat16",
+        "Memory over 1,000 steps of varying shapes, bfloat16",
+        functools.partial(_memory_over_steps, dtype="bfloat16"),
+        units=ANY_UNIT,
+    ),
 ]

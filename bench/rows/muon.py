@@ -49,7 +49,7 @@ def _ours(small: bool, exchange: Literal["owner", "gather"] = "owner") -> Run:
 
 
 def _torch(small: bool) -> Run:
-    """`torch.optim.Muon`'s own operations, but in float32: bfloat16 is far slower on a CPU."""
+    """`torch.optim.Muon`'s own operations, but in float32, as ours iterates by default."""
     import torch
 
     gradients = [torch.from_numpy(gradient) for gradient in _gradients(small)]

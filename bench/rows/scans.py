@@ -29,6 +29,13 @@ def _delta_inputs(
     return {"query": query, "key": key, "value": value, "beta": beta, "g": -0.1 * decay}, cotangent
 
 
+def _rounded(inputs: Inputs, dtype: Any, small: bool) -> tuple[Arrays, Any]:
+    """With values that bfloat16 holds exactly, so that both dtypes are given the same work."""
+    arrays, cotangent = inputs(small)
+    rounded = {name: array.astype(rn.bfloat16).astype(dtype) for name, array in arrays.items()}
+    return rounded, cotangent.astype(rn.bfloat16).astype(dtype)
+
+
 def _our_delta(**arrays: Any) -> Any:
     query, key, value, beta, g = (ops.transpose(x, 1, 2) for x in arrays.values())
     return ops.transpose(
@@ -166,7 +173,27 @@ def _delta_row(
     )
 
 
-def _mamba_row(name: str, title: str, rank: int) -> Comparison:
+def _bfloat16_delta_row(heads: int, tokens: int, size: int) -> Comparison:
+    inputs = partial(_delta_inputs, heads, tokens, size, size)
+    half, single = (
+        partial(_ours, _our_delta, partial(_rounded, inputs, dtype), True)
+        for dtype in (rn.bfloat16, np.float32)
+    )
+    return Comparison(
+        "gated_delta_bfloat16",
+        f"Gated delta, B=1 H={heads} T={tokens} K=V={size}, bfloat16, with backward",
+        half,
+        single,
+        "our float32",
+        must=2,
+        aim=3,
+        tolerance=2e-2,  # a few roundings of 2⁻⁸
+        peer_is_torch=False,
+        units=("amx",),
+    )
+
+
+def _mamba_row(name: str, title: str, rank: int, aim: float) -> Comparison:
     inputs = partial(_mamba_inputs, rank, 2048, 128)
     return Comparison(
         name,
@@ -175,7 +202,7 @@ def _mamba_row(name: str, title: str, rank: int) -> Comparison:
         partial(_theirs, _their_mamba, inputs, True),
         "chunked PyTorch",
         must=3,
-        aim=6,
+        aim=aim,
         flops=12 * 2048 * rank * 8 * 64 * 128,
     )
 
@@ -212,8 +239,9 @@ ROWS = [
         "gated_delta_backward", (16, 2048, 128, 128), True, must=5, aim=9, max_extra_memory=1 / 3
     ),
     _delta_row("gated_delta_ragged", (15, 2001, 100, 118), True, must=3, aim=5),
-    _mamba_row("mamba3_siso", "SISO", 1),
-    _mamba_row("mamba3_mimo", "MIMO of rank 4", 4),
+    _bfloat16_delta_row(heads=16, tokens=2048, size=128),
+    _mamba_row("mamba3_siso", "SISO", 1, aim=5),
+    _mamba_row("mamba3_mimo", "MIMO of rank 4", 4, aim=6),
     Measurement("mamba3_memory", "Mamba-3 SISO, L=8192 H=8 P=N=64, with backward", _mamba_memory),
     _length_row(
         "gated_delta_length",

@@ -10,7 +10,8 @@ import numpy as np
 
 import ruda_np as rn
 from bench import memory
-from bench.row import Comparison, Measurement, Run, init_gloo, rank
+from bench.compiling import compiled_if
+from bench.row import ANY_UNIT, Comparison, Measurement, Run, init_gloo, rank
 from ruda_np import distributed as dist
 from ruda_np import models, optim
 
@@ -42,7 +43,9 @@ def weights(name: str, start: int, stop: int) -> Any:
     return np.random.Generator(bits).uniform(-0.03, 0.03, stop - start).astype(np.float32)
 
 
-def our_training(small: bool, mesh: dist.Mesh, rows: int) -> tuple[Any, Any, Callable[[], float]]:
+def our_training(
+    small: bool, mesh: dist.Mesh, rows: int, dtype: str = "float32"
+) -> tuple[Any, Any, Callable[[], float]]:
     """The model, its optimizer, and a step that leaves the gradients in place."""
     config = models.DecoderConfig(
         **sizes(small),
@@ -52,10 +55,14 @@ def our_training(small: bool, mesh: dist.Mesh, rows: int) -> tuple[Any, Any, Cal
         qk_norm=False,
         attention_gate=False,
     )
-    model = models.Decoder(config)
+    model = models.Decoder(config, dtype=dtype)
     for name, parameter in model.named_parameters():
         parameter._defer(functools.partial(weights, name))
-    optimizer = optim.AdamW(models.parallelize(model, mesh).parameters(), LEARNING_RATE)
+    is_half = dtype == "bfloat16"  # has float32 masters and gradients, as in `ruda-np train`
+    models.parallelize(model, mesh, grad_dtype="float32" if is_half else None)
+    optimizer: optim.Optimizer = optim.AdamW(model.parameters(), LEARNING_RATE)
+    if is_half:
+        optimizer = optim.Fp32MasterOptimizer(optimizer)
     ids = batch(small, rows)[mesh.data.rows(rows)]
 
     def step() -> float:
@@ -69,15 +76,16 @@ def our_training(small: bool, mesh: dist.Mesh, rows: int) -> tuple[Any, Any, Cal
     return model, optimizer, step
 
 
-def ours(small: bool) -> Run:
-    *_, step = our_training(small, dist.Mesh(dist.world()), rows=2)
+def ours(small: bool, dtype: str = "float32") -> Run:
+    *_, step = our_training(small, dist.Mesh(dist.world()), rows=2, dtype=dtype)
     return lambda: {"loss": step()}
 
 
-def fsdp2(small: bool) -> Run:
+def fsdp2(small: bool, dtype: str = "float32", compiled: bool = False) -> Run:
+    """Compiling goes block by block, because FSDP2's hooks between them stay eager."""
     import torch
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from transformers import LlamaConfig, LlamaForCausalLM
 
     init_gloo()
@@ -85,9 +93,13 @@ def fsdp2(small: bool) -> Run:
     model = LlamaForCausalLM(LlamaConfig(**sizes(small), **options, use_cache=False))
     for name, parameter in model.named_parameters():
         parameter.data.view(-1).copy_(torch.from_numpy(weights(name, 0, parameter.numel())))
+    for module in (*model.model.layers, model.model.norm):
+        module.forward = compiled_if(compiled, module.forward)
+    model.loss_function = compiled_if(compiled, model.loss_function)
     mesh = init_device_mesh("cpu", (2,))
+    policy = MixedPrecisionPolicy(param_dtype=getattr(torch, dtype), reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     ids = torch.from_numpy(batch(small, 2)[rank(), None])
 
@@ -152,10 +164,24 @@ ROWS = [
         ours,
         fsdp2,
         "FSDP2 on gloo",
+        compiles=True,
         must=1.8,
         aim=2.5,
         max_peak_memory=0.55,
         ranks=2,
+    ),
+    Comparison(
+        "sharded_step_bfloat16",
+        "Training step, SmolLM2-135M, 2×256, bfloat16, AdamW, on 2 ranks",
+        functools.partial(ours, dtype="bfloat16"),
+        functools.partial(fsdp2, dtype="bfloat16"),
+        "FSDP2 on gloo, mixed precision",
+        compiles=True,
+        must=1.5,
+        aim=2.5,
+        tolerance=2**-7,  # the loss, to one step of bfloat16
+        ranks=2,
+        units=ANY_UNIT,
     ),
     *(
         Measurement(

@@ -65,10 +65,10 @@ def _torch(link: Link, _small: bool) -> Run:
 def _row(name: str, kind: str, link: Link, **targets: Any) -> Comparison:
     title = f"A chain of {5 * _LINKS} {kind} on 4×4 arrays, with backward"
     sides = partial(_ours, link), partial(_torch, link)
-    return Comparison(name, title, *sides, "PyTorch eager", **targets)
+    return Comparison(name, title, *sides, "PyTorch", **targets)
 
 
 ROWS = [
     _row("tiny_ops", "element-by-element ops", _elementwise, must=1, aim=2),
-    _row("tiny_mixed_ops", "products, views, broadcast sums and tanhs", _mixed),
+    _row("tiny_mixed_ops", "products, views, broadcast sums and tanhs", _mixed, must=0.8, aim=1),
 ]
