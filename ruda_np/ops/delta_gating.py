@@ -14,28 +14,27 @@ class DeltaGates(NamedTuple):
 
 
 class _DeltaGates(Node):
-    """Saves its inputs."""
+    """Saves b, the step a + dt_bias, the rate and log_decay, all by head and widened."""
 
     fresh_gradients = True
 
     def forward(self, b: Array, a: Array, a_log: Array, dt_bias: Array) -> tuple[Array, Array]:
-        self.b, self.a, self.a_log, self.dt_bias = b, a, a_log, dt_bias
-        b, step, rate = self._widened()
-        beta, log_decay = sigmoid(self.xp, b), -rate * softplus(self.xp, step)
-        return beta.swapaxes(1, 2), log_decay.swapaxes(1, 2)
+        backend, xp = self.backend, self.xp
+        # Heads are few, and array operations along so short a last axis are slow.
+        self.b, a = (backend.contiguous(backend.widen(x).swapaxes(1, 2)) for x in (b, a))
+        self.step = a + backend.widen(dt_bias)[:, None]
+        self.rate = xp.exp(backend.widen(a_log))[:, None]
+        self.log_decay = -self.rate * softplus(xp, self.step)
+        return sigmoid(xp, self.b), self.log_decay
 
     def backward(self, dbeta: Array, dlog_decay: Array) -> tuple[Array, ...]:
-        xp, (b, step, rate) = self.xp, self._widened()
+        xp = self.xp
         # σ(b)·σ(−b) keeps its digits where 1 − σ(b) rounds to 0.
-        small = xp.exp(-xp.abs(b))
-        db = dbeta.swapaxes(1, 2) * small / (1 + small) ** 2
-        dsoftplus = -rate * dlog_decay.swapaxes(1, 2)
-        da = dsoftplus * sigmoid(xp, step)
-        return db, da, (dsoftplus * softplus(xp, step)).sum(axis=(0, 1)), da.sum(axis=(0, 1))
-
-    def _widened(self) -> tuple[Array, Array, Array]:
-        b, a, a_log, dt_bias = map(self.backend.widen, (self.b, self.a, self.a_log, self.dt_bias))
-        return b, a + dt_bias, self.xp.exp(a_log)
+        small = xp.exp(-xp.abs(self.b))
+        db = dbeta * small / (1 + small) ** 2
+        da = -self.rate * dlog_decay * sigmoid(xp, self.step)
+        da_log = (dlog_decay * self.log_decay).sum(axis=(0, 2))
+        return db.swapaxes(1, 2), da.swapaxes(1, 2), da_log, da.sum(axis=(0, 2))
 
 
 def delta_gates(*, b: Operand, a: Operand, a_log: Operand, dt_bias: Operand) -> DeltaGates:

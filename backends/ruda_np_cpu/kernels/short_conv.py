@@ -1,5 +1,6 @@
 """The short causal convolution. An item is a segment of one sequence, for a strip of channels."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,10 @@ _STRIP = 128
 _USUAL_TAPS = 4
 
 
-def _segments(boundaries: HostArray) -> HostArray:
+@functools.lru_cache(maxsize=4)  # every layer of a model asks for the same ones, both ways
+def _segments(int64_boundaries: bytes) -> HostArray:
     """Rows (sequence, its start, its end, the segment's start). An empty sequence has one too."""
-    if boundaries[-1] <= _SEGMENT:  # as when decoding
-        begin = boundaries[:-1]
-        return np.array([np.arange(len(begin)), begin, boundaries[1:], begin])
+    boundaries = np.frombuffer(int64_boundaries, np.int64)
     counts = np.maximum(-(-np.diff(boundaries) // _SEGMENT), 1)
     sequence = np.arange(len(counts)).repeat(counts)
     within = np.arange(len(sequence)) - (counts.cumsum() - counts)[sequence]
@@ -205,7 +205,7 @@ def short_conv_forward(
     if x.dtype not in TUNED_DTYPES or not len(x):
         inputs = x, weight, bias, state, boundaries, with_silu
         return portable.short_conv_forward.portable(backend, *inputs)
-    strips, segments = _filters(weight, bias), _segments(boundaries)
+    strips, segments = _filters(weight, bias), _segments(boundaries.astype(np.int64).tobytes())
     y = backend.empty(x.shape, x.dtype)
     final = backend.empty((len(boundaries) - 1, weight.shape[1] - 1, x.shape[1]), x.dtype)
     items = len(strips) * segments.shape[1]
@@ -228,7 +228,7 @@ def short_conv_backward(
     if x.dtype not in TUNED_DTYPES or not len(x):
         inputs = x, weight, bias, state, boundaries, with_silu
         return portable.short_conv_backward.portable(backend, grad, final_grad, *inputs)
-    strips, segments = _filters(weight, bias), _segments(boundaries)
+    strips, segments = _filters(weight, bias), _segments(boundaries.astype(np.int64).tobytes())
     dx = backend.empty(x.shape, x.dtype)
     dstate = None if state is None else backend.empty(state.shape, x.dtype)
     items = len(strips) * segments.shape[1]
