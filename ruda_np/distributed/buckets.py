@@ -1,6 +1,7 @@
 """Bucket: the sharded parameters that travel in one collective, and their whole forms."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from ruda_np.distributed.exchange import Exchange
 
 _ALIGNMENT = 8
+
+# A slice of this many elements takes longer to copy on the host than a message takes to start.
+_SENT_IN_PLACE = 2**17
 
 
 class WholeWeight(StandIn):
@@ -113,6 +117,7 @@ class Bucket:
     """Weights that are gathered together, and whose gradients are reduced together.
 
     A collective's buffer has one row for each rank, in which that rank's slices lie side by side.
+    On the host, a large weight is a part of the buffer by itself, and needs no packing.
     """
 
     def __init__(
@@ -163,27 +168,26 @@ class Bucket:
     def start_gather(self) -> Callable[[bool], None]:
         """Start one all-gather. Call the result to finish it, with whether to keep the weights."""
         comm, backend = self.exchange.comm, self._backend()
-        slices = [backend.cast(weight.shard.data, weight.dtype) for weight in self.weights]
-        versions = [weight.version for weight in self.weights]
-
-        # As bytes, so that weights of several dtypes share one collective.
-        alignment = _ALIGNMENT if len(slices) > 1 else 1
-        sizes = (-(-part.nbytes // alignment) * alignment for part in slices)
-        *offsets, width = itertools.accumulate(sizes, initial=0)
-        buffer = backend.empty((comm.size, width), np.dtype(np.uint8))
-        columns = [
-            buffer.view(part.dtype)[:, offset // part.dtype.itemsize :][:, : part.size]
-            for part, offset in zip(slices, offsets, strict=True)
-        ]
-        for column, part in zip(columns, slices, strict=True):
-            column[comm.rank] = part
-        wait = comm.start_all_gather(buffer)
+        large, small = _by_size(backend, self.weights)
+        groups = [group for group in (*([weight] for weight in large), small) if group]
+        weights, parts, columns = large + small, [], []
+        versions = [weight.version for weight in weights]
+        for group in groups:
+            slices = [backend.cast(weight.shard.data, weight.dtype) for weight in group]
+            buffer, places = _gather_buffer(backend, comm.size, slices)
+            for column, own in zip(places, slices, strict=True):
+                column[comm.rank] = own
+            parts.append(buffer)
+            columns += places
+        wait = comm._start_all_gather(parts)
 
         def finish(keep: bool) -> None:
             wait()
             if keep:
-                flats = [backend.contiguous(column).reshape(-1) for column in columns]
-                self._adopt(flats, versions)
+                for weight, column, version in zip(weights, columns, versions, strict=True):
+                    flat = backend.contiguous(column).reshape(-1)
+                    weight._data = flat[: weight.size].reshape(weight.shape)
+                    weight.gathered_version = version
 
         return finish
 
@@ -193,13 +197,19 @@ class Bucket:
         A rank that lacks a gradient adds zeros. One that all ranks lack stays absent.
         """
         comm, backend = self.exchange.comm, self._backend()
-        weights = [weight for weight in self.weights if weight.shard.requires_grad]
+        large, small = _by_size(backend, [w for w in self.weights if w.shard.requires_grad])
+        weights = large + small
         present = [weight.unreduced is not None for weight in weights]
-        *offsets, width = itertools.accumulate((w.shard.size for w in weights), initial=0)
-        row = comm.reduce_scatter(self._pack(backend, weights, offsets, width))[0]
-        sums = [row[at : at + w.shard.size] for w, at in zip(weights, offsets, strict=True)]
+        # A lone weight needs no flag: some rank has its gradient, or none would have asked.
+        flags = present if len(weights) > 1 else []
+        parts = [_pack(backend, comm.size, [weight], []) for weight in large]
+        if small or flags:
+            parts.append(_pack(backend, comm.size, small, flags))
+        rows = [share[0] for share in comm._reduce_scatter(backend, parts)]
+        edges = list(itertools.accumulate((weight.shard.size for weight in small), initial=0))
+        sums = rows[: len(large)] + [rows[-1][a:b] for a, b in itertools.pairwise(edges)]
         if not all(present):
-            counts = backend.to_host(row[width:]) if len(weights) > 1 else [1]
+            counts = backend.to_host(rows[-1][edges[-1] :]) if flags else [1]
             present = [count > 0 for count in counts]
         for weight, total, is_present in zip(weights, sums, present, strict=True):
             if is_present:
@@ -210,32 +220,6 @@ class Bucket:
         for weight in self.weights:
             weight.unreduced = None
 
-    def _pack(
-        self, backend: Backend, weights: Sequence[WholeWeight], offsets: Sequence[int], width: int
-    ) -> Array:
-        """The gradients by rank. If there are several, each row ends with a 1 for each one here."""
-        ranks, first = self.exchange.comm.size, weights[0]
-        if len(weights) == 1 and first.unreduced is not None and first.size == ranks * width:
-            return first.unreduced.reshape(ranks, width)
-        flags = [weight.unreduced is not None for weight in weights] if len(weights) > 1 else []
-        dtype = work_dtype(*(weight.grad_dtype for weight in weights))
-        rows = backend.empty((ranks, width + len(flags)), dtype)
-        rows[:, width:] = 1
-        for index, (weight, offset) in enumerate(zip(weights, offsets, strict=True)):
-            column = rows[:, offset : offset + weight.shard.size]
-            if weight.unreduced is None:
-                column[...] = 0
-                rows[:, width + index : width + index + 1] = 0
-            elif weight.size:
-                _deal(weight.unreduced.reshape(-1), column)
-            weight.unreduced = None
-        return rows
-
-    def _adopt(self, flats: Sequence[Array], versions: Sequence[int]) -> None:
-        for weight, flat, version in zip(self.weights, flats, versions, strict=True):
-            weight._data = flat[: weight.size].reshape(weight.shape)
-            weight.gathered_version = version
-
     def _backend(self) -> Backend:
         if {type(weight.shard._data) for weight in self.weights} == {np.ndarray}:
             return host_backend()
@@ -244,6 +228,53 @@ class Bucket:
             found = " and ".join(f"{w._describe()} on {device}" for device, w in devices.items())
             raise ValueError(f"one sharded block has {found}, expected one device")
         return backend_for(self.weights[0].device)
+
+
+def _by_size(
+    backend: Backend, weights: Sequence[WholeWeight]
+) -> tuple[list[WholeWeight], list[WholeWeight]]:
+    """The weights that are sent in place, and those that are packed."""
+    least = _SENT_IN_PLACE if backend.device == "cpu" else math.inf
+    return (
+        [weight for weight in weights if weight.shard.size >= least],
+        [weight for weight in weights if weight.shard.size < least],
+    )
+
+
+def _gather_buffer(
+    backend: Backend, ranks: int, slices: Sequence[Array]
+) -> tuple[Array, list[Array]]:
+    """Rows of bytes, so that several dtypes can share them, and each slice's columns."""
+    alignment = _ALIGNMENT if len(slices) > 1 else 1
+    sizes = (-(-part.nbytes // alignment) * alignment for part in slices)
+    *offsets, width = itertools.accumulate(sizes, initial=0)
+    buffer = backend.empty((ranks, width), np.dtype(np.uint8))
+    return buffer, [
+        buffer.view(part.dtype)[:, offset // part.dtype.itemsize :][:, : part.size]
+        for part, offset in zip(slices, offsets, strict=True)
+    ]
+
+
+def _pack(
+    backend: Backend, ranks: int, weights: Sequence[WholeWeight], flags: Sequence[bool]
+) -> Array:
+    """The weights' gradients by rank. Each row ends with the flags, as ones and zeros."""
+    *offsets, width = itertools.accumulate((weight.shard.size for weight in weights), initial=0)
+    if not flags and (lone := weights[0].unreduced) is not None and lone.size == ranks * width:
+        return lone.reshape(ranks, width)
+    dtype = work_dtype(*(weight.grad_dtype for weight in weights))
+    rows = backend.empty((ranks, width + len(flags)), dtype)
+    rows[:, width:] = 1
+    for index in (index for index, flag in enumerate(flags) if not flag):
+        rows[:, width + index] = 0
+    for weight, offset in zip(weights, offsets, strict=True):
+        column = rows[:, offset : offset + weight.shard.size]
+        if weight.unreduced is None:
+            column[...] = 0
+        elif weight.size:
+            _deal(weight.unreduced.reshape(-1), column)
+        weight.unreduced = None
+    return rows
 
 
 def _deal(flat: Array, rows: Array) -> None:

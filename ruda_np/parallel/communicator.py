@@ -124,7 +124,7 @@ class Communicator:
                 f"start_all_gather: buffer has shape {list(buffer.shape)}, expected a C-ordered "
                 f"array with one row for each of the {self.size} ranks"
             )
-        return self._start_gather(_Call("all_gather", buffer.dtype, buffer.shape[1:]), buffer)
+        return self._start_all_gather([buffer])
 
     def reduce_scatter(self, array: Operand) -> Array:
         """This rank's equal share of the first axis of the sum over ranks."""
@@ -136,12 +136,7 @@ class Communicator:
             )
         if self.size == 1:
             return backend.copy(array)
-        wide = backend.contiguous(backend.widen(array))
-        share = backend.empty((len(array) // self.size, *array.shape[1:]), wide.dtype)
-        call = _Call("reduce_scatter", array.dtype, array.shape)
-        with self._carry(call, wide.nbytes, backend) as transport:
-            transport.reduce_scatter(wide.reshape(-1), share.reshape(-1))
-        return backend.cast(share, array.dtype)
+        return self._reduce_scatter(backend, [array])[0]
 
     def all_to_all(
         self, flat: Operand, send_counts: Sequence[int], receive_counts: Sequence[int]
@@ -259,23 +254,42 @@ class Communicator:
     def _gather(self, call: _Call, backend: Backend, array: Array) -> Array:
         rows = backend.empty((self.size, *array.shape), array.dtype)
         rows[self.rank] = array
-        self._start_gather(call, rows)()
+        self._start_gather(call, [rows])()
         return rows
 
-    def _start_gather(self, call: _Call, rows: Array) -> Wait:
+    def _start_all_gather(self, parts: Sequence[Array]) -> Wait:
+        """One all-gather, whose buffer is in several parts."""
+        first, *others = parts
+        call = _Call("all_gather", first.dtype, first.shape[1:], _other_parts(others))
+        return self._start_gather(call, parts)
+
+    def _start_gather(self, call: _Call, parts: Sequence[Array]) -> Wait:
         if self.size == 1:
             return lambda: None
-        watchdog = self._issue(call, rows.nbytes)
+        watchdog = self._issue(call, sum(rows.nbytes for rows in parts))
         with watchdog:
-            transport = self._transport(backend_of(rows))
-            finish = transport.start_all_gather(rows.reshape(-1))
+            transport = self._transport(backend_of(parts[0]))
+            finishes = [transport.start_all_gather(rows.reshape(-1)) for rows in parts]
         watchdog.follow(transport.end_test())
 
         def wait() -> None:
             with watchdog:
-                finish()
+                for finish in finishes:
+                    finish()
 
         return wait
+
+    def _reduce_scatter(self, backend: Backend, parts: Sequence[Array]) -> list[Array]:
+        """One reduce-scatter, whose buffer is in several parts."""
+        first, *others = parts
+        call = _Call("reduce_scatter", first.dtype, first.shape, _other_parts(others))
+        wides, shares = [backend.contiguous(backend.widen(part)) for part in parts], []
+        with self._carry(call, sum(wide.nbytes for wide in wides), backend) as transport:
+            for part, wide in zip(parts, wides, strict=True):
+                share = backend.empty((len(part) // self.size, *part.shape[1:]), wide.dtype)
+                transport.reduce_scatter(wide.reshape(-1), share.reshape(-1))
+                shares.append(backend.cast(share, part.dtype))
+        return shares
 
     @contextmanager
     def _carry(self, call: _Call, size_in_bytes: int, backend: Backend) -> Iterator[Transport]:
@@ -336,6 +350,10 @@ def require_communicator(caller: str, comm: object) -> None:
             f"{caller}: comm is a {type(comm).__name__}, expected a Communicator, such as "
             "dist.world(), mesh.data, mesh.tensor or dist.Communicator(mpi_comm)"
         )
+
+
+def _other_parts(parts: Sequence[Array]) -> str | None:
+    return f"with parts of {[part.nbytes for part in parts]} bytes" if parts else None
 
 
 def _require_mpi_communicator(mpi_comm: Any) -> None:

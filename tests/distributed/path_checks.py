@@ -1,10 +1,13 @@
 """Ranks that take different paths through a sharded module stay in step."""
 
+from unittest import mock
+
 import numpy as np
 
 import ruda_np as rn
 from ruda_np import distributed as dist
 from ruda_np import nn, ops
+from ruda_np.distributed import buckets
 from tests.distributed.harness import (
     Checks,
     assert_same_gradients,
@@ -66,6 +69,16 @@ def ranks_take_different_paths(comm):
                 assert_same_gradients(sharded, dense)
         assert sharded.unused.grad is None
         assert sharded.experts[3].gain.grad is None
+
+
+@CHECKS.add
+def weights_that_are_sent_in_place_take_different_paths_too(comm):
+    """With none, some or all of a block's weights packed, and with slices that need padding."""
+    for least in (1, 2, 3):
+        with mock.patch.object(buckets, "_SENT_IN_PLACE", least):
+            ranks_take_different_paths(comm)
+            sharded, dense = twins(Stack)
+            assert_same_stack(comm, dist.fully_shard(sharded, comm), dense)
 
 
 @CHECKS.add
