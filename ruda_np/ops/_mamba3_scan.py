@@ -54,7 +54,7 @@ class _Ends:
 
 @dataclass
 class Scan(Node):
-    """Saves its inputs, and one state for every few dozen tokens.
+    """Saves its inputs, one state for every few dozen tokens, and on the CPU each token's reads.
 
     The kernels scan; this adds the trapezoid weights, and the state's last key and value.
     """

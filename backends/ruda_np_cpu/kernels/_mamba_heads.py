@@ -1,8 +1,8 @@
 """The Mamba-3 scans as range kernels. An item is a team of heads of one group, in one sequence.
 
-Forward saves the state and θ once a segment, which is a few chunks. Backward replays a segment
-into scratch tiles and then walks it in reverse. The heads take turns segment by segment, so the b
-and c that they share stay in the cache.
+Forward saves the state and θ once a segment, which is a few chunks, and what each token read.
+Backward replays a segment's states into scratch tiles and then walks it in reverse. The heads take
+turns segment by segment, so the b and c that they share stay in the cache.
 """
 
 from typing import Any, NamedTuple
@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np.backend import Array
+from ruda_np_cpu.kernels._fetching import Wanted, bytes_of, tile_bytes
 from ruda_np_cpu.kernels._mamba_chunk import (
     DT,
     ROW_FACTORS,
     Chunk,
     Gate,
     Gradients,
+    Reads,
     Spare,
     advance,
     attend,
     attend_backward,
     normalise,
+    prepare,
     read_out,
     read_out_backward,
 )
@@ -30,7 +33,6 @@ from ruda_np_cpu.kernels._scan_tiles import (
     clear,
     copy_tile,
     load_padded,
-    prefetch,
     row_dots,
     scale_rows,
 )
@@ -39,11 +41,13 @@ from ruda_np_cpu.runtime import (
     Rows,
     inline,
     lanes,
+    like,
     parallel,
     read_tile,
     routine,
     row_of,
     scratch,
+    splat,
     target_tile,
     transpose,
     vload,
@@ -62,6 +66,7 @@ class Plan(NamedTuple):
     segment: int
     angle_heads: int
     pair_gap: int
+    keeps: bool
     # The sizes of tiles, padded to whole vectors.
     row_width: int
     state_width: int
@@ -157,17 +162,12 @@ def _chunk_stack(count: int, plan: Plan, model: Array) -> Chunk:
     n, m, dtype = plan.chunk, plan.chunk * plan.rank, model.dtype
     return Chunk(
         state=scratch((count, plan.state_width, plan.value_width), dtype),
-        q=scratch((count, m, plan.state_width), dtype),
         k=scratch((count, m, plan.state_width), dtype),
         x=scratch((count, n, plan.value_width), dtype),
-        z=scratch((count, n, plan.value_width), dtype),
         v=scratch((count, m, plan.value_width), dtype),
-        o=scratch((count, m, plan.value_width), dtype),
         rate=scratch((count, n, plan.angle_width), dtype),
         cos=scratch((count, n, plan.angle_width), dtype),
         sin=scratch((count, n, plan.angle_width), dtype),
-        scores=scratch((count, m, plan.row_width), dtype),
-        weights=scratch((count, n, plan.row_width), dtype),
         between=scratch((count, m, plan.row_width), dtype),
         gates=scratch((count, 4, plan.row_width), dtype),
         factors=scratch((count, ROW_FACTORS, plan.row_width), dtype),
@@ -176,10 +176,33 @@ def _chunk_stack(count: int, plan: Plan, model: Array) -> Chunk:
 
 @inline
 def _pick(stack: Chunk, i: int) -> Chunk:
-    state, q, k, x, z, v, o, rate, cos, sin, scores, weights, between, gates, factors = stack
-    operands = state[i], q[i], k[i], x[i], z[i], v[i], o[i]
-    angles = rate[i], cos[i], sin[i]
-    return Chunk(*operands, *angles, scores[i], weights[i], between[i], gates[i], factors[i])
+    state, k, x, v, rate, cos, sin, between, gates, factors = stack
+    operands, angles = (state[i], k[i], x[i], v[i]), (rate[i], cos[i], sin[i])
+    return Chunk(*operands, *angles, between[i], gates[i], factors[i])
+
+
+@inline
+def _reads_of_one_chunk(plan: Plan, dtype: Any) -> Reads:
+    m = plan.chunk * plan.rank
+    return Reads(
+        scratch((m, plan.value_width), dtype),
+        scratch(m, dtype),
+        scratch((m, plan.row_width), dtype),
+    )
+
+
+@inline
+def _some_reads(reads: Reads, head: _Head, t: int, n: int) -> Reads:
+    """Those of n tokens from t on. If nothing is kept, every chunk uses the same rows."""
+    row = (head.place.value_row + t) * head.plan.rank if head.plan.keeps else 0
+    rows = slice(row, row + n * head.plan.rank)
+    return Reads(reads.o[rows], reads.inverse_rms[rows], reads.scores[rows])
+
+
+@inline
+def _wanted_reads(reads: Reads, plan: Plan, row: int, n: int) -> Wanted:
+    first, count = row * plan.rank, n * plan.rank if plan.keeps else 0
+    return tile_bytes(reads.o, first, count), tile_bytes(reads.scores, first, count)
 
 
 @routine
@@ -193,7 +216,9 @@ def _gradient_tiles(plan: Plan, model: Array) -> Gradients:
         v=scratch((m, plan.value_width), dtype),
         o=scratch((m, plan.value_width), dtype),
         rate=scratch((n, plan.angle_width), dtype),
+        theta=scratch(plan.angle_width, dtype),
         scores=scratch((m, plan.row_width), dtype),
+        log_weights=scratch((m, plan.row_width), dtype),
         gates=scratch((4, n), dtype),
         factors=scratch((ROW_FACTORS, plan.row_width), dtype),
         turned=scratch((plan.state_width, plan.row_width), dtype),
@@ -203,45 +228,57 @@ def _gradient_tiles(plan: Plan, model: Array) -> Gradients:
 @inline
 def _spare(plan: Plan, dtype: Any) -> Spare:
     m, height = plan.chunk * plan.rank, max(plan.state_width, plan.value_width)
-    turned = scratch((height, plan.row_width), dtype)
-    clear(turned)  # leftover bits may be subnormal numbers, which are slow
-    return Spare(turned, scratch((m, plan.row_width), dtype), scratch((m, plan.value_width), dtype))
+    spare = Spare(
+        q=scratch((m, plan.state_width), dtype),
+        z=scratch((plan.chunk, plan.value_width), dtype),
+        turned=scratch((height, plan.row_width), dtype),
+        mixing=scratch((m, plan.row_width), dtype),
+        values=scratch((m, plan.value_width), dtype),
+    )
+    clear(spare.turned)  # leftover bits may be subnormal numbers, which are slow
+    clear(spare.mixing)
+    return spare
 
 
 @routine
 def _load_keys(tile: Array, source: Rows, row: int, bias: Array) -> None:
     keys = read_tile(source, row, tile[:, : source.width], 0)
-    for first in range(0, len(tile), len(bias)):
-        for r in range(len(bias)):
-            key = row_of(keys, first + r)
-            for j in range(0, tile.shape[1], lanes(tile)):
-                vstore(tile, (first + r, j), take(key, j) + vload(bias, (r, j)))
+    whole = source.width - source.width % lanes(tile)
+    for r in range(len(bias)):
+        for i in range(r, len(tile), len(bias)):
+            key, out, shift = row_of(keys, i), row_of(tile, i), row_of(bias, r)
+            for j in range(0, whole, lanes(tile)):
+                vstore(out, j, vload(key, j) + vload(shift, j))
+            if whole < len(key):
+                vstore(out, whole, take(key, whole) + vload(shift, whole))
 
 
 @routine
-def _scan_chunk(chunk: Chunk, theta: Array, spare: Spare, head: _Head, t: int, n: int) -> None:
-    """Load n tokens from t on, move θ past them, and find their reads."""
-    (c, b, x, z, rate, gates, biases, scales), plan, gate, place = head
+def _load_chunk(chunk: Chunk, theta: Array, head: _Head, t: int, n: int) -> None:
+    """Load what n tokens from t on write to the state, and move θ past them."""
+    (_, b, x, _, rate, gates, biases, scales), plan, _, place = head
     m = n * plan.rank
     for kind in range(len(gates)):
         for i in range(0, n, lanes(gates)):
             given = vload(gates, (kind, place.gate_row, place.time + t + i), n - i)
             vstore(chunk.gates, (kind, i), given)
     load_padded(chunk.x[:n], x, place.value_row + t, 0, x.width)
-    if gate.gated:
-        load_padded(chunk.z[:n], z, place.value_row + t, 0, z.width)
     load_padded(chunk.rate[:n], rate, place.angle_row + t, 0, rate.width)
     advance_angles(theta, chunk.cos, chunk.sin, chunk.rate[:n], chunk.gates[DT])
-    _load_keys(chunk.q[:m], c, place.key_row + t * plan.rank, biases[0])
     _load_keys(chunk.k[:m], b, place.key_row + t * plan.rank, biases[1])
-    rotate(chunk.q[:m], chunk.cos, chunk.sin, plan.rank, rate.width, plan.pair_gap)
     rotate(chunk.k[:m], chunk.cos, chunk.sin, plan.rank, rate.width, plan.pair_gap)
-    # After a segment's last chunk comes the next head's first.
-    following = t + n if (t + n) % plan.segment else plan.tokens + t + n - plan.segment
-    prefetch(x, place.value_row + following, n)
-    attend(chunk, spare, scales, n)
-    prefetch(z, place.value_row + following, n)
-    normalise(chunk, m, gate)
+    prepare(chunk, scales, n)
+
+
+@routine
+def _load_queries(spare: Spare, chunk: Chunk, head: _Head, t: int, n: int) -> None:
+    """Load what n tokens from t on read the state with: q, and the gate z."""
+    inputs, plan, gate, place = head
+    q = spare.q[: n * plan.rank]
+    _load_keys(q, inputs.c, place.key_row + t * plan.rank, inputs.biases[0])
+    rotate(q, chunk.cos, chunk.sin, plan.rank, inputs.rate.width, plan.pair_gap)
+    if gate.gated:
+        load_padded(spare.z[:n], inputs.z, place.value_row + t, 0, inputs.z.width)
 
 
 @inline
@@ -269,16 +306,26 @@ def _copy_angles(out: Array, theta: Array) -> None:
 
 
 @routine
-def _scan(y: Rows, chunk: Chunk, theta: Array, spare: Spare, head: _Head, first: int) -> None:
+def _scan(
+    y: Rows, all_reads: Reads, chunk: Chunk, theta: Array, spare: Spare, head: _Head, first: int
+) -> None:
     """The segment that starts at token `first`."""
-    plan, place = head.plan, head.place
-    for t in range(first, min(first + plan.segment, place.tokens), plan.chunk):
-        n = min(plan.chunk, place.tokens - t)
-        prefetch(y, place.value_row + t, n)
-        _scan_chunk(chunk, theta, spare, head, t, n)
-        read_out(chunk.x[:n], chunk, head.inputs.scales, head.gate)
-        write_tile(y, place.value_row + t, chunk.x[:n, : y.width], 0)
-        advance(chunk.state, chunk, spare, n * plan.rank)
+    inputs, plan, gate, place = head
+    last = min(first + plan.segment, place.tokens)
+    for t in range(first, last, plan.chunk):
+        n, row = min(plan.chunk, last - t), place.value_row + t
+        reads = _some_reads(all_reads, head, t, n)
+        _load_chunk(chunk, theta, head, t, n)
+        _load_queries(spare, chunk, head, t, n)
+        attend(reads, chunk, spare, inputs.scales, n)
+        normalise(reads, gate)
+        # After a segment's last chunk comes the next head's first.
+        ahead = row + n if t + n < last else place.value_row + plan.tokens + first
+        wanted = bytes_of(y, row, n), bytes_of(inputs.x, ahead, n), bytes_of(inputs.z, ahead, n)
+        wanted_reads = _wanted_reads(all_reads, plan, ahead, n)
+        advance(chunk.state, chunk, spare, n * plan.rank, wanted + wanted_reads)
+        read_out(chunk.x[:n], reads.o, spare.z, inputs.scales, gate)
+        write_tile(y, row, chunk.x[:n, : y.width], 0)
 
 
 @parallel
@@ -297,13 +344,15 @@ def forward(
     biases: Array,
     scales: Array,
     saved: States,
+    saved_reads: Reads,
     states: States,
     y: Rows,
 ) -> None:
-    """`states` go from the initial ones to the final ones. An empty `saved` keeps nothing."""
+    """`states` go from the initial ones to the final ones."""
     inputs = Arrays(c, b, x, z, rate, gates, biases, scales)
     tiles, spare = _pick(_chunk_stack(1, plan, gates), 0), _spare(plan, y.dtype)
     team_states = _team_states(plan, y.dtype)
+    reads = saved_reads if plan.keeps else _reads_of_one_chunk(plan, y.dtype)
     for item in range(start, stop):
         sequence, first_head, last_head = _team(item, plan)
         segments = _segment_count(sequences, sequence)
@@ -314,10 +363,10 @@ def forward(
                 chunk = Chunk(team_states[h % len(team_states)], *tiles[1:])
                 if segment == 0:
                     _load_state(chunk.state, ssm)
-                if len(saved.ssm):
+                if plan.keeps:
                     copy_tile(saved.ssm[head.place.saved + segment], chunk.state)
                     _copy_angles(saved.theta[head.place.saved + segment], theta)
-                _scan(y, chunk, theta, spare, head, segment * plan.segment)
+                _scan(y, reads, chunk, theta, spare, head, segment * plan.segment)
                 if segment == segments - 1:
                     _store_state(ssm, chunk.state)
 
@@ -326,46 +375,60 @@ def forward(
 def _store_key_gradient(out: Rows, d_bias: Array, grad: Array, row: int, adds: bool) -> None:
     """A team's first head writes its gradient, and the others add theirs."""
     totals = target_tile(out, row, grad[:, : out.width], 0)  # a view: `out` has the work dtype
-    for first in range(0, len(grad), len(d_bias)):
-        for r in range(len(d_bias)):
-            total = row_of(totals, first + r)
+    for r in range(len(d_bias)):
+        for i in range(r, len(grad), len(d_bias)):
+            total, terms, d_shift = row_of(totals, i), row_of(grad, i), row_of(d_bias, r)
             for j in range(0, grad.shape[1], lanes(grad)):
-                term = vload(grad, (first + r, j))
-                vstore(d_bias, (r, j), vload(d_bias, (r, j)) + term)
+                term = vload(terms, j)
+                vstore(d_shift, j, vload(d_shift, j) + term)
                 put(total, j, take(total, j) + term if adds else term)
 
 
 @routine
 def _angles_backward(
-    d_theta: Array, grads: Gradients, chunk: Chunk, plan: Plan, angles: int, n: int
+    d_theta: Array, grads: Gradients, chunk: Chunk, q: Array, plan: Plan, angles: int, n: int
 ) -> None:
     """Turn the gradients of q and k back, and carry that of θ to the rates and dt."""
     m, d_rate = n * plan.rank, grads.rate[:n]
     clear(d_rate)
-    for grad, rotated in (grads.q[:m], chunk.q), (grads.k[:m], chunk.k):
+    for grad, rotated in (grads.q[:m], q), (grads.k[:m], chunk.k):
         rotate_backward(
             grad, d_rate, rotated, chunk.cos, chunk.sin, plan.rank, angles, plan.pair_gap
         )
-    for t in range(n - 1, -1, -1):
-        row = d_rate[t]
-        for j in range(len(d_theta)):
-            d_theta[j] += row[j]
-            row[j] = d_theta[j]
+    # The sums within a chunk are short enough for the work dtype.
+    carried = grads.theta
+    for j in range(len(d_theta)):
+        carried[j] = d_theta[j]
+    for j in range(0, len(d_theta), lanes(d_rate)):
+        incoming, running = vload(carried, j), splat(like(0, d_rate))
+        for t in range(n - 1, -1, -1):
+            running += vload(d_rate, (t, j))
+            vstore(d_rate, (t, j), running + incoming)
+        vstore(carried, j, running)
+    for j in range(len(d_theta)):
+        d_theta[j] += carried[j]
     row_dots(grads.gates[DT], d_rate, chunk.rate)
     scale_rows(d_rate, d_rate, chunk.gates[DT], 1.0)
 
 
 @routine
-def _replay(stack: Chunk, theta: Array, spare: Spare, head: _Head, dy: Rows, first: int) -> None:
+def _replay(
+    stack: Chunk, reads: Reads, theta: Array, spare: Spare, head: _Head, dy: Rows, first: int
+) -> None:
     """Fill the stack with the segment that starts at token `first`."""
     plan, last = head.plan, min(first + head.plan.segment, head.place.tokens)
     for i, t in enumerate(range(first, last, plan.chunk)):
         chunk, n = _pick(stack, i), min(plan.chunk, last - t)
-        _scan_chunk(chunk, theta, spare, head, t, n)
-        prefetch(dy, head.place.value_row + t, n)
+        _load_chunk(chunk, theta, head, t, n)
         if t + n < last:
+            ahead = head.place.value_row + t + n
+            # The last chunk is the first to be unwound.
+            count = n if t + 2 * n >= last else 0
+            x, z = head.inputs.x, head.inputs.z
+            wanted = bytes_of(x, ahead, n), bytes_of(z, ahead, count), bytes_of(dy, ahead, count)
+            wanted_reads = _wanted_reads(reads, plan, ahead, count)
             copy_tile(stack.state[i + 1], chunk.state)
-            advance(stack.state[i + 1], chunk, spare, n * plan.rank)
+            advance(stack.state[i + 1], chunk, spare, n * plan.rank, wanted + wanted_reads)
 
 
 @routine
@@ -393,6 +456,7 @@ def _unwind(
     d_states: States,
     grads: Gradients,
     stack: Chunk,
+    all_reads: Reads,
     spare: Spare,
     head: _Head,
     dy: Rows,
@@ -404,12 +468,23 @@ def _unwind(
     for i in range((last - first - 1) // plan.chunk, -1, -1):
         chunk, t = _pick(stack, i), first + i * plan.chunk
         n, row = min(plan.chunk, last - t), head.place.value_row + t
+        reads = _some_reads(all_reads, head, t, n)
+        _load_queries(spare, chunk, head, t, n)
         load_padded(grads.x[:n], dy, row, 0, dy.width)
-        prefetch(out.x, row, n)
-        prefetch(out.z, row, n)
-        read_out_backward(grads, out.scales, chunk, scales, n, head.gate)
-        attend_backward(d_states.ssm, grads, out.scales, chunk, spare, scales, n)
-        _angles_backward(d_states.theta, grads, chunk, plan, out.rate.width, n)
+        read_out_backward(grads, out.scales, reads, spare, scales, n, head.gate)
+        earlier, count = row - plan.chunk, plan.chunk if i else 0
+        o, scores = _wanted_reads(all_reads, plan, earlier, count)
+        wanted = (
+            o,
+            scores,
+            bytes_of(head.inputs.z, earlier, count),
+            # After a segment's first chunk comes the next head's replay.
+            bytes_of(dy, earlier, count) if i else bytes_of(head.inputs.x, row + plan.tokens, n),
+            bytes_of(out.x, row, n),
+            bytes_of(out.z, row, n),
+        )
+        attend_backward(d_states.ssm, grads, out.scales, chunk, reads, spare, scales, n, wanted)
+        _angles_backward(d_states.theta, grads, chunk, spare.q, plan, out.rate.width, n)
         _store_gradients(out, grads, head, t, n, adds)
 
 
@@ -429,6 +504,7 @@ def backward(
     biases: Array,
     scales: Array,
     saved: States,
+    reads: Reads,
     d_states: States,
     dy: Rows,
     dc: Rows,
@@ -456,13 +532,13 @@ def backward(
                 head = _Head(_of_head(inputs, h), plan, gate, _locate(item, h, plan, sequences))
                 copy_tile(stack.state[0], saved.ssm[head.place.saved + segment])
                 _copy_angles(theta, saved.theta[head.place.saved + segment])
-                _replay(stack, theta, spare, head, dy, first)
+                _replay(stack, reads, theta, spare, head, dy, first)
 
                 d_state = team_states[h % len(team_states)]
                 if segment == segments - 1:
                     _load_state(d_state, d_states.ssm[sequence, h])
                 carried = States(d_state, d_states.theta[sequence, h])
                 out = _of_head(gradients, (sequence, h))
-                _unwind(out, h > first_head, carried, grads, stack, spare, head, dy, first)
+                _unwind(out, h > first_head, carried, grads, stack, reads, spare, head, dy, first)
                 if segment == 0:
                     _store_state(d_states.ssm[sequence, h], d_state)

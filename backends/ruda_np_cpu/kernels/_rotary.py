@@ -97,10 +97,12 @@ def _store_pairs(tile: Array, i: int, j: int, count: int, gap: int, u: Any, v: A
 def advance_angles(theta: Array, cos: Array, sin: Array, rate: Array, dt: Array) -> None:
     """Move θ, which is float64, past the tokens of `rate`, and note its cosines and sines."""
     for t in range(len(rate)):
-        rates, reduced = rate[t], sin[t]
+        rates, reduced, step = rate[t], sin[t], dt[t]
         for j in range(len(theta)):
-            theta[j] = _within_half_turn(theta[j] + rates[j] * dt[t])
-            reduced[j] = like(theta[j], sin)
+            angle = theta[j] + rates[j] * step
+            theta[j], reduced[j] = angle, like(_within_half_turn(angle), sin)
+    for j in range(len(theta)):
+        theta[j] = _within_half_turn(theta[j])
     for t in range(len(rate)):
         for j in range(0, len(theta), lanes(sin)):
             angle = vload(sin, (t, j))

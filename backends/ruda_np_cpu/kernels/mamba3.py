@@ -10,10 +10,11 @@ from ruda_np.backend.portable import mamba3 as portable
 from ruda_np.backend.portable.activations import activation_backward, activation_forward
 from ruda_np.backend.portable.mamba3 import Inputs, Options
 from ruda_np_cpu.kernels import _mamba_heads as heads_kernels
-from ruda_np_cpu.kernels._mamba_chunk import MIMO_O, MIMO_X, MIMO_Z, NORM_WEIGHT, SKIP, Gate
+from ruda_np_cpu.kernels._mamba_chunk import MIMO_O, MIMO_X, MIMO_Z, NORM_WEIGHT, SKIP, Gate, Reads
 from ruda_np_cpu.kernels._mamba_heads import Arrays, Plan, States
 from ruda_np_cpu.kernels._scan_tiles import Sequences, padded
-from ruda_np_cpu.runtime import Rows
+from ruda_np_cpu.kernels._spans import put, take
+from ruda_np_cpu.runtime import SPAN, Rows, lanes, parallel, span_count
 from ruda_np_cpu.runtime.launch import RangeKernel
 from ruda_np_cpu.threads import thread_count
 
@@ -45,7 +46,7 @@ def scan_forward(
     if not inputs.x.size:
         return portable.scan_forward.portable(backend, inputs, options, keep)
     parts = _parts(inputs)
-    y, ssm, theta, saved = _Scan(backend, _narrow_heads(inputs, parts), options).forward(keep)
+    y, ssm, theta, saved = _Scan(backend, _narrow_heads(inputs, parts), options, keep).forward()
     return y.reshape(inputs.x.shape), ssm.reshape(inputs.ssm.shape), theta[:, ::parts], saved
 
 
@@ -64,7 +65,7 @@ def scan_backward(
     narrow = _narrow_heads(inputs, parts)
     d_thetas = np.zeros(narrow.theta.shape)
     d_thetas[:, ::parts] = d_theta
-    grads = _Scan(backend, narrow, options).backward(
+    grads = _Scan(backend, narrow, options, True).backward(
         saved, dy.reshape(narrow.x.shape), d_ssm.reshape(narrow.ssm.shape), d_thetas
     )
     return _whole_heads(grads, inputs, parts)
@@ -108,7 +109,7 @@ def _whole_heads(grads: Inputs, inputs: Inputs, parts: int) -> Inputs:
     return grads._replace(**changed)
 
 
-def _plan(inputs: Inputs, options: Options) -> Plan:
+def _plan(inputs: Inputs, options: Options, keep: bool) -> Plan:
     _, tokens, rank, groups, size = inputs.c.shape
     count, heads, width, _ = inputs.ssm.shape
     dtype, threads = inputs.ssm.dtype, thread_count()
@@ -125,6 +126,7 @@ def _plan(inputs: Inputs, options: Options) -> Plan:
         segment=chunk * max(min(_SEGMENT_ROWS // rank, tokens) // chunk, 1),
         angle_heads=inputs.angle.shape[2],
         pair_gap=0 if options.interleaved else size // 2,
+        keeps=keep,
         row_width=padded(chunk * rank, dtype),
         state_width=padded(size, dtype),
         value_width=padded(width, dtype),
@@ -133,9 +135,9 @@ def _plan(inputs: Inputs, options: Options) -> Plan:
 
 
 class _Scan:
-    def __init__(self, backend: Backend, inputs: Inputs, options: Options) -> None:
+    def __init__(self, backend: Backend, inputs: Inputs, options: Options, keep: bool) -> None:
         self.backend, self.inputs, self.dtype = backend, inputs, inputs.ssm.dtype
-        self.plan = plan = _plan(inputs, options)
+        self.plan = plan = _plan(inputs, options, keep)
         count, heads, width, size = inputs.ssm.shape
         self.gate = Gate(
             width, inputs.z is not None, inputs.norm_weight is not None, options.norm_eps
@@ -149,19 +151,24 @@ class _Scan:
         if options.bounded_angle:
             self.tanh = activation_forward(backend, "tanh", backend.widen(inputs.angle), 0.0)
 
-    def forward(self, keep: bool) -> tuple[Array, Array, Array, States]:
+    def forward(self) -> tuple[Array, Array, Array, tuple[States, Reads]]:
         backend, inputs, plan = self.backend, self.inputs, self.plan
-        count = self.sequences.first_saved[-1] * plan.heads if keep else 0
-        saved = States(
+        count = self.sequences.first_saved[-1] * plan.heads if plan.keeps else 0
+        rows = len(inputs.x) * plan.heads * plan.tokens * plan.rank if plan.keeps else 0
+        saved_states = States(
             backend.empty((count, plan.state_width, plan.value_width), self.dtype),
             backend.empty((count, plan.angle_width), FLOAT64),
         )
+        shapes = (rows, plan.value_width), (rows,), (rows, plan.row_width)
+        saved = saved_states, Reads(*(backend.empty(shape, self.dtype) for shape in shapes))
         states = States(backend.copy(inputs.ssm), self._padded_angles(inputs.theta))
         y = backend.empty(inputs.x.shape, inputs.x.dtype)
-        self._run(heads_kernels.forward, *self._arrays(), saved, states, _by_head(y))
+        self._run(heads_kernels.forward, *self._arrays(), *saved, states, _by_head(y))
         return y, states.ssm, states.theta[..., : inputs.theta.shape[2]], saved
 
-    def backward(self, saved: States, dy: Array, d_ssm: Array, d_theta: Array) -> Inputs:
+    def backward(
+        self, saved: tuple[States, Reads], dy: Array, d_ssm: Array, d_theta: Array
+    ) -> Inputs:
         backend, inputs, plan, dtype = self.backend, self.inputs, self.plan, self.dtype
         (batch, tokens, heads, width), size = inputs.x.shape, inputs.c.shape[4]
         arrays, angles = self._arrays(), inputs.theta.shape[2]
@@ -181,7 +188,7 @@ class _Scan:
             scales=backend.zeros((len(d_ssm), *arrays.scales.shape), dtype),
         )
         d_states = States(backend.copy(d_ssm), self._padded_angles(d_theta))
-        self._run(heads_kernels.backward, *arrays, saved, d_states, _by_head(dy), *grads)
+        self._run(heads_kernels.backward, *arrays, *saved, d_states, _by_head(dy), *grads)
 
         d_adt, d_dt, d_own, d_lasting = grads.gates.reshape(4, batch, heads, tokens).swapaxes(2, 3)
         d_biases = grads.biases.sum(axis=0)[..., :size]
@@ -253,7 +260,29 @@ class _Scan:
         if array.shape[axis] == 1:
             return array
         shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
-        return array.sum(axis, keepdims=True, out=self.backend.empty(shape, array.dtype))
+        total, count = self.backend.empty(shape, array.dtype), math.prod(shape[:axis])
+        parts = array.reshape(count, array.shape[axis], math.prod(shape[axis:]))
+        items = count * span_count(parts.shape[2])
+        _add_parts.run(
+            items,
+            parts.shape[1] * min(parts.shape[2], SPAN),
+            parts,
+            total.reshape(count, parts.shape[2]),
+        )
+        return total
+
+
+@parallel
+def _add_parts(start: int, stop: int, parts: Array, totals: Array) -> None:
+    """[count, parts, size] → [count, size]. An item is a span of one total."""
+    size = totals.shape[1]
+    for item in range(start, stop):
+        i, span = divmod(item, -(-size // SPAN))
+        for j in range(span * SPAN, min((span + 1) * SPAN, size), lanes(totals)):
+            total = take(parts[i, 0], j)
+            for part in range(1, parts.shape[1]):
+                total += take(parts[i, part], j)
+            put(totals[i], j, total)
 
 
 def _by_head(array: Array) -> Rows:
