@@ -12,6 +12,8 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_name
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from ruda_np_cpu.units import chosen_unit
+
 
 def describe(threads: int) -> dict[str, Any]:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -19,7 +21,7 @@ def describe(threads: int) -> dict[str, Any]:
     return {
         "processor": next(names, platform.machine()),
         "microarchitecture": get_host_cpu_name(),
-        "matrix_unit": _matrix_unit(),
+        "matrix_unit": unit.name if (unit := chosen_unit()) else None,
         "threads": threads,
         "blas_kernel": threadpool_info()[0].get("architecture"),
         "python": platform.python_version(),
@@ -27,16 +29,6 @@ def describe(threads: int) -> dict[str, Any]:
         "flops_per_second": _gemm_ceiling(threads),
         "bytes_per_second": _bandwidth_ceiling(threads),
     }
-
-
-def _matrix_unit() -> str | None:
-    try:
-        from ruda_np_cpu.units import chosen_unit
-    except ImportError:
-        return None
-
-    unit = chosen_unit()
-    return unit.name if unit else None
 
 
 def _gemm_ceiling(threads: int) -> float:
