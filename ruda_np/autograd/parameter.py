@@ -76,6 +76,7 @@ class Parameter(Tensor):
         backend_for(device)
         parameter = cls(np.empty(0, as_float_dtype(dtype)))
         parameter._deferred = _Deferred(tuple(shape), parameter.dtype, device, source)
+        parameter._data = None
         return parameter
 
     def _defer(self, source: FlatSource, shape: Sequence[int] | None = None) -> None:

@@ -100,17 +100,19 @@ class _AddNorm(Node):
     def forward(
         self, x: Array, branch: Array | None, weight: Array, bias: Array | None
     ) -> tuple[Array, Array]:
-        terms = as_rows(x), None if branch is None else as_rows(branch)
+        rows, added = as_rows(x), None if branch is None else as_rows(branch)
         self.weight, self.options = weight, (self.eps, self.weight_offset, self.centred)
-        self.total, y = kernels.add_norm_forward(self.backend, *terms, weight, bias, *self.options)
+        self.total, y = kernels.add_norm_forward(
+            self.backend, rows, added, weight, bias, *self.options
+        )
         return self.total.reshape(x.shape), y.reshape(x.shape)
 
     def backward(self, dtotal: Array | None, grad: Array | None) -> tuple[Array | None, ...]:
         if grad is None:
             return dtotal, dtotal, None, None
-        grads = None if dtotal is None else as_rows(dtotal), as_rows(grad)
+        dtotal, has_branch = None if dtotal is None else as_rows(dtotal), self.needs_grad[1]
         dx, dbranch, dweight, dbias = kernels.add_norm_backward(
-            self.backend, *grads, self.total, self.weight, *self.options, self.needs_grad[1]
+            self.backend, dtotal, as_rows(grad), self.total, self.weight, *self.options, has_branch
         )
         dbranch = None if dbranch is None else dbranch.reshape(grad.shape)
         return dx.reshape(grad.shape), dbranch, dweight, dbias

@@ -61,6 +61,14 @@ def test_both_ways_give_the_same_bits(program, dtype, size):
     assert not np.shares_memory(found[0][1], found[0][2])
 
 
+@pytest.mark.parametrize("op", [ops.tanh, lambda x: x.T, lambda x: x[1], lambda x: x + x])
+def test_a_deferred_parameter_is_read_first(op):
+    x = rn.Parameter.deferred((2, 3), np.arange)
+    with rn.Tape():
+        found = op(x)
+    np.testing.assert_array_equal(found, op(x), strict=True)
+
+
 def test_a_changed_parameter_is_noticed():
     x, frozen = rn.Parameter(np.ones(3)), rn.Parameter(np.ones(3), requires_grad=False, name="w")
     with rn.Tape() as tape:
