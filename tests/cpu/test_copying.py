@@ -3,6 +3,7 @@ import pytest
 
 from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, FLOAT_DTYPES, get_backend
 from ruda_np.backend.portable import sums
+from ruda_np_cpu.runtime import Rows
 from tests.support.compare import assert_close
 
 CPU, REFERENCE = get_backend("cpu"), get_backend("reference")
@@ -66,3 +67,12 @@ def test_sums_match_the_reference(layout, dtypes):
     sums.add_into(REFERENCE, expected, b)
     assert_same_bits(found, expected)
     assert_close(sums.column_sums(CPU, b[0]), b[0].astype(np.float64).sum(axis=0), 1e-5)
+
+
+def test_rows_view_a_strided_subclass_and_take_a_scalar():
+    class Subclass(np.ndarray):
+        pass
+
+    array = np.zeros((4, 6), np.float32).view(Subclass)
+    assert np.shares_memory(Rows(array[:, :3]).array, array)
+    assert type(Rows(np.float32(1)).array) is np.ndarray  # compiled code reads its header

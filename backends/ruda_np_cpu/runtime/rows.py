@@ -67,7 +67,7 @@ class Rows:
     def __init__(self, array: Array) -> None:
         # A step makes hundreds of these, so the layout is worked out in `_unbox`, as compiled code.
         self._numba_type_, self.dtype, self.storage = _FORMATS[array.dtype]
-        is_view = type(array) is _NDARRAY and (
+        is_view = isinstance(array, _NDARRAY) and (
             array.flags.c_contiguous or has_contiguous_rows(array)
         )
         self.array = array if is_view else np.ascontiguousarray(array)
