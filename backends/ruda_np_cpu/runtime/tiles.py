@@ -135,17 +135,29 @@ def product(c: Array, a: Array, b: Array, alpha: float, beta: float) -> None:
         column += step
 
 
-def transposed_vectors(builder: Any, rows: list[Any]) -> list[Any]:
-    """Emit the transpose of n vectors of n lanes, by interleaving them log₂ n times."""
-    width, half = len(rows), len(rows) // 2
-    low = [lane // 2 + lane % 2 * width for lane in range(width)]
-    high = [lane + half for lane in low]
+def transposed_vectors(builder: Any, rows: list[Any], itemsize: int) -> list[Any]:
+    """Emit the transpose of n vectors of n lanes, in log₂ n rounds of shuffles.
+
+    Shuffles within 16 bytes are the cheap ones. So squares of that width are transposed by
+    interleaving their rows, and then change places whole.
+    """
+    width, side = len(rows), 16 // itemsize
+    half, lanes = side // 2, range(len(rows))
+    low = [lane - lane % side + lane % side // 2 + lane % 2 * width for lane in lanes]
     for _ in range(half.bit_length()):
         rows = [
-            shuffle(builder, rows[i], rows[i + half], picks)
+            shuffle(builder, rows[top + i], rows[top + i + half], picks)
+            for top in range(0, width, side)
             for i in range(half)
-            for picks in (low, high)
+            for picks in (low, [lane + half for lane in low])
         ]
+    while side < width:
+        low = [lane - side + width if lane & side else lane for lane in lanes]
+        rows = [
+            shuffle(builder, rows[i & ~side], rows[i | side], [lane + (i & side) for lane in low])
+            for i in lanes
+        ]
+        side *= 2
     return rows
 
 
@@ -168,7 +180,8 @@ def _square_transpose(*, ragged: bool) -> Any:
             load_vector(builder, a.at(top + i, left), width, mask(a, top + i, left))
             for i in range(width)
         ]
-        for i, row in enumerate(transposed_vectors(builder, rows)):
+        itemsize = signature.args[0].dtype.bitwidth // 8
+        for i, row in enumerate(transposed_vectors(builder, rows, itemsize)):
             store_vector(builder, out.at(left + i, top), row, mask(out, left + i, top))
 
     return intrinsic(square)

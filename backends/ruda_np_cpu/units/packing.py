@@ -48,7 +48,7 @@ def _pack_square(_typing: Any, square: Any, source: Any, k_runs_down: Any, trans
             with builder.if_else(raws[3]) as branches:
                 for branch, transposing in zip(branches, (True, False), strict=True):
                     with branch:
-                        rows = transposed_vectors(builder, tile) if transposing else tile
+                        rows = transposed_vectors(builder, tile, 4) if transposing else tile
                         for i, row in enumerate(rows):
                             offset = half * TILE_WORDS + i * TILE
                             store_vector(builder, builder.gep(words, [offset.raw]), row)
