@@ -18,6 +18,7 @@ from tests.cli.support import (
     snapshot,
     succeed,
 )
+from tests.cpu.support import matrix_unit, threads, unit_setting
 
 
 def test_the_default_model_has_about_a_million_parameters_and_writes_a_sample(tmp_path):
@@ -27,6 +28,19 @@ def test_the_default_model_has_about_a_million_parameters_and_writes_a_sample(tm
     assert "A sample:\n\n[red]\\x1b[2J" in out
     assert "\x1b" not in out
     assert column(tmp_path, "loss") == [pytest.approx(math.log(257), abs=0.3)]
+
+
+def test_the_banner_names_the_threads_and_the_matrix_unit(tmp_path):
+    with threads(2), matrix_unit("plain"):
+        out = succeed("train", "--out", tmp_path, *BRIEF, "--steps", 1, "--dtype", "bfloat16")
+    assert "Cores: 2 threads a rank, products on the plain form of a matrix unit\n" in out
+
+
+def test_a_bad_matrix_unit_is_refused_before_training(tmp_path):
+    with unit_setting("fast"):
+        message = refusal("train", "--out", tmp_path / "run", *BRIEF, "--dtype", "bfloat16")
+    assert "RUDA_NP_MATRIX_UNIT is 'fast', expected one of auto, off" in message
+    assert not (tmp_path / "run" / "settings.toml").exists()
 
 
 def test_a_sample_that_cannot_be_made_is_refused_before_training(tmp_path, with_dropout):
