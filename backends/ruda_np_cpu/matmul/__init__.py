@@ -84,7 +84,7 @@ def gemm(
     operands = *_operand(backend, a, batch), *_operand(backend, b, batch)
     addend = result if c is None else Rows(c)
     work = Product(*operands, addend, result, m, k, alpha, beta, is_lower)
-    if unit := unit_for(a.dtype, b.dtype):
+    if k >= on_unit.MIN_DEPTH and (unit := unit_for(a.dtype, b.dtype)):
         on_unit.multiply(unit, work)
     else:
         in_vectors.multiply(work)

@@ -20,6 +20,7 @@ from ruda_np_cpu.units import (
     pack_right,
 )
 
+MIN_DEPTH = BLOCK // 2  # with fewer terms, as in LoRA, a unit would mostly multiply padding
 _MAX_DEPTH = 640  # a block of a is then 40 KB
 _STRIP = 4 * BLOCK  # rows of a that are packed at once: whole cache lines, if it is transposed
 _MAX_SUMS = 2**18  # of a half-precision result, which wait in float32 for the rest of k
