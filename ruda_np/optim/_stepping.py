@@ -182,6 +182,8 @@ class Stepper:
                     check_device(
                         backend, parameter, name, array, "; move it with optimizer.to(device)"
                     )
+                    # The kernels walk through memory, whatever the strides.
+                    state.arrays[name] = backend.contiguous(array)
             # A group has a rule of its own, and one rate.
             if (id(rule), kind) not in passed:
                 rule.check_step(parameter, placement.shape, rate, dtype)
@@ -194,6 +196,8 @@ class Stepper:
         """Whether a state is as a step leaves it. That is quicker than finding what is wrong."""
         for array in state.arrays.values():
             if not backend.owns(array) or array.shape != shape or array.dtype != dtype:
+                return False
+            if not array.flags.c_contiguous:
                 return False
         names = ["master"] * self._has_masters + [*rule.buffers()]
         return type(state.step) is int and state.step > 0 and state.arrays.keys() == set(names)

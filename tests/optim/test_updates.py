@@ -195,3 +195,19 @@ def test_an_epsilon_below_float32_keeps_zero_gradients_harmless():
     weights = [parameter(np.ones((2, 2)), np.zeros((2, 2)), "float32") for _ in range(2)]
     optim.MuonAdamW(weights[:1], weights[1:], 1, epsilon=1e-50, eps=1e-50, weight_decay=0).step()
     assert all((weight.data == 1).all() for weight in weights)
+
+
+@pytest.mark.parametrize("step", [2, -1])
+def test_a_strided_array_put_into_the_state_is_updated_and_its_surroundings_are_not(step):
+    plain, strided = (parameter(np.ones(100), np.arange(100)) for _ in range(2))
+    optimizer = optim.AdamW([plain, strided], 0.1)
+    optimizer.step()
+    room, arrays = np.zeros(400, np.float32), optimizer.state[strided].arrays
+    view = room[150::step][:100]
+    view[...] = arrays["exp_avg"]
+    arrays["exp_avg"] = view
+    optimizer.step()
+    np.testing.assert_array_equal(strided.data, plain.data)
+    np.testing.assert_array_equal(arrays["exp_avg"], optimizer.state[plain].arrays["exp_avg"])
+    view[...] = 0
+    assert not room.any()
