@@ -40,7 +40,7 @@ def gather_settings(
             del given["tensor_parallel"]
     if config:
         given |= read_settings(kind, config)
-    given |= kind.check_flags(flags)
+    given = _overruled(given, kind.check_flags(flags))
     return kind.resolve(kind.check(_with_absolute_paths(given)))
 
 
@@ -51,6 +51,16 @@ def read_settings(kind: type[Settings], path: Path) -> dict[str, Any]:
         if name in values:
             raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
     return kind.check(values, str(path))
+
+
+def _overruled(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags over a file's values. Muon's settings go with the optimizer or dtype they followed."""
+    stale = []
+    if flags.get("optimizer", "muon") != "muon":
+        stale = ["muon_dtype", "muon_coefficients"]
+    elif "dtype" in flags and values.get("dtype") == values.get("muon_dtype") == "bfloat16":
+        stale = ["muon_dtype"]
+    return {name: value for name, value in values.items() if name not in stale} | dict(flags)
 
 
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:

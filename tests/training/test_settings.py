@@ -146,3 +146,20 @@ def test_any_file_is_read_or_refused(tmp_path):
             assert from_file(tmp_path / "s.toml", "steps = " + "".join(parts)).steps >= 1
 
     fuzz()
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "expected"),
+    [
+        ({}, {"dtype": "float32"}, None),
+        ({}, {"dtype": "bfloat16"}, "bfloat16"),
+        ({}, {"dtype": "float32", "muon_dtype": "bfloat16"}, "bfloat16"),
+        ({"muon_dtype": "float32"}, {"dtype": "bfloat16"}, "float32"),
+        ({"muon_dtype": "float32"}, {"optimizer": "adamw"}, None),
+        ({"muon_coefficients": "polar_express"}, {"optimizer": "adamw"}, None),
+    ],
+)
+def test_muon_settings_in_a_file_go_with_what_a_flag_overrules(tmp_path, saved, flags, expected):
+    path = tmp_path / "settings.toml"
+    path.write_text(to_toml(TrainSettings.resolve({"dtype": "bfloat16", **saved})))
+    assert gather_settings(TrainSettings, flags, path).muon_dtype == expected
