@@ -147,10 +147,6 @@ class Parameter(Tensor):
         return self._deferred.device if self._deferred else super().device
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -38,11 +38,9 @@ class _Scope:
     def take_in(self, module: Module, all_sharded: bool) -> None:
         """Add a tree of modules, parents first. It is walked anew each time, as it may change."""
         self.modules.add(id(module))
-        attributes, children = module.__dict__, []
+        attributes = module.__dict__
         for name, value in attributes.items():
             match value:
-                case Module():
-                    children.append(value)
                 case WholeWeight():
                     self.sites.append((attributes, name, value))
                 case Parameter():
@@ -53,7 +51,7 @@ class _Scope:
                             f"{value._describe()} was added after fully_shard, so its gradient "
                             "would not be summed over ranks; call fully_shard on the module again"
                         )
-        for child in children:
+        for _, child in module.named_children():
             if id(child) not in self.modules:
                 self.take_in(child, all_sharded)
 

@@ -23,7 +23,7 @@ def make_groups(params: Params, defaults: Rule, lr: float) -> list[Group]:
 
 
 def rule_of(group: Mapping[str, Any], kind: type[Rule]) -> Rule:
-    return kind(**{name: group[name] for name in kind.option_names()})
+    return kind(**{name: group.get(name) for name in kind.option_names()})
 
 
 class GroupRules:
@@ -33,7 +33,7 @@ class GroupRules:
         self._known: dict[int, tuple[tuple[Any, ...], Rule]] = {}
 
     def of(self, number: int, group: Mapping[str, Any], kind: type[Rule]) -> Rule:
-        values = tuple(map(group.__getitem__, kind.option_names()))
+        values = tuple(map(group.get, kind.option_names()))
         earlier, rule = self._known.get(number, ((), None))
         # By identity, since a bad value may equal a good one, as 5.0 does 5.
         if isinstance(rule, kind) and all(map(operator.is_, values, earlier)):

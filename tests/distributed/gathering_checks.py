@@ -1,5 +1,7 @@
 """Whole weights outside `forward`: what works inside a `gathered` block, and what is refused."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,27 @@ from tests.distributed.small_models import (
 from tests.support.compare import assert_close
 
 CHECKS = Checks()
+
+
+class Nested(nn.Module):
+    """It keeps its layers in a namespace, and names them itself."""
+
+    def __init__(self):
+        self.layers = SimpleNamespace(first=nn.Linear(3, 3, **F64), last=nn.Linear(3, 2, **F64))
+
+    def named_children(self):
+        return iter(vars(self.layers).items())
+
+    def forward(self, x):
+        return ops.linear(self.layers.first(x), self.layers.last.weight)
+
+
+@CHECKS.add
+def children_that_a_module_names_itself_are_gathered(comm):
+    rn.manual_seed(0)
+    model, x = Nested(), np.arange(6.0).reshape(2, 3)
+    expected = model(x).numpy()
+    assert_close(dist.fully_shard(model, comm)(x).numpy(), expected, EXACT)
 
 
 @CHECKS.add

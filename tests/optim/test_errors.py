@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import ruda_np as rn
 from ruda_np import optim
 from tests.optim.test_updates import parameter
 
@@ -146,3 +147,14 @@ def test_a_fault_in_the_last_parameter_leaves_the_first_as_it_was(spoil, error, 
         optimizer.step()
     np.testing.assert_array_equal(first.data, before)
     assert optimizer.state[first].step == 1
+
+
+def test_a_group_may_lack_only_the_options_that_may_be_none():
+    weight = rn.Parameter(np.ones((2, 3), np.float32))
+    optimizer = optim.Muon([weight], 0.1)
+    weight.grad = np.ones((2, 3), np.float32)
+    del optimizer.param_groups[0]["ns_dtype"]
+    assert optimizer.step()
+    del optimizer.param_groups[0]["momentum"]
+    with pytest.raises(optim.InvalidConfig, match="momentum is None, expected"):
+        optimizer.step()
