@@ -87,7 +87,7 @@ def test_the_key_follows_every_module_that_a_kernel_is_built_from(tmp_path, monk
         caching._read_source.cache_clear()
         return caching.source_digest.__wrapped__(tmp_path / "ruda_np_cpu/kernels/_delta_chunk.py")
 
-    key = key_after_changing("matmul.py")
+    key = key_after_changing("matmul/on_unit.py")
     assert key_after_changing("kernels/sums.py") == key
     own = "kernels/_delta_chunk.py", "kernels/_scan_tiles.py", "runtime/halves.py"
     assert len({key, *map(key_after_changing, own), key_after_changing("gated_delta.py")}) == 5
