@@ -23,7 +23,8 @@ def make_groups(params: Params, defaults: Rule, lr: float) -> list[Group]:
 
 
 def rule_of(group: Mapping[str, Any], kind: type[Rule]) -> Rule:
-    return kind(**{name: group.get(name) for name in kind.option_names()})
+    options: dict[str, Any] = {name: group.get(name) for name in kind.option_names()}
+    return kind(**options)
 
 
 class GroupRules:
