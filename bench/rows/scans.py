@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import ruda_np as rn
+from bench.compiling import compiled_if
 from bench.memory import extra_memory
 from bench.row import Comparison, Measurement, Run
 from ruda_np import ops
@@ -139,9 +140,16 @@ def _ours(function: Callable[..., Any], inputs: Inputs, backward: bool, small: b
     return run
 
 
-def _theirs(function: Callable[..., Any], inputs: Inputs, backward: bool, small: bool) -> Run:
+def _theirs(
+    function: Callable[..., Any],
+    inputs: Inputs,
+    backward: bool,
+    small: bool,
+    compiled: bool = False,
+) -> Run:
     import torch
 
+    function = compiled_if(compiled, function)
     arrays, cotangent = inputs(small)
     leaves = {
         name: torch.from_numpy(array).requires_grad_(backward) for name, array in arrays.items()
@@ -168,6 +176,7 @@ def _delta_row(
         partial(_ours, _our_delta, inputs, backward),
         partial(_theirs, _their_delta, inputs, backward),
         "transformers, chunked",
+        compiles=True,
         flops=6 * math.prod(sizes) * (3 if backward else 1),
         **targets,
     )
