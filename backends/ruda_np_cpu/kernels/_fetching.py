@@ -1,4 +1,4 @@
-"""A product that hides the wait for memory which later work will need.
+"""Fetching the memory that later work will need: at once, or spread through a product.
 
 One head's rows lie too far apart for the processor to fetch them ahead by itself. And few requests
 can be open at once, so a burst of prefetches waits almost as long as the loads would.
@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from ruda_np.backend import Array
-from ruda_np_cpu.runtime import Rows, inline, lanes, product
+from ruda_np_cpu.runtime import Rows, inline, lanes, product, routine
 from ruda_np_cpu.runtime.compiler import intrinsic, strided_routine
 from ruda_np_cpu.runtime.memory import make_array
 from ruda_np_cpu.runtime.rows import stored
@@ -56,6 +56,21 @@ def tile_bytes(_typing: Any, tile: Any, first: Any, count: Any) -> Any:
     return kind(tile, types.intp, types.intp), emit
 
 
+@inline
+def _fetch_row(tile: Array, i: int) -> None:
+    for j in range(0, tile.shape[1], _CACHE_LINE):
+        _fetch_line(tile, i, j)
+    _fetch_line(tile, i, tile.shape[1] - 1)  # a row may start within a line
+
+
+@routine
+def prefetch_rows(source: Rows, row: int, count: int) -> None:
+    """Start to fetch rows, which need not exist."""
+    tile = bytes_of(source, row, count)
+    for i in range(count):
+        _fetch_row(tile, i)
+
+
 @strided_routine
 def fetching_product(c: Array, a: Array, b: Array, beta: float, wanted: Wanted) -> None:
     """c = a@b + beta·c in bands of rows, with a share of the `wanted` bytes fetched before each."""
@@ -63,8 +78,6 @@ def fetching_product(c: Array, a: Array, b: Array, beta: float, wanted: Wanted) 
     for band in range(bands):
         for tile in wanted:
             for i in range(band, len(tile), bands):
-                for j in range(0, tile.shape[1], _CACHE_LINE):
-                    _fetch_line(tile, i, j)
-                _fetch_line(tile, i, tile.shape[1] - 1)  # a row may start within a line
+                _fetch_row(tile, i)
         rows = slice(band * _BAND, (band + 1) * _BAND)
         product(c[rows], a[rows], b, 1.0, beta)

@@ -1,11 +1,9 @@
 """Pieces of the chunked scans, on C-ordered tiles with rows zero-padded to whole vectors."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
 
 from ruda_np.backend import Array, DType, HostArray
 from ruda_np_cpu.runtime import (
@@ -19,19 +17,15 @@ from ruda_np_cpu.runtime import (
     routine,
     select,
     splat,
-    vectors,
     vload,
     vstore,
     vsum,
 )
-from ruda_np_cpu.runtime.compiler import intrinsic
-from ruda_np_cpu.runtime.rows import stored
 from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
 from ruda_np_cpu.threads import thread_count
 
 # A decay this small is dropped before it turns subnormal, which many CPUs compute slowly.
 _NEGLIGIBLE = 2.0**-80
-_CACHE_LINE = 64
 
 
 def padded(size: int, dtype: DType) -> int:
@@ -60,27 +54,6 @@ class Sequences(NamedTuple):
             return cls(numbers * tokens, numbers * -(-tokens // saved_every))
         counts = -(-np.diff(boundaries, prepend=0) // saved_every)
         return cls(boundaries, np.cumsum(counts))
-
-
-@intrinsic
-def _prefetch_line(_typing: Any, tile: Any, i: Any, j: Any) -> Any:
-    def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
-        array = context.make_array(tile)(context, builder, raws[0])
-        pointer = cgutils.get_item_pointer(context, builder, tile, array, raws[1:])
-        vectors.prefetch(builder, pointer, level=2)
-
-    return types.none(tile, types.intp, types.intp), emit
-
-
-@routine
-def prefetch(source: Rows, row: int, count: int) -> None:
-    """Start to fetch rows, which need not exist. One head's lie too far apart for the CPU to."""
-    size = source.width * (2 if source.storage else VECTOR_BYTES // lanes(source))
-    tile = stored(source, row, 0, (count, size), np.uint8)
-    for i in range(count):
-        for j in range(0, size, _CACHE_LINE):
-            _prefetch_line(tile, i, j)
-        _prefetch_line(tile, i, size - 1)
 
 
 @routine

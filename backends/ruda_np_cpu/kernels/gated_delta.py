@@ -26,6 +26,7 @@ from ruda_np_cpu.kernels._delta_chunk import (
     read_out,
     solve,
 )
+from ruda_np_cpu.kernels._fetching import prefetch_rows
 from ruda_np_cpu.kernels._scan_tiles import (
     Sequences,
     clear,
@@ -33,7 +34,6 @@ from ruda_np_cpu.kernels._scan_tiles import (
     copy_tile,
     load_padded,
     padded,
-    prefetch,
 )
 from ruda_np_cpu.runtime import Rows, fetch, inline, parallel, routine, scratch, write, write_tile
 from ruda_np_cpu.runtime.launch import RangeKernel
@@ -288,13 +288,13 @@ def _scan(
             copy_tile(saved[place.saved + t // plan.segment], chunk.state)
         n = min(plan.chunk, place.tokens - t)
         _load_chunk(spare.unit, chunk, inputs, place, t, n, scale, l2norm)
-        prefetch(output, place.value_row + t, n)
-        prefetch(inputs[0], place.key_row + t + n, n)
+        prefetch_rows(output, place.value_row + t, n)
+        prefetch_rows(inputs[0], place.key_row + t + n, n)
         solve(chunk, spare, n, True)
-        prefetch(inputs[1], place.key_row + t + n, n)
+        prefetch_rows(inputs[1], place.key_row + t + n, n)
         read_out(chunk, spare, n)
         write_tile(output, place.value_row + t, spare.reads[:n, : place.width], place.left)
-        prefetch(inputs[2], place.value_row + t + n, n)
+        prefetch_rows(inputs[2], place.value_row + t + n, n)
         advance(chunk.state, chunk, spare, n)
 
 
@@ -371,11 +371,11 @@ def _replay(
         chunk, n = _pick(stack, i), min(plan.chunk, last - t)
         _load_chunk(spare.unit, chunk, inputs, place, t, n, scale, l2norm)
         following = t + n if t + n < last else first - plan.segment
-        prefetch(inputs[0], place.key_row + following, n)
-        prefetch(inputs[1], place.key_row + following, n)
+        prefetch_rows(inputs[0], place.key_row + following, n)
+        prefetch_rows(inputs[1], place.key_row + following, n)
         solve(chunk, spare, n, False)
-        prefetch(inputs[2], place.value_row + following, n)
-        prefetch(d_output, place.value_row + t, n)
+        prefetch_rows(inputs[2], place.value_row + following, n)
+        prefetch_rows(d_output, place.value_row + t, n)
         if t + n < last:
             copy_tile(stack.state[i + 1], chunk.state)
             advance(stack.state[i + 1], chunk, spare, n)
@@ -401,9 +401,9 @@ def _unwind(
         chunk, t = _pick(stack, i), first + i * plan.chunk
         n = min(plan.chunk, last - t)
         load_padded(grads.stacked[:n], d_output, place.value_row + t, place.left, place.width)
-        prefetch(outputs[0], place.partial_row + t, n)
-        prefetch(outputs[1], place.partial_row + t, n)
-        prefetch(outputs[2], place.value_row + t, n)
+        prefetch_rows(outputs[0], place.partial_row + t, n)
+        prefetch_rows(outputs[1], place.partial_row + t, n)
+        prefetch_rows(outputs[2], place.value_row + t, n)
         chunk_backward(d_state, grads, chunk, spare, n)
         _store_gradients(spare.unit, outputs, grads, chunk, place, t, n, scale, l2norm)
 
