@@ -17,14 +17,6 @@ WARP_SIZE = 32
 VECTOR_BYTES = 16
 _FREE_SHARED_BYTES = 48 * 1024  # a kernel must ask for more
 
-# Structs whose fields have one type: plain arrays on this side.
-_FIELD_TYPES = {
-    "Span": "int",
-    "Sizes": "int",
-    "Shape": "int",
-    "Gates": "float",
-    "Statistics": "float",
-}
 _STRIDED_AXES = {"Rows": 1, "Heads": 3}
 _TYPE = re.compile(r"(?:(?P<view>\w+)<)?(?:const )?(?P<element>\w+)(?P<pointer>\*)?>?")
 
@@ -41,7 +33,7 @@ class Launcher:
         self.name = name
         self._shared_bytes = shared_bytes
         self._converters = {
-            parameter.name: _converter(parameter, definitions)
+            parameter.name: _converter(parameter, source, definitions)
             for parameter in sources.kernels_in(source)[name]
         }
         self._kernel = cupy.RawKernel(source, name, sources.COMPILER_OPTIONS)
@@ -92,18 +84,22 @@ def vector_length(*arrays: Array | None) -> int:
     return elements if all(is_aligned(array, elements) for array in present) else 1
 
 
-def _converter(parameter: sources.Parameter, definitions: dict[str, Any]) -> Convert:
+def _converter(parameter: sources.Parameter, source: str, definitions: dict[str, Any]) -> Convert:
     parts = _TYPE.fullmatch(parameter.type)
     if parts is None:
         raise TypeError(f"cannot pass a parameter of type {parameter.type}")
-    element = parts["element"]
-    dtype = {**sources.DTYPES, **definitions}[_FIELD_TYPES.get(element, element)]
+    element, dtypes = parts["element"], {**sources.DTYPES, **definitions}
+    kinds = [element] if element in dtypes else sources.field_types(source, element)
+    dtype = dtypes[kinds[0]]  # an array of structs is a plain array on this side
     if parts["view"]:
         return functools.partial(_strided, parameter.name, dtype, _STRIDED_AXES[parts["view"]])
     if parts["pointer"]:
         return functools.partial(_pointer, parameter.name, dtype)
-    if element in _FIELD_TYPES:
-        return lambda fields: _by_value(np.array(fields, dtype).tobytes())
+    if element not in dtypes:
+        codes = [dtypes[kind].char for kind in kinds]
+        # A count of 0 pads the struct to a field's alignment, as the compiler does.
+        pack = struct.Struct("".join(codes) + "".join(f"0{code}" for code in codes)).pack
+        return lambda fields: _by_value(pack(*fields))
     return dtype.type
 
 

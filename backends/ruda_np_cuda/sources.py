@@ -20,6 +20,7 @@ DTYPES: dict[str, DType] = {
     "BFloat16": BFLOAT16,
     "int": np.dtype(np.int32),
     "Index": np.dtype(np.int64),
+    "Bits": np.dtype(np.uint64),
     "bool": np.dtype(np.bool_),
 }
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -70,6 +71,15 @@ def kernels_in(source: str) -> dict[str, list[Parameter]]:
         name: [Parameter(*text.strip().rsplit(maxsplit=1)) for text in parameters.split(",")]
         for name, parameters in _KERNEL.findall(source)
     }
+
+
+def field_types(source: str, struct: str) -> list[str]:
+    """The type of each field of a struct whose fields are numbers, and come before its methods."""
+    found = re.search(rf"struct (?:alignas\(\d+\) )?{struct} {{((?:\s*\w+ [^;(){{}}]+;)+)", source)
+    if found is None:
+        raise TypeError(f"cannot pass a parameter of type {struct}")
+    declarations = [text.split(maxsplit=1) for text in found[1].split(";")[:-1]]
+    return [kind for kind, names in declarations for _ in names.split(",")]
 
 
 def fingerprint() -> str:

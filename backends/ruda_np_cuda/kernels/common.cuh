@@ -5,6 +5,7 @@
 #define UNROLL _Pragma("unroll")
 
 using Index = long long;
+using Bits = unsigned long long;
 
 constexpr int WARP_SIZE = 32;
 
