@@ -62,7 +62,15 @@ def run_workloads(family_names, cases):
             check(*case)
 
 
-SMALL_FAMILIES = ("activations", "logit_rows", "norms", "rotary", "short_conv", "updates")
+SMALL_FAMILIES = (
+    "activations",
+    "dropout",
+    "logit_rows",
+    "norms",
+    "rotary",
+    "short_conv",
+    "updates",
+)
 DELTA, ATTENTION = "chunk_gated_delta_rule", "flash_attention"
 WORKLOADS = {
     "address": {
