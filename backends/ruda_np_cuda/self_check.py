@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from ruda_np.backend import (
     ReferenceBackend,
     is_float,
 )
+
+if TYPE_CHECKING:
+    from ruda_np_cuda.backend import CudaBackend
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -80,8 +83,9 @@ class Family:
                 backend: Backend, /, *args: Arguments.args, **kwargs: Arguments.kwargs
             ) -> Result:
                 values = (*args, *kwargs.values())
-                dtypes = _dtypes(values, backend)
-                covered = FLOAT64 not in dtypes and self._covers(*values)
+                dtypes = _dtypes(values, backend.xp.ndarray)
+                cast("CudaBackend", backend).gpu.use()
+                covered = dtypes and FLOAT64 not in dtypes and self._covers(*values)
                 trusted = covered and self.is_trusted(backend, dtypes[0])
                 return (tuned if trusted else kernel.portable)(backend, *args, **kwargs)
 
@@ -97,13 +101,13 @@ class Family:
 
     def _check(self, backend: Backend, dtype: DType) -> None:
         self._verdicts[dtype] = True  # so that the example runs the CUDA forms
-        fault = "the check was interrupted"
         try:
             fault = disagreement(self.example, backend, dtype)
         except Exception as error:  # the compiler's and the driver's share no narrower class
             fault = f"{type(error).__name__}: {error}"
         finally:
-            self._verdicts[dtype] = not fault
+            del self._verdicts[dtype]  # Ctrl-C gives no verdict, and the next use checks again
+        self._verdicts[dtype] = not fault
         if fault:
             warnings.warn(
                 f"the CUDA kernels for {self.name} failed their self-check in {dtype}, so the "
@@ -147,12 +151,13 @@ def _products(backend: Backend, draw: Draw) -> list[Array]:
     return [backend.matmul(a, b), backend.cast(total, draw.dtype)]
 
 
-def _dtypes(values: Sequence[Any], backend: Backend) -> list[DType]:
+def _dtypes(values: Sequence[Any], array_type: type[Array]) -> list[DType]:
     """Of the float arrays among the values, also in tuples and lists. 0-d factors do not count."""
     found: list[DType] = []
     for value in values:
-        if isinstance(value, tuple | list):
-            found += _dtypes(value, backend)
-        elif backend.owns(value) and value.ndim and is_float(value.dtype):
-            found.append(value.dtype)
+        if isinstance(value, array_type):
+            if value.ndim and is_float(dtype := value.dtype):
+                found.append(dtype)
+        elif isinstance(value, (tuple, list)):
+            found += _dtypes(value, array_type)
     return found

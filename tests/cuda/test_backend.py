@@ -271,6 +271,18 @@ def test_a_failing_family_is_reported_once_and_replaced(backend, monkeypatch, la
         assert_close(to_host(results[1]), ops.rope(x, 2, 4), 1e-6)
 
 
+def test_an_interrupted_check_is_made_again(backend, monkeypatch):
+    from ruda_np_cuda.kernels import rotary
+
+    monkeypatch.setattr(rotary.family, "_verdicts", {})
+    with (
+        mock.patch.object(rotary, "launcher", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        ops.rope(backend.zeros((5, 8), FLOAT32), 2, 4)
+    assert rotary.family.is_trusted(backend, FLOAT32)
+
+
 def test_wrong_products_stop_the_backend_from_loading(backend):
     with (
         mock.patch("ruda_np_cuda.products.Products.multiply", lambda *x, **_: x[3].fill(0)),
