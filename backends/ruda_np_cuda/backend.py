@@ -9,6 +9,7 @@ import numpy as np
 from ruda_np.backend import Array, Backend, DType, DTypeLike, HostArray, as_dtype
 from ruda_np.backend.dlpack import CUDA_DEVICE_TYPES
 from ruda_np.backend.findings import Finding
+from ruda_np.backend.portable.elementwise import copy_into
 from ruda_np.backend.reference import ReferenceBackend
 from ruda_np.backend.transport import MpiTransport, Transport, local_rank
 from ruda_np_cuda.findings import examine
@@ -16,6 +17,7 @@ from ruda_np_cuda.requirements import working_cupy
 from ruda_np_cuda.self_check import check_products
 
 _AMPERE = 80  # the first compute capability with bfloat16 and asynchronous copies
+_FEW_ELEMENTS = 4096  # which CuPy copies sooner than one of our kernels could be chosen
 
 
 class CudaBackend(Backend):
@@ -27,12 +29,14 @@ class CudaBackend(Backend):
 
     name = "cuda"
     device = "cuda"
+    product_multiple = 8  # the tensor cores read rows in pieces of 16 bytes
 
     allow_tf32: bool
     """Let float32 products round their operands to 10 bits. Off, unless CUPY_TF32=1."""
 
     def __init__(self) -> None:
         self.xp = cupy = working_cupy()
+        self._array_type = cupy.ndarray
         from ruda_np_cuda.products import Products
 
         if rank := local_rank():  # the first rank keeps the device that the program may have chosen
@@ -46,13 +50,13 @@ class CudaBackend(Backend):
         check_products(self)
 
     def owns(self, array: object) -> bool:
-        if is_own := isinstance(array, self.xp.ndarray):
+        if is_own := isinstance(array, self._array_type):
             self.gpu.use()
         return is_own
 
     def asarray(self, data: Any, dtype: DTypeLike | None = None) -> Array:
         self.gpu.use()  # to which CuPy also copies an array of another GPU
-        if not isinstance(data, self.xp.ndarray):
+        if not isinstance(data, self._array_type):
             locate = getattr(data, "__dlpack_device__", None)
             if locate and locate()[0] in CUDA_DEVICE_TYPES:
                 # PyTorch exports no tensor that requires a gradient.
@@ -73,10 +77,17 @@ class CudaBackend(Backend):
         return self.xp.zeros(tuple(shape), dtype)
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        return array if array.dtype == dtype else array.astype(dtype)
+        if array.dtype == dtype:
+            return array
+        return self.copy(array, dtype) if array.flags.c_contiguous else array.astype(dtype)
 
     def copy(self, array: Array, dtype: DType | None = None) -> Array:
-        return array.astype(array.dtype if dtype is None else dtype, order="C")
+        dtype = array.dtype if dtype is None else dtype
+        if array.size < _FEW_ELEMENTS:
+            return array.astype(dtype, order="C")
+        result = self.empty(array.shape, dtype)
+        copy_into(self, result, array)  # both of its forms on a GPU convert
+        return result
 
     def matmul(
         self,

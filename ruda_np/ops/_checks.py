@@ -154,16 +154,18 @@ def host_integers(op: str, name: str, values: Any) -> HostArray:
     return array.astype("int64")
 
 
-def indices(op: str, name: str, values: Any, size: int, *, beside: Operand) -> Operand:
-    """Indices into `size` entries, as int64 on the device of `beside`; a Tensor stays a Tensor.
-
-    They are checked on the host, so passing host indices spares a GPU the wait.
-    """
+def host_indices(op: str, name: str, values: Any, size: int) -> HostArray:
+    """Indices into `size` entries, as int64 on the host. Those of a GPU make it wait."""
     array = host_integers(op, name, values)
     if array.size and (array.min() < 0 or array.max() >= size):
         found = array[(array < 0) | (array >= size)][0]
         raise IndexError(f"{op}: {name} holds {found}, expected 0 to {size - 1}")
-    moved: Array = to_backend(array, backend_of(data_of(beside)))
+    return array
+
+
+def indices(op: str, name: str, values: Any, size: int, *, beside: Operand) -> Operand:
+    """`host_indices`, on the device of `beside`; a Tensor stays a Tensor."""
+    moved: Array = to_backend(host_indices(op, name, values, size), backend_of(data_of(beside)))
     return Tensor(moved) if isinstance(values, Tensor) else moved
 
 

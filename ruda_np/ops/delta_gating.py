@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array
-from ruda_np.backend.portable.special import sigmoid, softplus
+from ruda_np.backend.portable.delta_gating import gates_backward, gates_forward
 from ruda_np.ops import _checks as check
 
 
@@ -14,27 +14,18 @@ class DeltaGates(NamedTuple):
 
 
 class _DeltaGates(Node):
-    """Saves b, the step a + dt_bias, the rate and log_decay, all by head and widened."""
+    """Saves its inputs and log_decay."""
 
     fresh_gradients = True
 
     def forward(self, b: Array, a: Array, a_log: Array, dt_bias: Array) -> tuple[Array, Array]:
-        backend, xp = self.backend, self.xp
-        # Heads are few, and array operations along so short a last axis are slow.
-        self.b, a = (backend.contiguous(backend.widen(x).swapaxes(1, 2)) for x in (b, a))
-        self.step = a + backend.widen(dt_bias)[:, None]
-        self.rate = xp.exp(backend.widen(a_log))[:, None]
-        self.log_decay = -self.rate * softplus(xp, self.step)
-        return sigmoid(xp, self.b), self.log_decay
+        self.b, self.a, self.a_log, self.dt_bias = b, a, a_log, dt_bias
+        beta, self.log_decay = gates_forward(self.backend, b, a, a_log, dt_bias)
+        return beta, self.log_decay
 
     def backward(self, dbeta: Array, dlog_decay: Array) -> tuple[Array, ...]:
-        xp = self.xp
-        # σ(b)·σ(−b) keeps its digits where 1 − σ(b) rounds to 0.
-        small = xp.exp(-xp.abs(self.b))
-        db = dbeta * small / (1 + small) ** 2
-        da = -self.rate * dlog_decay * sigmoid(xp, self.step)
-        da_log = (dlog_decay * self.log_decay).sum(axis=(0, 2))
-        return db.swapaxes(1, 2), da.swapaxes(1, 2), da_log, da.sum(axis=(0, 2))
+        saved = self.b, self.a, self.a_log, self.dt_bias, self.log_decay
+        return gates_backward(self.backend, *saved, dbeta, dlog_decay)
 
 
 def delta_gates(*, b: Operand, a: Operand, a_log: Operand, dt_bias: Operand) -> DeltaGates:

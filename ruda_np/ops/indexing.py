@@ -5,10 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.autograd import Node, Operand, Tensor, data_of
 from ruda_np.autograd.pending import Pending
 from ruda_np.autograd.simple import SimpleNode
-from ruda_np.backend import Array, Backend, DType, Shape, backend_of, to_backend, work_dtype
+from ruda_np.backend import (
+    Array,
+    Backend,
+    DType,
+    HostArray,
+    Shape,
+    backend_of,
+    to_backend,
+    work_dtype,
+)
 from ruda_np.backend.portable.embedding import add_rows_into, scatter_rows, take_rows
 from ruda_np.ops import _checks as check
 from ruda_np.ops import _operands as operands
@@ -51,7 +60,8 @@ def _host_index(part: Any) -> Any:
 
 
 def _device_key(key: tuple[Any, ...], x: Operand) -> tuple[Any, ...]:
-    """A host key for x's device, where a bad index would wrap and a mask would make it wait."""
+    """A host key for x's device, where a mask would make it wait. NumPy judges the key first:
+    CuPy would wrap a bad index round, and take 1.0 for 1."""
     np.broadcast_to(False, x.shape)[key]
     backend, moved = backend_of(data_of(x)), []
     for part in key:
@@ -69,14 +79,15 @@ def index(x: Operand, key: Any) -> Operand:
     Negative indices count from the end. Without arrays in the key, the result is a view.
     """
     operands.any_dtype("index", "x", x)
-    if type(key) is int or type(key) is slice:
+    on_host = isinstance(data_of(x), np.ndarray)
+    if type(key) is int or (type(key) is slice and on_host):
         return _Index((key,), False).apply_to_one(x)
     key = key if isinstance(key, tuple) else (key,)
     has_arrays = any(map(_is_array, key))
     if has_arrays:
         key = tuple(_host_index(part) if _is_array(part) else part for part in key)
-        if not isinstance(data_of(x), np.ndarray):
-            key = _device_key(key, x)
+    if not on_host:
+        key = _device_key(key, x)
     return _Index(key, has_arrays).apply_to_one(x)
 
 
@@ -86,7 +97,7 @@ class _PendingRows(Pending):
 
     shape: Shape
     rows: Array
-    indices: Array
+    indices: HostArray
     padding_idx: int | None
 
     def formed(self, backend: Backend, dtype: DType) -> Array:
@@ -106,26 +117,32 @@ class _PendingRows(Pending):
 class _TakeRows(Node):
     """Saves the indices."""
 
+    indices: HostArray
     leading_shape: Shape
     padding_idx: int | None = None
 
     fresh_gradients = True
 
-    def forward(self, table: Array, indices: Array) -> Array:
-        self.indices, (self.count, self.width) = indices.reshape(-1), table.shape
-        rows = take_rows(self.backend, table, self.indices)
+    def forward(self, table: Array) -> Array:
+        self.count, self.width = table.shape
+        rows = take_rows(self.backend, table, self.backend.asarray(self.indices))
         return rows.reshape(*self.leading_shape, self.width)
 
-    def backward(self, grad: Array) -> tuple[Pending, None]:
+    def backward(self, grad: Array) -> Pending:
         rows = grad.reshape(len(self.indices), self.width)
-        return _PendingRows((self.count, self.width), rows, self.indices, self.padding_idx), None
+        return _PendingRows((self.count, self.width), rows, self.indices, self.padding_idx)
 
 
-def _row_indices(op: str, name: str, table: Operand, indices: Any) -> Operand:
+def _row_indices(op: str, name: str, table: Operand, indices: Any) -> HostArray:
     check.float_dtype(op, **{name: table})
     check.shape(op, name, table, ("V", "D"))
     check.not_empty(op, name, table)
-    return check.indices(op, "indices", indices, table.shape[0], beside=table)
+    return check.host_indices(op, "indices", indices, table.shape[0])
+
+
+def _like(indices: Any, rows: Operand) -> Operand:
+    """Indices in a Tensor make the result a Tensor, as any input of an op does."""
+    return Tensor(rows) if isinstance(indices, Tensor) and not isinstance(rows, Tensor) else rows
 
 
 def embedding(indices: Any, weight: Operand, *, padding_idx: int | None = None) -> Operand:
@@ -133,17 +150,17 @@ def embedding(indices: Any, weight: Operand, *, padding_idx: int | None = None) 
 
     Row `padding_idx` is read like any other, but gets no gradient.
     """
-    indices = _row_indices("embedding", "weight", weight, indices)
+    ids = _row_indices("embedding", "weight", weight, indices)
     if padding_idx is not None:
         operands.position("embedding", "padding_idx", padding_idx, weight.shape[0])
-    return _TakeRows(indices.shape, padding_idx).apply(weight, indices)
+    return _like(indices, _TakeRows(ids.reshape(-1), ids.shape, padding_idx).apply(weight))
 
 
 def gather(table: Operand, indices: Any) -> Operand:
     """Rows of table [V, D] for n indices in any shape of rank 1 or more → [n, D]."""
-    indices = _row_indices("gather", "table", table, indices)
-    check.shape("gather", "indices", indices, (..., "n"))
-    return _TakeRows((indices.size,)).apply(table, indices)
+    ids = _row_indices("gather", "table", table, indices)
+    check.shape("gather", "indices", ids, (..., "n"))
+    return _like(indices, _TakeRows(ids.reshape(-1), (ids.size,)).apply(table))
 
 
 class _GatherLastDim(Node):

@@ -64,11 +64,15 @@ def run_workloads(family_names, cases):
 
 SMALL_FAMILIES = (
     "activations",
+    "delta_gating",
     "dropout",
+    "elementwise",
+    "embedding",
     "logit_rows",
     "norms",
     "rotary",
     "short_conv",
+    "sums",
     "updates",
 )
 DELTA, ATTENTION = "chunk_gated_delta_rule", "flash_attention"
@@ -150,6 +154,8 @@ def one_stage_attention():
 # For each file that has barriers, a check that passes all of them.
 CHECKS = {
     "common.cuh": lambda: check_family("norms"),
+    "embedding.cu": lambda: check_family("embedding"),
+    "sums.cu": lambda: check_family("sums"),
     "updates.cu": lambda: check_family("updates"),
     "tiles.cuh": one_stage_attention,
     "gated_delta_tokens.cu": lambda: check("gated_delta_rule", "small"),

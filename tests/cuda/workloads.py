@@ -101,6 +101,16 @@ OTHERS = {
         "beyond the kernel": arrays(x=(2, 8200), weight=(8200,)),
     },
     "layer_norm": {"several warps": arrays(x=(45, 520), weight=(520,), bias=(520,))},
+    "add_rms_norm": {
+        f"{width} wide": arrays(x=(rows, width), branch=(rows, width), weight=(width,))
+        for rows, width in ((37, 40), (20, 520))
+    },
+    "add_layer_norm": {
+        "narrow": arrays(x=(70, 13), branch=(70, 13), weight=(13,), bias=(13,)),
+    },
+    "delta_gates": {
+        "several blocks": arrays(b=(2, 150, 3), a=(2, 150, 3), a_log=(3,), dt_bias=(3,)),
+    },
     "rms_norm_gated": {
         "groups": arrays(x=(30, 3, 16), weight=(3, 16), bias=(3, 16), gate=(30, 3, 16)),
     },

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ruda_np.backend import FLOAT32, Array, Backend
+from ruda_np.backend import FLOAT32, Array, Backend, HostArray
 from ruda_np.backend.portable import embedding as portable
 from ruda_np.backend.portable.sums import add_into
 from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, take
@@ -32,7 +32,7 @@ def _scatter(start: int, stop: int, rows: Rows, indices: Array, table: Array) ->
                 put(total, j, take(total, j) + take(row, j))
 
 
-def scatter_rows(backend: Backend, rows: Array, indices: Array, count: int) -> Array:
+def scatter_rows(backend: Backend, rows: Array, indices: HostArray, count: int) -> Array:
     if rows.dtype not in TUNED_DTYPES:
         return portable.scatter_rows.portable(backend, rows, indices, count)
     table = backend.empty((count, rows.shape[1]), FLOAT32)
@@ -40,7 +40,7 @@ def scatter_rows(backend: Backend, rows: Array, indices: Array, count: int) -> A
     return table
 
 
-def add_rows_into(backend: Backend, table: Array, rows: Array, indices: Array) -> None:
+def add_rows_into(backend: Backend, table: Array, rows: Array, indices: HostArray) -> None:
     """Only the rows that are named are touched."""
     named, places = np.unique(indices, return_inverse=True)
     if len(named):

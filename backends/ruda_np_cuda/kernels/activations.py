@@ -1,23 +1,53 @@
-"""Launches activations.cu."""
+"""Launches pointwise.cu, and activations.cu for the gated forms."""
 
 import cupy
 
 from ruda_np.backend import Array, Backend
 from ruda_np.backend.portable import activations as portable
+from ruda_np_cuda.kernels._places import launch_on_places
 from ruda_np_cuda.launch import ceil_div, launcher, vector_length
 from ruda_np_cuda.operands import with_dense_rows
 from ruda_np_cuda.self_check import Draw, Family
 
 _THREADS = 256
+_RULES = {name: {"RULE": number} for number, name in enumerate(portable.RULES)}  # as in the source
 
 
 def _example(backend: Backend, draw: Draw) -> list[Array]:
     grad, gate, x, dgate, dx = (draw(3, 40) for _ in range(5))
     portable.gated_backward_into(backend, "silu", grad, gate, x, dgate, dx)
-    return [portable.gated_forward(backend, "silu", gate, x), dgate, dx]
+    return [
+        portable.gated_forward(backend, "silu", gate, x),
+        dgate,
+        dx,
+        portable.activation_forward(backend, "gelu_tanh", x, 0.0),
+        portable.activation_backward(backend, "gelu_tanh", grad, x, 0.0),
+    ]
 
 
 family = Family(_example)
+
+
+@family.replaces(portable.activation_forward)
+def activation_forward(backend: Backend, name: str, x: Array, constant: float) -> Array:
+    arrays = {"y": cupy.empty(x.shape, x.dtype), "x": x}
+    if launch_on_places(
+        "pointwise.cu", "pointwise_forward", arrays, _RULES[name], constant=constant
+    ):
+        return arrays["y"]
+    return portable.activation_forward.portable(backend, name, x, constant)
+
+
+@family.replaces(portable.activation_backward)
+def activation_backward(
+    backend: Backend, name: str, grad: Array, saved: Array, constant: float
+) -> Array:
+    arrays = {"dx": cupy.empty(saved.shape, saved.dtype), "grad": grad, "saved": saved}
+    if launch_on_places(
+        "pointwise.cu", "pointwise_backward", arrays, _RULES[name], constant=constant
+    ):
+        return arrays["dx"]
+    return portable.activation_backward.portable(backend, name, grad, saved, constant)
 
 
 @family.replaces(portable.gated_forward)

@@ -80,9 +80,12 @@ DEVICE float dot(const Floats<N>& a, const Floats<N>& b) {
     return sum(a * b);
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
+DEVICE float softplus(float x) { return maximum(x, 0.0f) + log1pf(expf(-fabsf(x))); }
+
 template <int N>
 DEVICE Floats<N> sigmoid(const Floats<N>& x) {
-    return map([](float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }, x);
+    return map([](float x) { return sigmoid(x); }, x);
 }
 
 template <int N>
@@ -104,11 +107,18 @@ DEVICE Floats<N> load(const Stored* source) {
     return values;
 }
 
+// The compiler may split the store of a struct that follows a branch. So four halves go as one
+// integer, and a choice between longer vectors is best made element by element.
 template <int N, class Stored>
 DEVICE void store(Stored* target, const Floats<N>& values) {
-    Packed<Stored, N> packed;
-    UNROLL for (int i = 0; i < N; ++i) packed.items[i] = round_to<Stored>(values[i]);
-    *reinterpret_cast<Packed<Stored, N>*>(target) = packed;
+    if constexpr (sizeof(Stored) == 2 && N == 4) {
+        const Bits high = round_pair<Stored>(values[2], values[3]);
+        *reinterpret_cast<Bits*>(target) = round_pair<Stored>(values[0], values[1]) | high << 32;
+    } else {
+        Packed<Stored, N> packed;
+        UNROLL for (int i = 0; i < N; ++i) packed.items[i] = round_to<Stored>(values[i]);
+        *reinterpret_cast<Packed<Stored, N>*>(target) = packed;
+    }
 }
 
 // An array [B, H, T, D] with any strides on its first three axes, counted in elements.
@@ -164,7 +174,9 @@ DEVICE float block_reduce(float value, Combine combine) {
     if (lane_index() == 0) by_warp[warp_index()] = value;
     __syncthreads();
     value = by_warp[0];
-    for (int warp = 1; warp < warp_count(); ++warp) value = combine(value, by_warp[warp]);
+    _Pragma("unroll 1") for (int warp = 1; warp < warp_count(); ++warp) {
+        value = combine(value, by_warp[warp]);
+    }
     __syncthreads();  // the next reduction overwrites by_warp
     return value;
 }

@@ -3,22 +3,50 @@
 //   x̂ = r·x, with r = (mean(x²) + eps)^−½ and x centred first for LayerNorm
 //   y = (x̂·(weight + offset) + bias)·silu(gate)
 //
-// The bias may be null. Weight and bias are [groups, width], and row i uses their row
-// i mod groups. A block takes every gridDim.x-th row; gridDim.x is a multiple of groups.
+// The bias may be null. Weight and bias are [groups, width], and row i uses their row i mod groups.
+// A team of threads takes a row at a time: a whole block, or for narrow rows a part of a warp. The
+// teams in the grid are a multiple of groups, so each keeps to one group.
 //
-// Defined by the launcher: Stored, Weight, and GATED, which is 0 without a gate.
+// Defined by the launcher: Stored, Weight, GATED, which is 0 without a gate, and for backward the
+// types of its gradients: Upstream, Residual and Result.
 
 #include "rows.cuh"
 
 constexpr int MAX_THREADS = 512;
 
+struct Shape {
+    Index rows;
+    int width, groups, members;
+};
+
 struct Norm {
-    Team block;
+    Shape shape;
     bool centred;
     float eps;
+    Team whole{int(threadIdx.x) % shape.members, shape.members, shape.width};
+    int teams = blockDim.x / shape.members, team = blockIdx.x * teams + threadIdx.x / shape.members;
 
-    DEVICE float mean(const Row& x) const { return block_sum(sum(x)) / block.width; }
-    DEVICE Row without_mean(const Row& x) const { return block.lowered(x, mean(x)); }
+    // Calls work(i, team) for this team's rows. The teams of a warp must shuffle together, so one
+    // that has run out of rows goes on with rows of no width.
+    template <class Work>
+    DEVICE void each_row(Work work) const {
+        const int first = blockIdx.x * teams;
+        for (Index i = first; i < shape.rows; i += gridDim.x * teams) {
+            const Index own = i + (team - first);
+            work(own, Team{whole.member, whole.members, own < shape.rows ? shape.width : 0});
+        }
+    }
+
+    DEVICE float mean(const Row& x) const {
+        float total = sum(x);
+        if (shape.members > WARP_SIZE) return block_sum(total) / shape.width;
+        UNROLL for (int mask = WARP_SIZE / 2; mask > 0; mask /= 2) {
+            if (mask < shape.members) total += exchange(total, mask);
+        }
+        return total / shape.width;
+    }
+
+    DEVICE Row without_mean(const Row& x) const { return whole.lowered(x, mean(x)); }
 
     // Turns x into x̂, and gives r.
     DEVICE float normalize(Row& x) const {
@@ -34,51 +62,62 @@ struct Norm {
         return r * (h - mean(h * unit) * unit);
     }
 
-    DEVICE Row parameter(const Weight* array, int groups) const {
-        return array ? block.load_row(array + Index(blockIdx.x % groups) * block.width) : Row{};
+    DEVICE Row parameter(const Weight* array) const {
+        return array ? whole.load_row(array + Index(team % shape.groups) * shape.width) : Row{};
     }
 };
 
+// With a branch, x + branch is rounded, goes to `total`, and takes x's place.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_forward(
-    Rows<const Stored> x, const Weight* weight, const Weight* bias, Rows<const Stored> gate,
-    Index rows, int width, int groups, bool centred, float eps, float offset, Rows<Stored> y) {
-    const Team block{int(threadIdx.x), int(blockDim.x), width};
-    const Norm norm{block, centred, eps};
-    const Row scale = offset + norm.parameter(weight, groups), shift = norm.parameter(bias, groups);
+    Rows<const Stored> x, Rows<const Stored> branch, const Weight* weight, const Weight* bias,
+    Rows<const Stored> gate, Shape shape, bool centred, float eps, float offset,
+    Rows<Stored> total, Rows<Stored> y) {
+    const Norm norm{shape, centred, eps};
+    const Row scale = offset + norm.parameter(weight), shift = norm.parameter(bias);
 
-    for (Index i = blockIdx.x; i < rows; i += gridDim.x) {
-        Row row = block.load_row(x[i]);
-        const Row gates = GATED ? block.load_row(gate[i]) : Row{};
+    norm.each_row([&](Index i, Team team) {
+        Row row = team.load_row(x[i]);
+        const Row gates = GATED ? team.load_row(gate[i]) : Row{};
+        if (!GATED && branch.data) {
+            row = row + team.load_row(branch[i]);
+            row = map([](float sum) { return widen(round_to<Stored>(sum)); }, row);
+            team.store_row(total[i], row);
+        }
         norm.normalize(row);
         row = row * scale + shift;
-        block.store_row(y[i], GATED ? row * silu(gates) : row);
-    }
+        team.store_row(y[i], GATED ? row * silu(gates) : row);
+    });
 }
 
-// `terms` [gridDim.x, 2, width] gets each block's part of dweight and of dbias.
+// dx includes `dtotal`, and `dbranch` is dx in the storage type; either may be null.
+// `terms` [teams, 1 or 2, width] gets each team's part of dweight, and of dbias if there can be one.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_backward(
-    Rows<const Stored> grad, Rows<const Stored> x, const Weight* weight, const Weight* bias,
-    Rows<const Stored> gate, Index rows, int width, int groups, bool centred, float eps,
-    float offset, Rows<Stored> dx, Rows<Stored> dgate, float* terms) {
-    const Team block{int(threadIdx.x), int(blockDim.x), width};
-    const Norm norm{block, centred, eps};
+    Rows<const Upstream> grad, Rows<const Residual> dtotal, Rows<const Stored> x,
+    const Weight* weight, const Weight* bias, Rows<const Stored> gate, Shape shape, bool centred,
+    float eps, float offset, Rows<Result> dx, Rows<Stored> dbranch, Rows<Stored> dgate,
+    Rows<float> terms) {
+    const Norm norm{shape, centred, eps};
     // Read again from the cache wherever it is needed: wide rows leave no registers for it.
-    const auto scale = [&] { return offset + norm.parameter(weight, groups); };
+    const auto scale = [&] { return offset + norm.parameter(weight); };
 
     Row dweight = {}, dbias = {};
-    for (Index i = blockIdx.x; i < rows; i += gridDim.x) {
-        Row unit = block.load_row(x[i]), upstream = block.load_row(grad[i]);
+    norm.each_row([&](Index i, Team team) {
+        // All loads start before the first sum, which waits for them.
+        Row unit = team.load_row(x[i]), upstream = team.load_row(grad[i]);
+        const Row gates = GATED ? team.load_row(gate[i]) : Row{};
+        const Row residual = !GATED && dtotal.data ? team.load_row(dtotal[i]) : Row{};
         const float r = norm.normalize(unit);
         if (GATED) {
-            const Row gates = block.load_row(gate[i]);
-            const Row ungated = unit * scale() + norm.parameter(bias, groups);
-            block.store_row(dgate[i], upstream * ungated * silu_slope(gates));
+            const Row ungated = unit * scale() + norm.parameter(bias);
+            team.store_row(dgate[i], upstream * ungated * silu_slope(gates));
             upstream = upstream * silu(gates);
         }
-        dweight = dweight + upstream * unit;
+        if (team.width) dweight = dweight + upstream * unit;
         dbias = dbias + upstream;
-        block.store_row(dx[i], norm.input_gradient(upstream * scale(), unit, r));
-    }
-    block.store_row(terms + Index(2 * blockIdx.x) * width, dweight);
-    block.store_row(terms + Index(2 * blockIdx.x + 1) * width, dbias);
+        const Row result = norm.input_gradient(upstream * scale(), unit, r) + residual;
+        team.store_row(dx[i], result);
+        if (!GATED && dbranch.data) team.store_row(dbranch[i], result);
+    });
+    norm.whole.store_row(terms[norm.team], dweight);
+    if (GATED || centred) norm.whole.store_row(terms[norm.team] + shape.width, dbias);
 }

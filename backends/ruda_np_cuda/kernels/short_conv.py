@@ -1,10 +1,13 @@
 """Launches short_conv.cu. More than 8 taps take the portable forms."""
 
+import math
+
 import cupy
 import numpy as np
 
 from ruda_np.backend import FLOAT32, Array, Backend, HostArray
 from ruda_np.backend.portable import short_conv as portable
+from ruda_np.backend.portable.sums import column_sums
 from ruda_np_cuda.launch import WARP_SIZE, ceil_div, is_aligned, launcher
 from ruda_np_cuda.operands import dense, spans, with_dense_rows
 from ruda_np_cuda.self_check import Draw, Family
@@ -112,5 +115,6 @@ def short_conv_backward(
         dstate=dstate,
         terms=terms,
     )
-    totals = terms.sum(axis=0)
-    return dx, totals[:-1].T.copy(), totals[-1].copy(), dstate
+    totals = column_sums(backend, terms.reshape(len(terms), math.prod(terms.shape[1:])))
+    totals = totals.reshape(terms.shape[1:])
+    return dx, totals[:-1].T, totals[-1], dstate

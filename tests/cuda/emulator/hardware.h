@@ -11,6 +11,7 @@
 extern "C" float expf(float), expm1f(float), logf(float), log1pf(float), sqrtf(float);
 extern "C" float fmaxf(float, float), fminf(float, float), fabsf(float);
 extern "C" float exp2f(float), fmaf(float, float, float);
+extern "C" float sinf(float), cosf(float), tanhf(float), erfcf(float);
 
 #define __expf expf
 inline float __fdividef(float a, float b) { return a / b; }

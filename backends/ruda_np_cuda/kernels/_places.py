@@ -1,0 +1,72 @@
+"""Launches the kernels that are written on places.cuh."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from ruda_np_cuda.launch import VECTOR_BYTES, View, ceil_div, launcher
+
+_THREADS = 256
+_STRIDED_AXES = 3
+_MOST_VECTORS = 2**31 - 1
+_DTYPES = frozenset((FLOAT32, FLOAT16, BFLOAT16))
+
+
+class _Plan(NamedTuple):
+    vector: int
+    extent: Shape
+    strides: list[Shape]
+
+
+def launch_on_places(
+    file: str, name: str, arrays: dict[str, Array], constants: dict[str, int], **arguments: Any
+) -> bool:
+    """Launch over the first array's shape, to which the others broadcast, or say that it cannot.
+
+    The arrays' types are called Result, First and Second in the source.
+    """
+    operands = arrays.values()
+    layouts = tuple([(x.shape, x.strides, x.dtype) for x in operands])
+    plan = _plan(layouts, math.gcd(VECTOR_BYTES, *[x.data.ptr for x in operands]) == VECTOR_BYTES)
+    if plan is None:
+        return False
+    types = {"Result": layouts[0][2], "First": layouts[1][2], "Second": layouts[-1][2]}
+    views = dict(zip(arrays, map(View, operands, plan.strides), strict=True))
+    launcher(file, name, VECTOR=plan.vector, **types, **constants)(
+        ceil_div(plan.extent[0], _THREADS), _THREADS, extent=plan.extent, **views, **arguments
+    )
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(layouts: tuple[tuple[Shape, Shape, DType], ...], start_aligned: bool) -> _Plan | None:
+    dtypes = [dtype for *_, dtype in layouts]
+    if not _DTYPES.issuperset(dtypes):
+        return None
+    axes, dense = _merged_axes(layouts), (1,) * len(layouts)
+    width = axes.pop()[0] if axes and axes[-1][1] == dense else 1
+    vector = VECTOR_BYTES // min(dtype.itemsize for dtype in dtypes)
+    if not start_aligned or math.gcd(width, *(x for _, steps in axes for x in steps)) % vector:
+        vector = 1
+    count = math.prod(layouts[0][0]) // vector
+    if len(axes) > _STRIDED_AXES or count > _MOST_VECTORS:
+        return None
+    sizes, steps = zip(*[(1, dense)] * (_STRIDED_AXES - len(axes)), *axes, strict=True)
+    return _Plan(vector, (count, *sizes[1:], width // vector), list(zip(*steps, strict=True)))
+
+
+def _merged_axes(layouts: tuple[tuple[Shape, Shape, DType], ...]) -> list[tuple[int, Shape]]:
+    """Each axis's size, and its stride in each array, in elements."""
+    whole, axes = layouts[0][0], list[tuple[int, Shape]]()
+    for axis in range(-len(whole), 0):
+        if (size := whole[axis]) == 1:
+            continue
+        steps = tuple(
+            strides[axis] // dtype.itemsize if len(shape) >= -axis and shape[axis] > 1 else 0
+            for shape, strides, dtype in layouts
+        )
+        if axes and axes[-1][1] == tuple(size * step for step in steps):
+            size *= axes.pop()[0]
+        axes.append((size, steps))
+    return axes
