@@ -15,14 +15,17 @@ from ruda_np import nn, ops
 from ruda_np.backend import Array, HostArray, backend_for, to_host, work_dtype
 from ruda_np.backend.portable.activations import gated_forward
 from ruda_np.backend.portable.attention import Pattern, flash_forward
-from ruda_np.backend.portable.norms import rms_norm_forward
+from ruda_np.backend.portable.elementwise import add
+from ruda_np.backend.portable.norms import add_norm_forward, rms_norm_forward
 from ruda_np.backend.portable.rotary import rotate
-from ruda_np.backend.portable.sums import add_into
 from ruda_np.models._blocks import DecoderBlock, LayerCache
 from ruda_np.models.decoder import Decoder, DecoderCache
 
 Layer: TypeAlias = Callable[[Array], Array]
 """From rows [R, width] to rows. R is 1, or the number of heads."""
+
+AddNorm: TypeAlias = Callable[[Array, Array | None], tuple[Array, Array]]
+"""From x and the last branch, if any, to their sum and its norm."""
 
 _FIRST_KEY = np.zeros(1, np.int64)
 
@@ -35,33 +38,46 @@ def stepper(model: Decoder, cache: DecoderCache) -> Callable[[int], HostArray]:
     return lambda token: model([[token]], cache=cache).numpy()[0, 0]
 
 
+def _is_plain_rms_norm(module: Any) -> bool:
+    return type(module) is nn.RMSNorm and module.weight is not None and module.weight.ndim == 1
+
+
 class _Stepper:
     def __init__(self, model: Decoder, cache: DecoderCache) -> None:
         table = model.model.embed_tokens.weight
         self.model, self.cache = model, cache
         self.backend, self.dtype = backend_for(table.device), table.dtype
         self.angles = functools.lru_cache(maxsize=1)(self._angles)
-        self.branches: list[tuple[Layer, Layer]] = []
+        self.branches: list[tuple[AddNorm, Layer]] = []
         for block, memory in zip(model.blocks, cache.layers, strict=True):
             self.branches += [
-                (self._layer(block.input_layernorm), self._mixer(block.mixer, memory)),
-                (self._layer(block.post_attention_layernorm), self._layer(block.mlp)),
+                (self._add_norm(block.input_layernorm), self._mixer(block.mixer, memory)),
+                (self._add_norm(block.post_attention_layernorm), self._layer(block.mlp)),
             ]
 
     def __call__(self, token: int) -> HostArray:
         body, backend = self.model.model, self.backend
-        x = backend.copy(body.embed(np.array([[token]]), np.array([self.cache.length])).data[0])
-        for norm, layer in self.branches:
-            add_into(backend, x, layer(norm(x)))
+        x, branch = body.embed(np.array([[token]]), np.array([self.cache.length])).data[0], None
+        for add_norm, layer in self.branches:
+            x, normalized = add_norm(x, branch)
+            branch = layer(normalized)
         self.cache.length += 1
+        x = x if branch is None else add(backend, x, branch)
         return to_host(self.model.lm_head(body.norm(x[None])).data)[0, 0]
+
+    def _add_norm(self, module: Any) -> AddNorm:
+        backend, norm = self.backend, self._layer(module)
+        if _is_plain_rms_norm(module):
+            settings = module.weight.data, None, module.eps, module.weight_offset, False
+            return lambda x, branch: add_norm_forward(backend, x, branch, *settings)
+        return lambda x, branch: (y := x if branch is None else add(backend, x, branch), norm(y))
 
     def _layer(self, module: Any) -> Layer:
         backend = self.backend
         if type(module) is nn.Linear and module.bias is None:
             matrix = module.weight.data.T if module.layout == "out_in" else module.weight.data
             return lambda x: backend.matmul(x, matrix)
-        if type(module) is nn.RMSNorm and module.weight is not None and module.weight.ndim == 1:
+        if _is_plain_rms_norm(module):
             settings = module.weight.data, module.eps, module.weight_offset
             return lambda x: rms_norm_forward(backend, x, *settings)
         if type(module) is nn.GatedMLP and module.activation == "silu":
