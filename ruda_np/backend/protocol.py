@@ -37,6 +37,9 @@ class Backend(ABC):
     tuned_package: str | None = None
     """A package whose modules mirror `ruda_np.backend.portable`, imported as they are needed."""
 
+    product_multiple: int = 1
+    """Products run at full speed where their sizes are multiples of this."""
+
     @abstractmethod
     def owns(self, array: object) -> bool:
         """Whether this is one of the backend's arrays."""

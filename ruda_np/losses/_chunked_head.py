@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from ruda_np import ops
-from ruda_np.autograd import Node, Operand
-from ruda_np.backend import FLOAT16, FLOAT64, Array, Backend, HostArray, work_dtype
+from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.backend import FLOAT16, FLOAT64, Array, Backend, HostArray, backend_of, work_dtype
+from ruda_np.backend.portable.elementwise import copy_into
 from ruda_np.backend.portable.logit_rows import head_operand
 from ruda_np.backend.portable.sums import column_sums
 from ruda_np.backend.portable.updates import scale_in_place
 from ruda_np.losses._vocabulary import Vocabulary
 from ruda_np.ops import _checks as check
 from ruda_np.ops._shapes import as_rows
+
+_PADDING = 64  # classes; rows of logits then start on cache lines
 
 WeightLayout: TypeAlias = Literal["out_in", "in_out"]
 
@@ -44,15 +47,19 @@ def in_agreed_dtype(vocabulary: Vocabulary, hidden: Operand, *head: Operand | No
     return [x if x is None or x.dtype == dtype else ops.cast(x, dtype) for x in (hidden, *head)]
 
 
-def chunk_limit(op: str, requested: int | None, vocabulary: Vocabulary, hidden_width: int) -> int:
+def chunk_limit(op: str, requested: int | None, vocabulary: Vocabulary, hidden: Operand) -> int:
     """The most rows in a chunk, the same on every rank.
 
     By default a chunk of logits is about as large as the head's weight, so reading the weight is a
-    small part of each product. Narrow vocabularies get a million logits.
+    small part of each product. Narrow vocabularies get a million logits. A GPU multiplies so much
+    faster than it moves memory that it takes up to 4,096 rows, within 2 GB of logits.
     """
     if requested is not None:
         return check.integer(op, "token_chunk_size", requested)
-    return max(min(max(hidden_width, 128), 1024), 2**20 // max(vocabulary.layout.widths))
+    classes = max(vocabulary.layout.widths)
+    rows = max(min(max(hidden.shape[-1], 128), 1024), 2**20 // classes)
+    on_host = backend_of(data_of(hidden)).device == "cpu"
+    return rows if on_host else max(rows, min(4096, 2**29 // classes))
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,10 @@ class Chunks:
 
 
 class Projection:
-    """A head's real columns, applied to the rows that count, into one buffer of logits."""
+    """A head's real columns, applied to the rows that count, into one buffer of logits.
+
+    Classes of zeros pad them to a size that the backend multiplies at full speed.
+    """
 
     def __init__(
         self,
@@ -89,10 +99,10 @@ class Projection:
         classes, dtype = chunks.vocabulary.classes, work_dtype(hidden.dtype)
         self.backend = backend
         self.hidden = head_operand(backend, as_rows(hidden)[backend.asarray(chunks.sources)])
-        self.weight = by_class(head_operand(backend, weight), layout)[:classes]
-        self.bias = None if bias is None else backend.widen(bias[:classes])
+        self.weight = _padded(backend, by_class(head_operand(backend, weight), layout)[:classes])
+        self.bias = None if bias is None else _padded(backend, backend.widen(bias[:classes]))
         longest = max((chunk.stop - chunk.start for chunk in chunks.slices()), default=0)
-        self.buffer = backend.empty((longest, classes), dtype)
+        self.buffer = backend.empty((longest, len(self.weight)), dtype)
 
     def logits(self, chunk: slice) -> Array:
         logits = self.buffer[: chunk.stop - chunk.start]
@@ -100,6 +110,16 @@ class Projection:
         if self.bias is not None:
             logits += self.bias
         return logits
+
+
+def _padded(backend: Backend, array: Array) -> Array:
+    if len(array) % backend.product_multiple == 0:
+        return array
+    count = -(-len(array) // _PADDING) * _PADDING
+    padded = backend.empty((count, *array.shape[1:]), array.dtype)
+    copy_into(backend, padded[: len(array)], array)
+    padded[len(array) :] = 0
+    return padded
 
 
 def by_class(weight: Array, layout: WeightLayout) -> Array:
@@ -130,7 +150,7 @@ class ChunkedHead(Node, ABC):
     def forward(self, hidden: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
         self.hidden, self.weight, self.bias = hidden, weight, bias
         backend, dtype, valid = self.backend, work_dtype(hidden.dtype), self.chunks.valid
-        self.shape, self.dtype = hidden.shape, dtype
+        self.shape, self.dtype, self.width = hidden.shape, dtype, len(by_class(weight, self.layout))
         self.places = backend.asarray(valid.reshape(-1).nonzero()[0])
         eager = self.one_pass and any(self.needs_grad)
         # The sum's gradient is most often that of a mean. float16 would lose such small numbers.
@@ -163,6 +183,8 @@ class ChunkedHead(Node, ABC):
             _, self.gradients = self._sweep(upstream)
 
         drows, dweight, dbias = self.gradients
+        if dweight is not None:
+            dweight = by_class(by_class(dweight, self.layout)[: self.width], self.layout)
         dhidden = None
         if drows is not None:
             dhidden = backend.zeros(self.shape, dtype)
@@ -184,13 +206,14 @@ class ChunkedHead(Node, ABC):
             return values, (None, None, None)
 
         drows = dweight = dbias = None
+        padded = len(head.weight)
         if self.needs_grad[0]:
             drows = backend.empty(head.hidden.shape, dtype)
         if self.needs_grad[1]:
-            dweight = backend.empty(self.weight.shape, dtype)
-            by_class(dweight, self.layout)[classes if slices else 0 :] = 0
+            shape = max(padded, self.width), self.shape[-1]
+            dweight = backend.empty(shape if self.layout == "out_in" else shape[::-1], dtype)
         if self.needs_grad[2]:
-            dbias = backend.zeros(by_class(self.weight, self.layout).shape[:1], dtype)
+            dbias = backend.zeros((self.width,), dtype)
         # The logits' gradient is written in the products' dtype, unless a bias needs it unrounded.
         grads = head.buffer
         if head.weight.dtype != dtype and dbias is None:
@@ -200,11 +223,13 @@ class ChunkedHead(Node, ABC):
             grad = logits if grads is head.buffer else grads[: len(logits)]
             values[chunk] = loss(logits, chunk, upstream[chunk], grad)
             if dbias is not None:
-                dbias[:classes] += column_sums(backend, grad)
+                dbias[:classes] += column_sums(backend, grad)[:classes]
             grad = backend.cast(grad, head.weight.dtype)
             if drows is not None:
                 backend.matmul(grad, head.weight, out=drows[chunk])
             if dweight is not None:
-                real = by_class(dweight, self.layout)[:classes]
+                real = by_class(dweight, self.layout)[:padded]
                 backend.matmul(grad.T, head.hidden[chunk], out=real, accumulate=chunk.start > 0)
+        if dweight is not None:
+            by_class(dweight, self.layout)[classes if slices else 0 :] = 0
         return values, (drows, dweight, dbias)

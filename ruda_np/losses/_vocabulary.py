@@ -177,16 +177,19 @@ def refusing_together(comm: Communicator | None, logits: Operand | None = None) 
 def _agree(
     comm: Communicator, peaks: Array, dtype: DType, refusal: ValueError | None = None
 ) -> tuple[Array, DType]:
-    """The ranks' largest peaks and their common dtype, by one all-reduce; or any rank's refusal."""
-    backend = backend_of(peaks)
-    flags = backend.asarray([dtype == FLOAT64, refusal is not None], FLOAT64)
-    largest = comm.all_reduce(backend.xp.concatenate([peaks, flags]), "max")
-    wide, refused = to_host(largest[-2:])
+    """The ranks' largest peaks and their common dtype; or any rank's refusal.
+
+    On the host that is one all-reduce. The peaks of a device go in a second, as reading the flags
+    from among them would wait for it.
+    """
+    on_host, flags = isinstance(peaks, np.ndarray), [dtype == FLOAT64, refusal is not None]
+    largest = comm.all_reduce(np.append(peaks if on_host else _NO_PEAKS, flags), "max")
+    wide, refused = largest[-2:]
     if refused:
         with comm.shared_errors():
             if refusal is not None:
                 raise refusal
-    return largest[:-2], FLOAT64 if wide else dtype
+    return largest[:-2] if on_host else comm.all_reduce(peaks, "max"), FLOAT64 if wide else dtype
 
 
 def _fingerprint(value: Any) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ruda_np.autograd import Operand
 from ruda_np.backend import Array, HostArray
+from ruda_np.backend.portable.logit_rows import label_cross_entropy
 from ruda_np.losses import _arguments as arguments
 from ruda_np.losses._chunked_head import (
     ChunkedHead,
@@ -31,10 +32,14 @@ class _LinearCrossEntropy(ChunkedHead):
     smoothing: float
 
     def chunk_loss(self) -> ChunkLoss:
-        objective = Objective(self.backend, self.chunks.vocabulary, self.smoothing)
-        labels = self.backend.asarray(self.labels)
+        backend, vocabulary = self.backend, self.chunks.vocabulary
+        objective = Objective(backend, vocabulary, self.smoothing)
+        labels = backend.asarray(self.labels)
 
         def loss(logits: Array, chunk: slice, upstream: Array | None, out: Array) -> Array:
+            if vocabulary.comm is None and not self.smoothing:
+                classes = vocabulary.classes
+                return label_cross_entropy(backend, logits, classes, labels[chunk], upstream, out)
             rows = LabelledRows(objective, logits, labels[chunk], agreed=True)
             if upstream is not None:
                 rows.gradient(logits, upstream, out)
@@ -78,7 +83,7 @@ def linear_cross_entropy(
         width = head_width(op, "", hidden, weight, bias, weight_layout)
         vocabulary = Vocabulary.of(op, width, layout, comm)
         smoothing = arguments.smoothing(op, label_smoothing)
-        limit = chunk_limit(op, token_chunk_size, vocabulary, hidden.shape[-1])
+        limit = chunk_limit(op, token_chunk_size, vocabulary, hidden)
         labels = check.host_integers(op, "labels", labels)
         check.shape(op, "labels", labels, hidden.shape[:-1])
         valid, targets = _targets(op, labels, shift, ignore_index, cu_seqlens)

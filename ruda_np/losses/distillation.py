@@ -127,7 +127,7 @@ def linear_distillation(
         shape = student_hidden.shape[:-1]
         check.shape(op, "teacher_hidden", teacher_hidden, (*shape, "H"))
         vocabulary = Vocabulary.of(op, width, layout, comm)
-        limit = chunk_limit(op, token_chunk_size, vocabulary, student_hidden.shape[-1])
+        limit = chunk_limit(op, token_chunk_size, vocabulary, student_hidden)
         valid = arguments.mask(op, "visible", visible, shape, get_backend("reference"))
     vocabulary.check_replicated(op, visible=valid, options=(*options, limit))
 

@@ -1,6 +1,7 @@
 """Losses give on the GPU what they give on the CPU."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -81,6 +82,44 @@ def test_linear_cross_entropy(dtype):
         return losses.linear_cross_entropy(hidden, weight, LABELS, **options)
 
     compare(loss, [(2, 3, 4), (16, 4), (16,)], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+@pytest.mark.parametrize(
+    ("width", "real", "has_bias"),
+    [(16, 16, False), (13, 13, True), (2051, 2051, False), (80, 77, True), (140, 11, False)],
+)
+def test_a_head_of_any_vocabulary(width, real, has_bias, layout, dtype):
+    """Rows of NaN pad it in the layout, and the GPU pads it further for its products."""
+
+    def loss(hidden, weight, bias):
+        padding = np.where(np.arange(width) < real, 0, np.nan)
+        padding = padding[:, None] if layout == "out_in" else padding
+        return losses.linear_cross_entropy(
+            hidden,
+            weight + rn.tensor(padding, dtype=dtype, device=weight.device),
+            LABELS,
+            bias=bias if has_bias else None,
+            token_chunk_size=2,
+            weight_layout=layout,
+            layout=losses.VocabParallelLossLayout([width], real),
+            comm=dist.world(),
+        )
+
+    compare(loss, [(2, 3, 4), (width, 4) if layout == "out_in" else (4, width), (width,)], dtype)
+
+
+def test_a_head_gives_cublas_only_sizes_for_the_tensor_cores(backend):
+    hidden, weight = (
+        rn.tensor(normal(*shape), dtype="bfloat16", device="cuda", requires_grad=True)
+        for shape in ((2, 3, 8), (13, 8))
+    )
+    with mock.patch.object(backend, "matmul", wraps=backend.matmul) as spy, rn.Tape():
+        losses.linear_cross_entropy(hidden, weight, LABELS)
+    arrays = [x for call in spy.call_args_list for x in (*call.args, call.kwargs["out"])]
+    assert len(arrays) == 9
+    assert {max(x.strides) % 16 for x in arrays} == {0}
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -7,7 +7,7 @@ import pytest
 
 import ruda_np as rn
 from ruda_np import distributed as dist
-from ruda_np import models, optim
+from ruda_np import losses, models, optim
 from ruda_np.models.parallelize import parallelize
 from tests.cli.support import TINY, column, succeed
 from tests.cuda import support
@@ -85,6 +85,28 @@ def steps_wait_for_nothing():
 @support.emulated_only
 def test_a_sharded_step_never_waits_for_the_device():
     run_on_ranks(2, steps_wait_for_nothing)
+
+
+def unfused_losses_wait_for_nothing():
+    support.prepare()
+    from tests.cuda.stand_in import waits
+
+    comm, layout = dist.world(), losses.VocabParallelLossLayout([8, 8], 15)
+    whole = support.normal(3, 16)
+    logits = rn.tensor(whole[:, 8 * comm.rank :][:, :8], dtype="float32", device="cuda")
+    for _ in range(2):
+        with waits.watched() as log:
+            terms = losses.VocabParallelCrossEntropy(layout).forward_terms(logits, [0, 9, 14], comm)
+    assert log == [], "\n".join(log)
+    expected = np.log(np.exp(whole[:, :15]).sum(axis=1)) - whole[range(3), [0, 9, 14]]
+    np.testing.assert_allclose(terms.values.numpy(), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="99"):
+        losses.VocabParallelCrossEntropy(layout).forward_terms(logits, [0, 9, 99 * comm.rank], comm)
+
+
+@support.emulated_only
+def test_a_sharded_loss_on_logits_never_waits_for_the_device():
+    run_on_ranks(2, unfused_losses_wait_for_nothing)
 
 
 @support.emulated_only

@@ -6,6 +6,7 @@
 #include "common.cuh"
 
 constexpr int MAX_THREADS = 512;
+constexpr int AHEAD = VECTOR > 4 ? 2 : 4;  // loads that a thread has under way at once
 
 using Vector = Floats<VECTOR>;
 
@@ -30,24 +31,31 @@ DEVICE void report(double* statistics, int k, float value) {
     if (threadIdx.x == 0) statistics[Index(k) * gridDim.x + blockIdx.x] = value;
 }
 
-// The peak and Σ exp(z − peak) in one pass: a thread rescales its sum whenever its peak rises.
-DEVICE float report_peak_and_total(const Stored* row, int classes, double* statistics) {
+struct Softmax {
+    float peak, total;  // Σ exp(z − peak)
+};
+
+// In one pass: a thread rescales its sum whenever its peak rises.
+DEVICE Softmax measure(const Stored* row, int classes) {
+    const int step = blockDim.x * VECTOR;
     float own_peak = -infinity(), total = 0.0f;
-    each_vector(classes, [&](int first) {
-        Vector z = load<VECTOR>(row + first);
-        const float earlier_peak = own_peak;
-        UNROLL for (int i = 0; i < VECTOR; ++i) {
-            if (first + i >= classes) z[i] = -infinity();
-            own_peak = maximum(own_peak, z[i]);
+    for (int start = threadIdx.x * VECTOR; start < classes; start += AHEAD * step) {
+        Floats<AHEAD * VECTOR> z;
+        UNROLL for (int k = 0; k < AHEAD; ++k) {
+            const int first = start + k * step;
+            const Vector read = load<VECTOR>(row + (first < classes ? first : start));
+            UNROLL for (int i = 0; i < VECTOR; ++i) {
+                z[k * VECTOR + i] = first + i < classes ? read[i] : -infinity();
+            }
         }
+        const float earlier_peak = own_peak;
+        UNROLL for (int i = 0; i < AHEAD * VECTOR; ++i) own_peak = maximum(own_peak, z[i]);
         const float level = reference_level(own_peak);
         total = total * expf(earlier_peak - level) +
                 sum(map([&](float logit) { return expf(logit - level); }, z));
-    });
+    }
     const float peak = block_max(own_peak);
-    report(statistics, 0, peak);
-    report(statistics, 1, block_sum(total * expf(own_peak - reference_level(peak))));
-    return peak;
+    return {peak, block_sum(total * expf(own_peak - reference_level(peak)))};
 }
 
 // [4, R]: peak, Σ exp(z − peak), Σ m and Σ m·(log m + peak − z). Coefficients have no log m.
@@ -55,7 +63,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) row_statistics(
     Rows<const Stored> logits, Rows<const Target> targets, int kind, int classes,
     double* statistics) {
     const Stored* row = logits[blockIdx.x];
-    const float level = reference_level(report_peak_and_total(row, classes, statistics));
+    const Softmax softmax = measure(row, classes);
+    const float level = reference_level(softmax.peak);
+    report(statistics, 0, softmax.peak);
+    report(statistics, 1, softmax.total);
 
     float masses = 0.0f, moments = 0.0f;
     each_vector(targets.data ? classes : 0, [&](int first) {
@@ -94,6 +105,39 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) row_gradient(
         }
         store(out[row] + first, grad);
     });
+}
+
+// A whole vocabulary's cross entropy, and its gradient unless `upstream` is null.
+extern "C" __global__ void __launch_bounds__(MAX_THREADS) row_cross_entropy(
+    Rows<const Stored> logits, int classes, int width, const Index* labels, const float* upstream,
+    float* values, Rows<Result> out) {
+    const Stored* row = logits[blockIdx.x];
+    const int label = labels[blockIdx.x];
+    // The thread that reads the label's logit is the one that overwrites it, if `out` is the logits.
+    const bool has_label = label / VECTOR % blockDim.x == threadIdx.x;
+    const Softmax softmax = measure(row, classes);
+    if (has_label) {
+        values[blockIdx.x] = reference_level(softmax.peak) - widen(row[label]) + logf(softmax.total);
+    }
+    if (!upstream) return;
+
+    // Backwards, as the end of the row may still be in the cache.
+    const float factor = upstream[blockIdx.x], scale = times(factor, 1.0f / softmax.total);
+    const int step = blockDim.x * VECTOR, last = (width - 1) / step * step + threadIdx.x * VECTOR;
+    for (int start = last < width ? last : last - step; start >= 0; start -= AHEAD * step) {
+        Vector z[AHEAD];
+        UNROLL for (int k = 0; k < AHEAD; ++k) {
+            z[k] = load<VECTOR>(row + (start >= k * step ? start - k * step : start));
+        }
+        UNROLL for (int k = 0; k < AHEAD; ++k) {
+            const int first = start - k * step;
+            UNROLL for (int i = 0; i < VECTOR; ++i) {
+                const float share = times(scale, expf(z[k][i] - softmax.peak));
+                z[k][i] = first + i >= classes ? 0.0f : first + i == label ? share - factor : share;
+            }
+            if (first >= 0) store(out[blockIdx.x] + first, z[k]);
+        }
+    }
 }
 
 // ---- Distillation: P is the student's softmax, and Q the teacher's -----------------------------

@@ -25,8 +25,11 @@ def _example(backend: Backend, draw: Draw) -> list[Array]:
     portable.softmax_gradient(
         backend, logits, 2045, scale, scale, student, scale, labels, scale, out
     )
+    grad, known = draw(3, 2048), backend.asarray(np.array([5, 2044, 0]))
     return [
         out,
+        portable.label_cross_entropy(backend, student, 2045, known, scale, grad),
+        grad,
         *portable.kl_statistics(backend, logits, targets, 2045, True, FLOAT32),
         *portable.divergence_in_place(backend, student, teacher, 2045, levels, "jsd", 0.3),
     ]
@@ -78,6 +81,23 @@ def softmax_gradient(
         labels=None if label_scale is None else labels,
         label_scales=label_scale,
     )
+
+
+@family.replaces(portable.label_cross_entropy)
+def label_cross_entropy(
+    backend: Backend, logits: Array, classes: int, labels: Array, upstream: Array | None, out: Array
+) -> Array:
+    values = cupy.empty(len(logits), FLOAT32)
+    _launch(
+        "row_cross_entropy",
+        {"logits": with_dense_rows(logits), "out": out},
+        classes=classes,
+        width=logits.shape[1],
+        labels=dense(labels),
+        upstream=dense(upstream),
+        values=values,
+    )
+    return values
 
 
 @family.replaces(portable.kl_gradient)

@@ -91,6 +91,25 @@ def softmax_gradient(
 
 
 @kernel
+def label_cross_entropy(
+    backend: Backend, logits: Array, classes: int, labels: Array, upstream: Array | None, out: Array
+) -> Array:
+    """Each row's −log softmax(z)[label], where the real columns are the whole vocabulary.
+
+    The logits are in a work dtype. Given an upstream [R], their gradient goes to `out`.
+    """
+    xp, dtype = backend.xp, logits.dtype
+    peak, total, *_ = softmax_statistics(backend, logits, classes, None, dtype)
+    values = reference_level(xp, peak) - logits[xp.arange(len(labels)), labels] + xp.log(total)
+    if upstream is not None:
+        level, scale = peak.astype(dtype), times(xp, upstream, 1 / total).astype(dtype)
+        softmax_gradient(
+            backend, logits, classes, level, scale, None, upstream, labels, upstream, out
+        )
+    return values.astype(dtype)
+
+
+@kernel
 def kl_gradient(
     backend: Backend,
     logits: Array,
