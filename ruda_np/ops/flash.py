@@ -1,5 +1,6 @@
 """Attention in memory that is linear in the sequence length."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
-from ruda_np.backend import Array, HostArray, Shape, backend_of, to_backend
+from ruda_np.backend import Array, Shape, backend_of, to_backend
 from ruda_np.backend.portable.attention import Pattern, flash_backward, flash_forward
 from ruda_np.ops import _checks as check
 from ruda_np.ops._masks import drop_rate, seed_and_offset
@@ -70,23 +71,31 @@ def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
 
 def _visible_keys(
     queries: int, keys: int, offset: int, causal: bool, window: int | None, cu_seqlens: Any
-) -> tuple[HostArray, HostArray]:
-    """For each query, its first key and the one after its last."""
-    own = np.arange(queries) + offset
-    first, stop = np.zeros(queries, np.int64), np.full(queries, keys)
-    if cu_seqlens is not None:
-        if queries != keys:
-            raise ValueError(
-                f"{_OP}: k has {keys} positions, expected q's {queries} when cu_seqlens is given"
-            )
-        edges = check.boundaries(_OP, "cu_seqlens", cu_seqlens, keys)
-        first, stop = edges[:-1].repeat(np.diff(edges)), edges[1:].repeat(np.diff(edges))
+) -> Pattern:
+    low, high = -queries, keys
     if window is not None:
-        window = min(check.integer(_OP, "window", window), queries + keys + abs(offset))
-        first, stop = (own - window + 1).clip(first, stop), np.minimum(stop, own + window)
+        window = check.integer(_OP, "window", window)
+        low, high = min(max(offset - window + 1, low), keys), min(offset + window, high)
     if causal:
-        stop = np.minimum(stop, own + 1)
-    return first, np.maximum(stop, first)
+        high = min(offset + 1, high)
+    banded = _banded(queries, keys, low, high)
+    if cu_seqlens is None:
+        return banded
+    if queries != keys:
+        raise ValueError(
+            f"{_OP}: k has {keys} positions, expected q's {queries} when cu_seqlens is given"
+        )
+    edges = check.boundaries(_OP, "cu_seqlens", cu_seqlens, keys)
+    starts, ends = edges[:-1].repeat(np.diff(edges)), edges[1:].repeat(np.diff(edges))
+    first = banded.first.clip(starts, ends)
+    return Pattern(first, banded.stop.clip(first, ends))
+
+
+@functools.lru_cache(maxsize=8)  # every layer of a model asks for the same
+def _banded(queries: int, keys: int, low: int, high: int) -> Pattern:
+    ends = np.minimum(np.maximum(np.arange(queries) + np.array([[low], [high]]), 0), keys)
+    ends.flags.writeable = False
+    return Pattern(ends[0], ends[1], band=(low, high))
 
 
 def _key_mask(given: Any, k: Operand) -> Array | None:
@@ -139,10 +148,14 @@ def flash_attention(
     _check_shapes(q, k, v)
     scale = q.shape[-1] ** -0.5 if scale is None else check.finite(_OP, "scale", scale)
     offset = check.integer(_OP, "query_offset", query_offset, minimum=0)
-    visible = _visible_keys(q.shape[-2], k.shape[-2], offset, causal, window, cu_seqlens)
-    pattern = Pattern(*visible, _key_mask(key_mask, k), drop_rate(_OP, "dropout", dropout))
+    pattern = _visible_keys(q.shape[-2], k.shape[-2], offset, causal, window, cu_seqlens)
+    if key_mask is not None:
+        pattern = pattern._replace(key_mask=_key_mask(key_mask, k))
+    dropout = drop_rate(_OP, "dropout", dropout)
     first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)
-    if pattern.dropout:
+    if dropout:
         seed, first_token = seed_and_offset(_OP, seed, math.prod(_batch_axes(k)) * q.shape[-2])
-        pattern = pattern._replace(seed=seed, first_token=first_token, first_head=first_head)
+        pattern = pattern._replace(
+            dropout=dropout, seed=seed, first_token=first_token, first_head=first_head
+        )
     return _FlashAttention(scale, pattern).apply(q, k, v)

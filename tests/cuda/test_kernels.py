@@ -51,7 +51,7 @@ def launched(backend):
     [
         ("chunk_gated_delta_rule", "heads of 64", "prepare scan_forward scan_backward gradients"),
         ("chunk_gated_delta_rule", "one token", "forward forward backward gather gather"),
-        ("flash_attention", "causal", "forward query_gradient key_gradients"),
+        ("flash_attention", "causal", "forward statistics key_gradients query_gradient"),
     ],
 )
 def test_the_intended_kernels_run(launched, op, name, kernels):

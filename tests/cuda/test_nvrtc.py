@@ -92,6 +92,7 @@ def test_every_kernel(backend, dtype, architecture):
         ("chunk_gated_delta_rule", "heads of 64", "float32"),
         ("chunk_gated_delta_rule", "odd heads", "float16"),
         ("flash_attention", "causal", "bfloat16"),
+        ("flash_attention", "heads of 128, grouped", "bfloat16"),
         ("rms_norm", "wide", "bfloat16"),
         ("rms_norm", "wide and odd", "float32"),
         ("short_conv", "1 taps", "bfloat16"),

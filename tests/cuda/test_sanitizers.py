@@ -81,12 +81,13 @@ WORKLOADS = {
         "fused": (SMALL_FAMILIES, [("rms_norm", "wide and odd"), ("short_conv", "8 taps")]),
         "gated delta": ((), [(DELTA, x) for x in ("ragged heads, a batch", "packed", "odd heads")]),
         "attention": ((), [(ATTENTION, x) for x in ("masked", "decoding", "queries without keys")]),
+        "more attention": ((), [(ATTENTION, x) for x in ("decoding in pieces", "dropout, packed")]),
     },
     "thread": {
         "fused": (SMALL_FAMILIES, []),
         "chunks": ((), [(DELTA, "small")]),
         "tokens": ((), [("gated_delta_rule", "small")]),
-        "attention": ((), [(ATTENTION, "small")]),
+        "attention": ((), [(ATTENTION, x) for x in ("small", "decoding", "dropout, heads of 256")]),
     },
 }
 
@@ -158,6 +159,8 @@ CHECKS = {
     "sums.cu": lambda: check_family("sums"),
     "updates.cu": lambda: check_family("updates"),
     "tiles.cuh": one_stage_attention,
+    "attention_keys.cu": lambda: check(ATTENTION, "dropout, heads of 256"),
+    "attention_decode.cu": lambda: check(ATTENTION, "decoding"),
     "gated_delta_tokens.cu": lambda: check("gated_delta_rule", "small"),
     "gated_delta_chunks.cuh": lambda: check(DELTA, "small"),
     "gated_delta_prepare.cu": lambda: check(DELTA, "small"),
@@ -174,7 +177,8 @@ BARRIERS = [
 @pytest.mark.parametrize(("file", "line"), BARRIERS)
 def test_taking_out_a_barrier_gives_wrong_numbers(file, line):
     def passes(backwards):
-        with emulator.order(backwards=backwards), contextlib.suppress(AssertionError):
+        failures = AssertionError, emulator.KernelFault  # a branch may depend on shared memory
+        with emulator.order(backwards=backwards), contextlib.suppress(*failures):
             CHECKS[file]()
             return True
         return False

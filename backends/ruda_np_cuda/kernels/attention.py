@@ -1,114 +1,62 @@
-"""Launches attention.cu, for half precision without dropout. The rest takes the portable forms."""
-
-from typing import Any, NamedTuple
+"""Chooses among the kernels for attention. What none of them covers takes the portable forms."""
 
 import cupy
 import numpy as np
 
-from ruda_np.backend import FLOAT32, Array, Backend, HostArray, is_half
+from ruda_np.backend import FLOAT32, Array, Backend, is_half
 from ruda_np.backend.portable import attention as portable
 from ruda_np.backend.portable.attention import Pattern
-from ruda_np_cuda.kernels._tiles import PIECE, THREADS, TILE, TILE_BYTES, stages_that_fit
-from ruda_np_cuda.launch import ceil_div, launcher
-from ruda_np_cuda.operands import aligned, empty_heads, with_dense_rows
+from ruda_np_cuda.kernels import _attention_blocks as blocks
+from ruda_np_cuda.kernels import _attention_decode as decode
+from ruda_np_cuda.kernels._attention_common import LARGEST_HEAD, Shape
+from ruda_np_cuda.kernels._tiles import PIECE
+from ruda_np_cuda.operands import aligned, dense, empty_heads
 from ruda_np_cuda.self_check import Draw, Family
-
-_LARGEST_HEAD = 256
-_SHARE = 2  # as in the source
-_STATISTICS_BYTES = 2 * TILE * 4
 
 
 def _example(backend: Backend, draw: Draw) -> list[Array]:
-    q, grad, k, v = draw(1, 2, 70, 128), draw(1, 2, 70, 16), draw(1, 1, 70, 128), draw(1, 1, 70, 16)
-    causal = Pattern(np.zeros(70, np.int64), np.arange(1, 71))
+    q, cache = draw(1, 2, 1, 128), draw(1, 1, 520, 128)
+    everything = Pattern(np.array([0]), np.array([520]))
+    results = [*portable.flash_forward(backend, q, cache, cache, 0.5, everything)]
+    if not is_half(draw.dtype):
+        return results
+    q, grad, k, v = draw(1, 2, 70, 64), draw(1, 2, 70, 16), draw(1, 1, 70, 64), draw(1, 1, 70, 16)
+    causal = Pattern(np.zeros(70, np.int64), np.arange(1, 71), dropout=0.25, band=(-70, 1))
     y, lse = portable.flash_forward(backend, q, k, v, 0.5, causal)
-    return [y, lse, *portable.flash_backward(backend, grad, q, k, v, y, lse, 0.5, causal)]
+    arguments = grad, q, k, v, y, lse, 0.5, causal
+    gradients = portable.flash_backward(backend, *arguments)
+    unsaved = _backward(*arguments, scratch_bytes=0) if backend.device == "cuda" else gradients
+    return [*results, y, lse, *gradients, *unsaved]
 
 
 family = Family(_example)
 
 
-class _Shape(NamedTuple):
-    """As the kernels' struct."""
-
-    heads: int
-    group: int
-    queries: int
-    keys: int
-    key_size: int
-    value_size: int
-
-
-class _Problem:
-    def __init__(self, q: Array, k: Array, v: Array, scale: float, pattern: Pattern) -> None:
-        self.q, self.k, self.v, self.scale, self.pattern = q, k, v, scale, pattern
-        (_, heads, queries, key_size), (_, key_heads, keys, value_size) = q.shape, v.shape
-        self.shape = _Shape(heads, heads // key_heads, queries, keys, key_size, value_size)
-        self.slices = 1 << (ceil_div(max(key_size, value_size), TILE) - 1).bit_length()
-        self.tokens_bytes = self.slices * TILE_BYTES
-        self.stage_bytes = 2 * self.tokens_bytes + _STATISTICS_BYTES
-        self.stages = stages_that_fit(self.stage_bytes, besides=2 * self.tokens_bytes)
-
-    def is_covered(self) -> bool:
-        *_, key_size, value_size = self.shape
-        return (
-            is_half(self.q.dtype)
-            and not self.pattern.dropout
-            and key_size % PIECE == value_size % PIECE == 0
-            and max(key_size, value_size) <= _LARGEST_HEAD
-            and min(self.stages, self.q.size, self.v.size) > 0
-        )
-
-    def launch_on_queries(self, name: str, own_arrays: int, **arguments: Any) -> None:
-        runs = self.pattern.first, self.pattern.stop
-        self._launch(name, self.q, 1, own_arrays, runs, arguments)
-
-    def launch_on_keys(self, name: str, **arguments: Any) -> None:
-        keys, pattern = np.arange(self.shape.keys), self.pattern
-        first, stop = (np.searchsorted(end, keys, "right") for end in (pattern.stop, pattern.first))
-        self._launch(name, self.k, ceil_div(self.slices, _SHARE), 2, (first, stop), arguments)
-
-    def _launch(
-        self,
-        name: str,
-        owned: Array,
-        shares: int,
-        own_arrays: int,
-        runs: tuple[HostArray, HostArray],
-        arguments: dict[str, Any],
-    ) -> None:
-        launch = launcher(
-            "attention.cu",
-            name,
-            shared_bytes=own_arrays * self.tokens_bytes + self.stages * self.stage_bytes,
-            Half=self.q.dtype,
-            SLICES=self.slices,
-            STAGES=self.stages,
-        )
-        batch, heads, tokens, _ = owned.shape
-        launch(
-            (batch * heads * ceil_div(tokens, TILE), shares),
-            THREADS,
-            q=aligned(self.q, PIECE),
-            k=aligned(self.k, PIECE),
-            v=aligned(self.v, PIECE),
-            runs=cupy.asarray(np.stack(runs, axis=1).astype(np.int32)),
-            key_mask=with_dense_rows(self.pattern.key_mask),
-            shape=self.shape,
-            scale=self.scale,
-            **arguments,
-        )
+def _has_fit_sizes(q: Array, v: Array) -> bool:
+    key_size, value_size = q.shape[3], v.shape[3]
+    return (
+        key_size % PIECE == value_size % PIECE == 0
+        and max(key_size, value_size) <= LARGEST_HEAD
+        and min(q.size, v.size) > 0
+    )
 
 
 @family.replaces(portable.flash_forward)
 def flash_forward(
     backend: Backend, q: Array, k: Array, v: Array, scale: float, pattern: Pattern
 ) -> tuple[Array, Array]:
-    problem = _Problem(q, k, v, scale, pattern)
-    if not problem.is_covered():
+    shape = Shape.of(q, v, pattern)
+    decodes = decode.covers(shape, pattern)
+    is_covered = decodes or blocks.covers(q.dtype, shape, scale, backward=False)
+    if not (is_covered and _has_fit_sizes(q, v)):
         return portable.flash_forward.portable(backend, q, k, v, scale, pattern)
-    y, lse = empty_heads(q, q.dtype, (*q.shape[:3], v.shape[3])), cupy.empty(q.shape[:3], FLOAT32)
-    problem.launch_on_queries("attention_forward", 1, y=y, lse=lse)
+    rows = q.shape[:3]
+    y, lse = empty_heads(q, q.dtype, (*rows, shape.value_size)), cupy.empty(rows, FLOAT32)
+    q, k, v = aligned(q, PIECE), aligned(k, PIECE), aligned(v, PIECE)
+    if decodes:
+        decode.forward(q, k, v, scale, pattern, shape, y, lse)
+    else:
+        blocks.Problem(q, k, v, scale, pattern, shape).forward(y, lse)
     return y, lse
 
 
@@ -124,14 +72,26 @@ def flash_backward(
     scale: float,
     pattern: Pattern,
 ) -> tuple[Array, Array, Array]:
-    problem = _Problem(q, k, v, scale, pattern)
-    if not problem.is_covered():
+    shape = Shape.of(q, v, pattern)
+    if not (blocks.covers(q.dtype, shape, scale, backward=True) and _has_fit_sizes(q, v)):
         return portable.flash_backward.portable(backend, grad, q, k, v, y, lse, scale, pattern)
+    return _backward(grad, q, k, v, y, lse, scale, pattern, scratch_bytes=blocks.SCRATCH_BYTES)
+
+
+def _backward(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    y: Array,
+    lse: Array,
+    scale: float,
+    pattern: Pattern,
+    *,
+    scratch_bytes: int,
+) -> tuple[Array, Array, Array]:
     dq, dk, dv = (empty_heads(x, x.dtype) for x in (q, k, v))
-    statistics = cupy.empty((*q.shape[:2], ceil_div(q.shape[2], TILE), 2, TILE), FLOAT32)
-    both = {"grad": aligned(grad, PIECE), "statistics": statistics}
-    problem.launch_on_queries(
-        "attention_query_gradient", 2, y=aligned(y, PIECE), lse=lse, dq=dq, **both
-    )
-    problem.launch_on_keys("attention_key_gradients", dk=dk, dv=dv, **both)
+    grad, q, k, v, y = (aligned(x, PIECE) for x in (grad, q, k, v, y))
+    problem = blocks.Problem(q, k, v, scale, pattern, Shape.of(q, v, pattern))
+    problem.backward(grad, y, dense(lse), dq, dk, dv, scratch_bytes)
     return dq, dk, dv

@@ -82,6 +82,8 @@ DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // The value of lane `this lane ^ mask`.
 DEVICE float exchange(float value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
 
+DEVICE bool in_any_lane(bool holds) { return __any_sync(0xffffffff, holds); }
+
 // An 8×8 block of halves is one register a lane: lane 4r + p has row r, columns 2p and 2p + 1.
 
 // Four blocks from shared memory. Lane 8b + r gives the address of row r of block b.

@@ -35,6 +35,9 @@ class Pattern(NamedTuple):
     """Query (b, h, i) has the stream of token first_token + b·Sq + i and head first_head + h.
     Key j is position j − first[i] of it, so a document's mask does not depend on its packing."""
 
+    band: tuple[int, int] | None = None
+    """(low, high), if first[i] and stop[i] are i + low and i + high, clipped to 0 and Sk."""
+
 
 def empty_heads(backend: Backend, like: Array, width: int, dtype: DType) -> Array:
     """[B, H, S, width], in token-major memory if `like` is, so heads merge without a copy."""

@@ -70,6 +70,12 @@ inline void finish_copies() {
 
 inline float exchange(float value, int mask) { return emulator_exchange(value, mask); }
 
+inline bool in_any_lane(bool holds) {
+    const Offer* lanes = emulator_meet("vote", {.words = {holds}});
+    for (int lane = 0; lane < 32; ++lane) holds |= lanes[lane].words[0];
+    return holds;
+}
+
 inline void load_blocks(unsigned (&blocks)[4], const void* row) {
     emulator_load_blocks(blocks, *static_cast<const Piece*>(row), false);
 }
