@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Sequence
 
 from ruda_np.autograd import Parameter, data_of
 from ruda_np.backend import FLOAT64, Array, Backend, DType, backend_for, backend_of
-from ruda_np.backend.portable.updates import euclidean_norms, safe_norm
+from ruda_np.backend.portable.updates import euclidean_norms, joint_norms
 from ruda_np.optim._agreement import grouped
 from ruda_np.optim.errors import DeviceMismatch, DTypeMismatch, ShapeMismatch, UnusedGradients
 
@@ -35,6 +35,12 @@ class Gradients:
     def factor(self, index: int) -> Array:
         return self.factors[index, ...]
 
+    def index_of(self, indices: Sequence[int]) -> slice | Array:
+        """What picks these ascending places of an array. A slice costs the device nothing."""
+        if indices[-1] - indices[0] == len(indices) - 1:
+            return slice(indices[0], indices[-1] + 1)
+        return self.backend.asarray(indices)
+
     def replace(self, index: int, array: Array) -> None:
         self.arrays[index], self.factors[index], self._norms = array, 1, None
 
@@ -45,20 +51,19 @@ class Gradients:
             members = grouped(range(len(self.arrays)), self.groups.__getitem__)
             for group, indices in members.items():
                 if group is not None and group.size > 1:
-                    chosen = self.backend.asarray(indices)
-                    norms[chosen] = safe_norm(
-                        self.backend.xp, group.all_gather(norms[chosen][None])
-                    )
+                    chosen = self.index_of(indices)
+                    norms[chosen] = joint_norms(self.backend, group.all_gather(norms[chosen][None]))
         return self._norms * self.factors
 
     def measure(self, norms: Array) -> Array:
-        self.total_norm = self.backend.asarray(safe_norm(self.backend.xp, norms))
+        self.total_norm = joint_norms(self.backend, norms)
         return self.total_norm
 
     def _flat(self, parameter: Parameter, may_be_padded: bool) -> Array:
         if parameter.grad is None:
             return self.backend.zeros((parameter.size,), parameter.dtype)
-        flat = self.backend.contiguous(data_of(parameter.grad)).reshape(-1)
+        grad = self.backend.contiguous(data_of(parameter.grad))
+        flat = grad if grad.ndim == 1 else grad.reshape(-1)
         if may_be_padded and parameter.placement:
             parameter.placement._zero_padding(flat)
         return flat

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ruda_np.backend import Backend, DType
-from ruda_np.backend.portable.updates import AdamWStep, adamw_update
+from ruda_np.backend.portable.updates import AdamWCall, AdamWStep, adamw_update_each
 from ruda_np.optim import _options as check
 from ruda_np.optim._groups import Params, make_groups
 from ruda_np.optim._rule import Rule, Update, nonzero_in
@@ -39,12 +39,12 @@ class AdamWRule(Rule):
     @classmethod
     def apply(cls, backend: Backend, updates: Sequence[Update]) -> None:
         steps: dict[tuple[int, float, int, DType], AdamWStep] = {}
+        calls: list[AdamWCall] = []
         for update in updates:
             key = id(update.rule), update.lr, update.state.step, update.weight.dtype
             if (step := steps.get(key)) is None:
                 step = steps[key] = update.rule.step_for(*key[1:])
-            adamw_update(
-                backend,
+            call = (
                 update.weight,
                 update.working,
                 update.grad,
@@ -54,6 +54,8 @@ class AdamWRule(Rule):
                 update.buffer("max_exp_avg_sq"),
                 step,
             )
+            calls.append(call)
+        adamw_update_each(backend, calls)
 
     def step_for(self, lr: float, count: int, dtype: DType) -> AdamWStep:
         beta1, beta2 = self.betas

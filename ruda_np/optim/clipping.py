@@ -11,7 +11,7 @@ import numpy as np
 
 from ruda_np.autograd import Parameter, data_of
 from ruda_np.backend import FLOAT_DTYPES, Array, Backend, DTypeLike, as_dtype, work_dtype
-from ruda_np.backend.portable.updates import scale_in_place
+from ruda_np.backend.portable.updates import scale_each
 from ruda_np.optim import _options as check
 from ruda_np.optim._agreement import Agreement, grouped
 from ruda_np.optim._gradients import Gradients, check_gradient, common_backend
@@ -45,7 +45,7 @@ class ClipByNorm:
         object.__setattr__(self, "max_norm", check.number("max_norm", self.max_norm, above=0))
 
     def _apply(self, gradients: Gradients, indices: Sequence[int]) -> None:
-        chosen = gradients.backend.asarray(indices)
+        chosen = gradients.index_of(indices)
         ratios = self.max_norm / gradients.norms()[chosen]
         gradients.factors[chosen] *= gradients.backend.xp.minimum(ratios, 1)
 
@@ -62,7 +62,7 @@ class ClipByGlobalNorm:
         object.__setattr__(self, "eps", check.number("eps", self.eps, at_least=0))
 
     def _apply(self, gradients: Gradients, indices: Sequence[int]) -> None:
-        chosen = gradients.backend.asarray(indices)
+        chosen = gradients.index_of(indices)
         ratio = self.max_norm / (gradients.measure(gradients.norms()[chosen]) + self.eps)
         gradients.factors[chosen] *= gradients.backend.xp.minimum(ratio, 1)
 
@@ -120,10 +120,12 @@ def clip_grad_norm(
                 parameter.grad = backend.copy(data_of(parameter.grad))
     gradients = Gradients(chosen)
     clipping._apply(gradients, range(len(chosen)))
+    scalings = []
     for index, parameter in enumerate(chosen):
         if parameter.grad is not None:
             flat = gradients.arrays[index]
             flat = flat if dtype is None else backend.cast(flat, dtype)
-            scale_in_place(backend, flat, gradients.factor(index))
+            scalings.append((flat, gradients.factor(index)))
             parameter.grad = flat.reshape(parameter.shape)
+    scale_each(backend, scalings)
     return gradients.total_norm

@@ -21,9 +21,9 @@ from ruda_np.backend import (
     work_dtype,
 )
 from ruda_np.backend.portable.newton_schulz import Polynomial
-from ruda_np.backend.portable.updates import MomentumStep, direction_update, momentum_update
+from ruda_np.backend.portable.updates import DirectionCall, MomentumCall, MomentumStep
 from ruda_np.optim import _options as check
-from ruda_np.optim._exchange import orthogonalized
+from ruda_np.optim._exchange import update_matrices
 from ruda_np.optim._groups import Group, Params, make_groups
 from ruda_np.optim._polynomials import JORDAN, Coefficients, checked_coefficients, polynomials_of
 from ruda_np.optim._rule import Rule, Update, nonzero_in, require_in_range
@@ -107,21 +107,23 @@ class MuonRule(Rule):
 
     @classmethod
     def apply(cls, backend: Backend, updates: Sequence[Update]) -> None:
-        for update, direction in orthogonalized(backend, updates):
-            keep = 1 - update.lr * update.rule.weight_decay
-            rate = update.lr * update.rule.gain(update.placement.shape)
-            direction_update(backend, update.weight, update.working, direction, keep, rate)
+        update_matrices(backend, updates)
 
-    def advance(self, backend: Backend, update: Update, direction: Array) -> None:
-        """Advance the momentum, and write this rank's part of U."""
+    def advance(self, update: Update, direction: Array) -> MomentumCall:
+        """The call that advances the momentum, and writes this rank's part of U."""
         mu = self.momentum
         if self.momentum_mode == "ema":
             inflow = 1 - mu
         else:
             inflow = 1.0 if update.state.step == 1 else 1 - self.dampening
         step = MomentumStep(mu, inflow, *((mu, inflow) if self.nesterov else (1.0, 0.0)))
-        momentum = update.buffer("momentum")
-        momentum_update(backend, momentum, update.grad, update.grad_scale, direction, step)
+        return update.buffer("momentum"), update.grad, update.grad_scale, direction, step
+
+    def descent(self, update: Update, direction: Array) -> DirectionCall:
+        """The call that moves the weight along this rank's part of O."""
+        keep = 1 - update.lr * self.weight_decay
+        rate = update.lr * self.gain(update.placement.shape)
+        return update.weight, update.working, direction, keep, rate
 
     @cached_property
     def polynomials(self) -> tuple[Polynomial, ...]:

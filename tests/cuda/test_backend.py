@@ -163,21 +163,16 @@ def test_heads_of_a_token_major_array_are_multiplied_in_place(backend):
 def test_the_launcher_refuses_what_cupy_would_misread(backend):
     from ruda_np_cuda.launch import launcher
 
-    launch = launcher(
-        "updates.cu",
-        "sum_squares",
-        VECTOR=1,
-        **dict.fromkeys(["Stored", "Gradient", "Working"], FLOAT32),
-    )
-    grad, terms = backend.zeros((8,), FLOAT32), backend.zeros((1,), np.float64)
-    for error, message, arguments in [
-        (TypeError, "expected a CuPy array of float32", {"grad": grad.astype(BFLOAT16), "size": 8}),
-        (TypeError, "is numpy float32", {"grad": to_host(grad), "size": 8}),
-        (ValueError, "expected C order", {"grad": grad[::2], "size": 4}),
-        (TypeError, r"missing or unknown arguments \['size'\]", {"grad": grad}),
+    launch = launcher("newton_schulz.cu", "matrix_squares", Stored=FLOAT32, VECTOR=4)
+    x, terms = backend.zeros((8,), FLOAT32), backend.zeros((1,), np.float64)
+    for error, message, matrices, size in [
+        (TypeError, "expected a CuPy array of float32", x.astype(BFLOAT16), {"size": 8}),
+        (TypeError, "is numpy float32", to_host(x), {"size": 8}),
+        (ValueError, "expected C order", x[::2], {"size": 4}),
+        (TypeError, r"missing or unknown arguments \['size'\]", x, {}),
     ]:
         with pytest.raises(error, match=message):
-            launch(1, 256, terms=terms, **arguments)
+            launch(1, 256, matrices=matrices, length=8, terms=terms, **size)
 
 
 # ---- Machines that cannot run it ----

@@ -36,7 +36,7 @@ def test_muon_directions(backend):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 512])
 def test_owners_are_balanced_and_rounds_are_bounded(ranks):
     shapes = [(576, 576), (192, 576), (192, 576), (576, 576), *[(1536, 576)] * 2, (576, 1536)] * 30
-    rounds = _exchange.plan_rounds(shapes, ranks)
+    rounds = _exchange.plan_rounds(shapes, ranks, _exchange.ROUND_ELEMENTS)
     assert sorted(n for owners in rounds for own in owners for n in own) == list(range(210))
     assert all(
         sum(math.prod(shapes[n]) for n in own) <= _exchange.ROUND_ELEMENTS

@@ -1,86 +1,175 @@
-// The element-wise work of optimizers, in one pass each. A thread takes VECTOR neighbours.
+// The element-wise work of optimizers, in one pass each and on many tensors in a launch.
+//
+// A launch gets a table with a row for each tensor: its Extent, addresses, and then floats.
 // `working` is null, or the half-precision parameter of a float32 master.
 //
 // Defined by the launcher: Stored (a weight and its state), Gradient, Working and VECTOR.
 
-#include "common.cuh"
+#include "stretches.cuh"
 
-constexpr int THREADS = 256;
+struct Extent {
+    Index first_block, size;
 
-using Vector = Floats<VECTOR>;
+    DEVICE Stretch of_block() const { return stretch_of(size, blockIdx.x - first_block); }
+};
 
-DEVICE Index first_element() { return thread_in_grid() * VECTOR; }
-
-template <class Element>
-DEVICE Vector read(const Element* array) {
-    return load<VECTOR>(array + first_element());
-}
-
-// A null array is passed over.
-template <class Element>
-DEVICE void write(Element* array, const Vector& values) {
-    if (array) store(array + first_element(), values);
-}
-
-// θ ← keep·θ − rate·m / (root_correction·√v + eps). The rests are 1 − β, formed in float64.
-extern "C" __global__ void __launch_bounds__(THREADS) adamw_update(
-    Stored* weight, Working* working, const Gradient* grad, const double* grad_scale,
-    Stored* exp_avg, Stored* exp_avg_sq, Stored* max_exp_avg_sq, Index size, float beta1,
-    float rest1, float beta2, float rest2, float eps, float keep, float rate,
-    float root_correction, bool cautious) {
-    if (first_element() >= size) return;
-    const Vector theta = read(weight), g = float(*grad_scale) * read(grad);
-    const Vector m = beta1 * read(exp_avg) + rest1 * g;
-    Vector v = beta2 * read(exp_avg_sq) + rest2 * g * g;
-    write(exp_avg, m);
-    write(exp_avg_sq, v);
-    if (max_exp_avg_sq) {
-        v = map(Larger{}, v, read(max_exp_avg_sq));
-        write(max_exp_avg_sq, v);
+// The last row that starts at or before this block. An empty tensor's row is never found.
+template <class Row>
+DEVICE Row row_of_block(const Index* table, int rows) {
+    const Row* row = reinterpret_cast<const Row*>(table);
+    while (rows > 1) {
+        const int half = rows / 2;
+        if (row[half].extent.first_block <= blockIdx.x) row += half;
+        rows -= half;
     }
-
-    const auto step = [&](float theta, float m, float v) {
-        const bool decays = !cautious || (theta >= 0.0f) == (m >= 0.0f);
-        return (decays ? keep * theta : theta) - rate * m / (root_correction * sqrtf(v) + eps);
-    };
-    const Vector updated = map(step, theta, m, v);
-    write(weight, updated);
-    write(working, updated);
+    return *row;
 }
+
+struct AdamWRow {
+    Extent extent;
+    Stored* weight;
+    const Gradient* grad;
+    Working* working;
+    Stored *exp_avg, *exp_avg_sq, *max_exp_avg_sq;
+    const double* grad_scale;
+    float beta1, beta2, eps, keep, rate, root_correction, cautious;
+    float rest1, rest2;  // 1 − β, formed in float64
+};
+
+// θ ← keep·θ − rate·m / (root_correction·√v + eps)
+extern "C" __global__ void __launch_bounds__(THREADS) adamw_update(const Index* table, int rows) {
+    const auto row = row_of_block<AdamWRow>(table, rows);
+    const float scale = *row.grad_scale;
+    const auto step = [&](float theta, float m, float v) {
+        const bool decays = !row.cautious || (theta >= 0.0f) == (m >= 0.0f);
+        const float change = row.rate * m / (row.root_correction * sqrtf(v) + row.eps);
+        return (decays ? row.keep * theta : theta) - change;
+    };
+    const bool is_aligned = are_aligned(
+        row.weight, row.grad, row.working, row.exp_avg, row.exp_avg_sq, row.max_exp_avg_sq);
+    row.extent.of_block().for_each_place(is_aligned, [&](auto place) {
+        const Vector theta = place.read(row.weight), g = scale * place.read(row.grad);
+        const Vector m = row.beta1 * place.read(row.exp_avg) + row.rest1 * g;
+        Vector v = row.beta2 * place.read(row.exp_avg_sq) + row.rest2 * g * g;
+        place.write(row.exp_avg, m);
+        place.write(row.exp_avg_sq, v);
+        if (row.max_exp_avg_sq) {
+            v = map(Larger{}, v, place.read(row.max_exp_avg_sq));
+            place.write(row.max_exp_avg_sq, v);
+        }
+        const Vector updated = map(step, theta, m, v);
+        place.write(row.weight, updated);
+        place.write(row.working, updated);
+    });
+}
+
+struct MomentumRow {
+    Extent extent;
+    Stored* momentum;
+    const Gradient* grad;
+    Working* direction;
+    const double* grad_scale;
+    float decay, inflow, ahead, direct;
+};
 
 // M ← decay·M + inflow·g, and then U = ahead·M + direct·g, rounded to the iteration's type.
 extern "C" __global__ void __launch_bounds__(THREADS) momentum_update(
-    Stored* momentum, const Gradient* grad, const double* grad_scale, Working* direction,
-    Index size, float decay, float inflow, float ahead, float direct) {
-    if (first_element() >= size) return;
-    const Vector g = float(*grad_scale) * read(grad), m = decay * read(momentum) + inflow * g;
-    write(momentum, m);
-    write(direction, ahead * m + direct * g);
+    const Index* table, int rows) {
+    const auto row = row_of_block<MomentumRow>(table, rows);
+    const float scale = *row.grad_scale;
+    const bool is_aligned = are_aligned(row.momentum, row.grad, row.direction);
+    row.extent.of_block().for_each_place(is_aligned, [&](auto place) {
+        const Vector g = scale * place.read(row.grad);
+        const Vector m = row.decay * place.read(row.momentum) + row.inflow * g;
+        place.write(row.momentum, m);
+        place.write(row.direction, row.ahead * m + row.direct * g);
+    });
 }
+
+struct DirectionRow {
+    Extent extent;
+    Stored* weight;
+    const Gradient* direction;
+    Working* working;
+    float keep, rate;
+};
 
 // θ ← keep·θ − rate·direction
 extern "C" __global__ void __launch_bounds__(THREADS) direction_update(
-    Stored* weight, Working* working, const Gradient* direction, Index size, float keep,
-    float rate) {
-    if (first_element() >= size) return;
-    const Vector updated = keep * read(weight) - rate * read(direction);
-    write(weight, updated);
-    write(working, updated);
+    const Index* table, int rows) {
+    const auto row = row_of_block<DirectionRow>(table, rows);
+    const bool is_aligned = are_aligned(row.weight, row.direction, row.working);
+    row.extent.of_block().for_each_place(is_aligned, [&](auto place) {
+        const Vector theta = place.read(row.weight), direction = place.read(row.direction);
+        const Vector updated = row.keep * theta - row.rate * direction;
+        place.write(row.weight, updated);
+        place.write(row.working, updated);
+    });
 }
 
-// Each block's part of Σ g², in double precision, where no square overflows.
+struct ScaleRow {
+    Extent extent;
+    Stored* array;
+    const double* factor;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) scale_tensors(const Index* table, int rows) {
+    const auto row = row_of_block<ScaleRow>(table, rows);
+    const float factor = *row.factor;
+    if (factor == 1.0f) return;
+    row.extent.of_block().for_each_place(are_aligned(row.array), [&](auto place) {
+        place.write(row.array, factor * place.read(row.array));
+    });
+}
+
+struct CopyRow {
+    Extent extent;
+    Stored* target;
+    const Gradient* source;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy_tensors(const Index* table, int rows) {
+    const auto row = row_of_block<CopyRow>(table, rows);
+    row.extent.of_block().for_each_place(are_aligned(row.target, row.source), [&](auto place) {
+        place.write(row.target, place.read(row.source));
+    });
+}
+
+struct NormRow {
+    Extent extent;
+    const Stored* array;
+    double* norm;
+};
+
+// Each block's part of its tensor's Σ x².
 extern "C" __global__ void __launch_bounds__(THREADS) sum_squares(
-    const Gradient* grad, Index size, double* terms) {
-    auto& by_thread = static_shared<double[THREADS]>();
-    double total = 0.0;
-    const Index step = Index(gridDim.x) * THREADS * VECTOR;
-    for (Index first = first_element(); first < size; first += step) {
-        const Vector g = load<VECTOR>(grad + first);
-        UNROLL for (int i = 0; i < VECTOR; ++i) total += double(g[i]) * g[i];
+    const Index* table, int rows, double* terms) {
+    const auto row = row_of_block<NormRow>(table, rows);
+    const double total = sum_of_squares(row.array, row.extent.of_block());
+    if (threadIdx.x == 0) terms[blockIdx.x] = total;
+}
+
+// One block for each tensor.
+extern "C" __global__ void __launch_bounds__(THREADS) finish_norms(
+    const Index* table, const double* terms) {
+    const NormRow row = reinterpret_cast<const NormRow*>(table)[blockIdx.x];
+    const Index count = (row.extent.size + STRETCH - 1) / STRETCH;
+    const double norm = root_of_sum(terms + row.extent.first_block, count);
+    if (threadIdx.x == 0) *row.norm = norm;
+}
+
+// One block for each column of norms [rows, columns], as x·√Σ(norm/x)² with x the largest.
+extern "C" __global__ void __launch_bounds__(THREADS) joint_norms(
+    const double* norms, int rows, double* joint) {
+    const auto at = [&](int row) { return norms[Index(row) * gridDim.x + blockIdx.x]; };
+    const auto larger = [](double a, double b) { return a > b ? a : b; };
+    double largest = 0.0, total = 0.0;
+    for (int row = threadIdx.x; row < rows; row += THREADS) largest = larger(at(row), largest);
+    largest = reduce_doubles(largest, larger);
+    const double unit = largest > 0.0 && largest < infinity() ? largest : 1.0;
+    for (int row = threadIdx.x; row < rows; row += THREADS) {
+        total += (at(row) / unit) * (at(row) / unit);
     }
-    by_thread[threadIdx.x] = total;
-    __syncthreads();
-    if (threadIdx.x > 0) return;
-    for (int thread = 1; thread < THREADS; ++thread) total += by_thread[thread];
-    terms[blockIdx.x] = total;
+    total = sum_doubles(total);
+    if (threadIdx.x == 0) joint[blockIdx.x] = unit * sqrt(total);
 }

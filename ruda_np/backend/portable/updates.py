@@ -4,11 +4,14 @@ A `weight` and its state share a dtype, which may be a half. `grad` has any dtyp
 than the weight's work dtype. It is only read, and counts as multiplied by `grad_scale`, a float64
 array of shape () on the device: clipping and loss scaling then cost no pass and no wait. Where the
 weight is a float32 master, `working` is the parameter itself, which gets the rounded result.
+
+A kernel that ends in `_each` takes the arguments of many calls, none of which reads what another
+writes. A device can then serve them all in one launch.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ruda_np.backend.dtypes import FLOAT64, DType, work_dtype
 from ruda_np.backend.kernel import kernel
@@ -38,6 +41,13 @@ class MomentumStep(NamedTuple):
     inflow: float
     ahead: float
     direct: float
+
+
+AdamWCall: TypeAlias = tuple[
+    Array, Array | None, Array, Array, Array, Array, Array | None, AdamWStep
+]
+MomentumCall: TypeAlias = tuple[Array, Array, Array, Array, MomentumStep]
+DirectionCall: TypeAlias = tuple[Array, Array | None, Array, float, float]
 
 
 @kernel
@@ -110,6 +120,36 @@ def scale_in_place(backend: Backend, array: Array, factor: Array) -> None:
 
 
 @kernel
+def adamw_update_each(backend: Backend, calls: Sequence[AdamWCall]) -> None:
+    for call in calls:
+        adamw_update(backend, *call)
+
+
+@kernel
+def momentum_update_each(backend: Backend, calls: Sequence[MomentumCall]) -> None:
+    for call in calls:
+        momentum_update(backend, *call)
+
+
+@kernel
+def direction_update_each(backend: Backend, calls: Sequence[DirectionCall]) -> None:
+    for call in calls:
+        direction_update(backend, *call)
+
+
+@kernel
+def scale_each(backend: Backend, calls: Sequence[tuple[Array, Array]]) -> None:
+    for array, factor in calls:
+        scale_in_place(backend, array, factor)
+
+
+@kernel
+def copy_each(backend: Backend, calls: Sequence[tuple[Array, Array]]) -> None:
+    for target, source in calls:
+        target[...] = source
+
+
+@kernel
 def euclidean_norms(backend: Backend, arrays: Sequence[Array]) -> Array:
     """Float64 [n], for n ≥ 1 arrays of any lengths and float dtypes. No square overflows.
 
@@ -120,6 +160,12 @@ def euclidean_norms(backend: Backend, arrays: Sequence[Array]) -> Array:
         if array.size:
             norms[index] = safe_norm(backend.xp, backend.widen(array))
     return norms
+
+
+@kernel
+def joint_norms(backend: Backend, norms: Array) -> Array:
+    """The norm of a whole from those of its n ≥ 1 parts: float64 [n, ...] gives [...]."""
+    return backend.asarray(safe_norm(backend.xp, norms))
 
 
 def safe_norm(xp: Any, array: Array) -> Array:

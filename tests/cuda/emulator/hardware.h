@@ -12,6 +12,7 @@ extern "C" float expf(float), expm1f(float), logf(float), log1pf(float), sqrtf(f
 extern "C" float fmaxf(float, float), fminf(float, float), fabsf(float);
 extern "C" float exp2f(float), fmaf(float, float, float);
 extern "C" float sinf(float), cosf(float), tanhf(float), erfcf(float);
+extern "C" double sqrt(double);
 
 #define __expf expf
 inline float __fdividef(float a, float b) { return a / b; }
@@ -100,6 +101,7 @@ struct Indices {};
 template <class T> constexpr int kind_of = 'V';
 template <class T> constexpr int kind_of<T*> = 'P';
 template <> constexpr int kind_of<float> = 'f';
+template <> constexpr int kind_of<double> = 'f';
 template <> constexpr int kind_of<int> = 'i';
 template <> constexpr int kind_of<long long> = 'i';
 template <> constexpr int kind_of<bool> = 'b';

@@ -1,0 +1,41 @@
+"""Optimizers on divided parameters take on the GPU the steps that they take on the CPU."""
+
+import functools
+
+from ruda_np import distributed as dist
+from ruda_np import optim
+from tests.cuda import support
+from tests.distributed import optimizer_checks as checks
+from tests.support.mpi import run_on_ranks
+
+
+def take_steps(divide, options, device):
+    """Among the shards are padded ones, misaligned ones and some without an element."""
+    weights = checks.parameters(divide, "bfloat16")
+    optimizer = checks.optimizer_for(weights, **options)
+    for step in range(2):
+        for weight in weights:
+            weight._convert(device="cpu")
+        checks.give_gradients(weights, step)
+        for weight in weights:
+            weight._convert(device=device)
+        optimizer.step()
+    masters = {f"master {i}": optimizer.state[x].arrays["master"] for i, x in enumerate(weights)}
+    return masters | {"norm": optim.clip_grad_norm(weights, 1)}
+
+
+def steps_agree():
+    support.prepare()
+    comm = dist.world()
+    for divide in checks.flat_shards(comm), checks.tensor_splits(comm):
+        for options, tolerance in [
+            ({}, 1e-5),
+            ({"exchange": "gather"}, 1e-5),
+            ({"ns_dtype": "bfloat16"}, 2.0**-6),
+        ]:
+            run = functools.partial(take_steps, divide, options)
+            support.assert_same_on_both_devices(run, tolerance)
+
+
+def test_three_ranks():
+    run_on_ranks(3, steps_agree)
