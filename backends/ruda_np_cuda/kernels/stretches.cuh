@@ -8,35 +8,42 @@ constexpr int STRETCH = 8192;
 
 using Vector = Floats<VECTOR>;
 
-// A thread's neighbours. Unless they move as one vector, those beyond `count` read as zeros.
-template <bool IS_VECTOR>
-struct Place {
+// A thread's neighbours, which move at once. A write to a null array is passed over.
+struct WholePlace {
+    Index number;  // counted in vectors
+
+    template <class Element>
+    DEVICE Vector read(const Element* array) const {
+        return load<VECTOR>(array + number * VECTOR);
+    }
+
+    // The compiler splits a store unless it indexes an array of vectors, or follows a load there.
+    template <class Element>
+    DEVICE void write(Element* array, const Vector& values) const {
+        Packed<Element, VECTOR> packed;
+        UNROLL for (int i = 0; i < VECTOR; ++i) packed.items[i] = round_to<Element>(values[i]);
+        if (array) reinterpret_cast<Packed<Element, VECTOR>*>(array)[number] = packed;
+    }
+};
+
+// The same, one by one. Those beyond `count` read as zeros.
+struct RaggedPlace {
     Index first;
     int count;
 
     template <class Element>
     DEVICE Vector read(const Element* array) const {
         Vector values;
-        if (IS_VECTOR) {
-            values = load<VECTOR>(array + first);
-        } else {
-            UNROLL for (int i = 0; i < VECTOR; ++i) {
-                values[i] = i < count ? widen(array[first + i]) : 0.0f;
-            }
+        UNROLL for (int i = 0; i < VECTOR; ++i) {
+            values[i] = i < count ? widen(array[first + i]) : 0.0f;
         }
         return values;
     }
 
-    // A null array is passed over.
     template <class Element>
     DEVICE void write(Element* array, const Vector& values) const {
-        if (!array) return;
-        if (IS_VECTOR) {
-            store(array + first, values);
-        } else {
-            UNROLL for (int i = 0; i < VECTOR; ++i) {
-                if (i < count) array[first + i] = round_to<Element>(values[i]);
-            }
+        UNROLL for (int i = 0; i < VECTOR; ++i) {
+            if (array && i < count) array[first + i] = round_to<Element>(values[i]);
         }
     }
 };
@@ -47,18 +54,17 @@ DEVICE bool are_aligned(const Elements*... arrays) {
 }
 
 struct Stretch {
-    Index start;
+    Index start;  // a multiple of VECTOR
     int length;
 
     // A thread gets the same elements in the same order, aligned or not, so no sum depends on it.
     template <class Visit>
     DEVICE void for_each_place(bool is_aligned, Visit visit) const {
-        int offset = threadIdx.x * VECTOR;
-        for (; is_aligned && offset + VECTOR <= length; offset += THREADS * VECTOR) {
-            visit(Place<true>{start + offset, VECTOR});
-        }
-        for (; offset < length; offset += THREADS * VECTOR) {
-            visit(Place<false>{start + offset, length - offset});
+        const int whole = is_aligned ? length / VECTOR : 0;
+        int number = threadIdx.x;
+        for (; number < whole; number += THREADS) visit(WholePlace{start / VECTOR + number});
+        for (int offset = number * VECTOR; offset < length; offset += THREADS * VECTOR) {
+            visit(RaggedPlace{start + offset, length - offset});
         }
     }
 };
