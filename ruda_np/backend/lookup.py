@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from ruda_np.backend.dlpack import CUDA_DEVICE_TYPES
 from ruda_np.backend.dtypes import DTypeLike
 from ruda_np.backend.protocol import Array, Backend, BackendError, HostArray
-from ruda_np.backend.reference import ReferenceBackend
+from ruda_np.backend.reference import HOST_TYPES, ReferenceBackend
 
 ENTRY_POINT_GROUP = "ruda_np.backends"
 
@@ -84,7 +82,7 @@ def backend_for(device: str) -> Backend:
 
 def backend_of(data: object) -> Backend:
     """The backend of the device that holds `data`. Lists and scalars are on the host."""
-    if not isinstance(data, np.ndarray | np.generic):
+    if not isinstance(data, HOST_TYPES):
         for backend in tuple(_loaded.values()):
             if backend.owns(data):
                 return backend

@@ -14,6 +14,8 @@ from ruda_np.backend.dlpack import import_host_array
 from ruda_np.backend.dtypes import DType, DTypeLike, as_dtype
 from ruda_np.backend.protocol import Array, Backend, HostArray
 
+HOST_TYPES = (np.ndarray, np.generic)
+
 
 class ReferenceBackend(Backend):
     """The judge of every other backend, and the base class of those that serve host arrays."""
@@ -23,7 +25,7 @@ class ReferenceBackend(Backend):
     xp = np
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, np.ndarray | np.generic)
+        return isinstance(array, HOST_TYPES)
 
     def asarray(self, data: Any, dtype: DTypeLike | None = None) -> Array:
         if not self.owns(data) and hasattr(data, "__dlpack__"):
