@@ -145,7 +145,7 @@ def _orthogonalize_parts(
     for i, update in enumerate(updates):
         partition, whole = update.placement._partition, stacks.flat[update]
         own = [row[i] for row in parts]
-        if partition.split:
+        if partition.split and partition.split.axis:  # a slice for each row would be too many
             split.append((partition, whole.reshape(update.placement.shape), own))
         else:
             slices += _slices(partition, whole, own)
@@ -164,7 +164,7 @@ def _orthogonalize_parts(
 def _slices(
     partition: Partition, whole: Array, parts: Sequence[Array]
 ) -> Iterator[tuple[Array, Array]]:
-    """Each flat shard's place in the matrix, and its elements: views, to copy between but once."""
+    """Each run's place in the flat matrix, and its elements: views, to copy between but once."""
     for rank, part in enumerate(parts):
         for local, home, length in partition.runs(rank):
             yield whole[home : home + length], part[local : local + length]

@@ -12,7 +12,7 @@ from ruda_np import distributed as dist
 from ruda_np import optim
 from ruda_np.backend import BFLOAT16, FLOAT32, get_backend
 from ruda_np.optim import _exchange
-from ruda_np.parallel import Partition, Placement
+from ruda_np.parallel import Partition, Placement, TensorSplit
 from tests.cuda import support
 from tests.support.mpi import run_on_ranks
 
@@ -66,10 +66,10 @@ def counted():
     assert log == []
 
 
-def parameters_of(shapes, comm=None):
+def parameters_of(shapes, partition=None):
     backend, made = get_backend("cuda"), []
     for shape in collections.Counter(shapes).elements():
-        placement = comm and Placement(Partition(shape, shards=comm.size), comm)
+        placement = partition and Placement(partition(shape), dist.world())
         values = placement.cut(np.ones(shape)) if placement else np.ones(shape)
         made.append(rn.Parameter(backend.asarray(values, BFLOAT16)))
         made[-1].placement, made[-1].grad = placement, backend.asarray(values, FLOAT32)
@@ -90,8 +90,8 @@ def launches_of_a_step(inner):
     return launches_of(optim.Fp32MasterOptimizer(inner, clipping=optim.ClipByGlobalNorm(1)).step)
 
 
-def muon(matrices, others, comm=None):
-    parameters = (parameters_of(shapes, comm) for shapes in (matrices, others))
+def muon(matrices, others, partition=None):
+    parameters = (parameters_of(shapes, partition) for shapes in (matrices, others))
     return optim.MuonAdamW(*parameters, 0.01, ns_dtype="bfloat16")
 
 
@@ -129,8 +129,10 @@ def test_more_tensors_take_no_more_launches(prepare):
 
 def shards_take_no_more_launches():
     support.prepare()
-    few, many = (launches_of_a_step(muon({(4, 6): n}, {(6,): n}, dist.world())) for n in (4, 20))
-    assert few == many
+    rows = TensorSplit.of_widths(0, [2, 2], 4)
+    for partition in lambda x: Partition(x, shards=2), lambda x: Partition(x, rows):
+        few, many = (launches_of_a_step(muon({(4, 6): n}, {(4,): n}, partition)) for n in (4, 20))
+        assert few == many
 
 
 def test_on_two_ranks():

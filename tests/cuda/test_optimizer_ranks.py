@@ -2,8 +2,10 @@
 
 import functools
 
+import ruda_np as rn
 from ruda_np import distributed as dist
 from ruda_np import optim
+from ruda_np.parallel import Partition, Placement, TensorSplit
 from tests.cuda import support
 from tests.distributed import optimizer_checks as checks
 from tests.support.mpi import run_on_ranks
@@ -27,7 +29,12 @@ def take_steps(divide, options, device):
 def steps_agree():
     support.prepare()
     comm = dist.world()
-    for divide in checks.flat_shards(comm), checks.tensor_splits(comm):
+
+    def padded_rows(shape):
+        split = shape and TensorSplit.of_widths(0, [shape[0] // 3 + 1] * 3, shape[0])
+        return Placement(Partition(shape, split), comm) if split else None
+
+    for divide in checks.flat_shards(comm), checks.tensor_splits(comm), padded_rows:
         for options, tolerance in [
             ({}, 1e-5),
             ({"exchange": "gather"}, 1e-5),
@@ -35,6 +42,8 @@ def steps_agree():
         ]:
             run = functools.partial(take_steps, divide, options)
             support.assert_same_on_both_devices(run, tolerance)
+    with rn.use_backend("reference"):  # whose steps are those of one process
+        checks.check_steps(padded_rows, "float64", 1e-10)
 
 
 def test_three_ranks():

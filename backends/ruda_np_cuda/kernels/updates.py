@@ -106,7 +106,7 @@ def copy_each(backend: Backend, calls: Sequence[tuple[Array, Array]]) -> None:
 
 
 def euclidean_norms(backend: Backend, arrays: Sequence[Array]) -> Array:
-    norms = cupy.empty((len(arrays),), FLOAT64)
+    norms = backend.empty((len(arrays),), FLOAT64)
     first = norms.data.ptr
     rows = (_Row(i, (dense(x),), (first + i * FLOAT64.itemsize,)) for i, x in enumerate(arrays))
     for definitions, alike in _by_dtypes(backend, rows):
@@ -127,7 +127,7 @@ def euclidean_norms(backend: Backend, arrays: Sequence[Array]) -> Array:
 def joint_norms(backend: Backend, norms: Array) -> Array:
     if not family.is_trusted(backend, FLOAT32):
         return portable.joint_norms.portable(backend, norms)
-    joint = cupy.empty(norms.shape[1:], FLOAT64)
+    joint = backend.empty(norms.shape[1:], FLOAT64)
     launch = launcher("updates.cu", "joint_norms", **_definitions(FLOAT32))
     launch(joint.size, THREADS, norms=dense(norms), rows=len(norms), joint=joint)
     return joint
