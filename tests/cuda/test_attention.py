@@ -34,6 +34,10 @@ def launched(backend):
         yield lambda: [x.removeprefix("attention_") for x in names() if "attention" in x]
 
 
+def multiprocessors(count):
+    return mock.patch(f"{BLOCKS}.device_attribute", return_value=count)
+
+
 def check(arguments, dtype="bfloat16"):
     record, _ = record_and_case(OP, "small")
     assert_matches_float64(record, Case("attention", arguments), dtype, device="cuda")
@@ -43,7 +47,7 @@ def check(arguments, dtype="bfloat16"):
     "name", ["heads of 128, grouped", "heads of 256", "masked", "dropout", "dropout, packed"]
 )
 def test_backward_without_scratch_memory(launched, name):
-    with mock.patch(f"{BLOCKS}.SCRATCH_BYTES", 0):
+    with mock.patch(f"{BLOCKS}.SCRATCH_BYTES", 0), multiprocessors(1):
         check(workloads.ATTENTION[name])
     assert launched() == [FORWARD, STATISTICS, KEYS, "replay"]
 
@@ -52,10 +56,23 @@ def test_backward_in_rounds(launched):
     """Three of the four key heads fit, so each of two rounds takes two."""
     with (
         mock.patch(f"{BLOCKS}.SCRATCH_BYTES", 3 * 2 * 128 * 128 * 2),
-        mock.patch(f"{BLOCKS}.device_attribute", return_value=2),
+        multiprocessors(1),
     ):
         check(workloads.attention(70, 70, 8, batch=2, group=2, dropout=0.2, seed=3))
     assert launched() == [FORWARD, STATISTICS, *[KEYS, "query_gradient"] * 2]
+
+
+@pytest.mark.parametrize(("room", "kernel"), [(2**20, "query_gradient"), (0, "replay")])
+def test_a_group_is_cut_up_to_fill_the_card(launched, room, kernel):
+    with mock.patch(f"{BLOCKS}.SCRATCH_BYTES", room), multiprocessors(2):
+        check(workloads.attention(30, 40, 8, 16, batch=2, group=4, dropout=0.2, seed=3))
+    assert launched() == [FORWARD, STATISTICS, KEYS, kernel, "sum_shares", "sum_shares"]
+
+
+@pytest.mark.parametrize("offset", [0, 1, 63])
+def test_a_window_that_lies_across_tiles(offset):
+    """A tile of queries then reaches the most tiles of keys that the scratch memory allows for."""
+    check(workloads.attention(200, 270, 8, window=3, query_offset=offset))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

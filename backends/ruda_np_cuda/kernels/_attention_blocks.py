@@ -20,6 +20,7 @@ SCRATCH_BYTES = 2**30
 
 _STATISTICS_FLOATS = 5 * TILE + 4
 _STATISTICS_THREADS = 4 * TILE
+_SUM_THREADS = 256
 _SMALLEST_SCALE = 1e-30  # scores are compared before they are scaled
 
 
@@ -89,18 +90,18 @@ _REPLAY = _Kernel(
 )
 
 
-def _fitted(kernel: _Kernel, width: int) -> tuple[_Tiling, int, int] | None:
-    """The first tiling that fits the card, its stages and its shared memory."""
+def _plan(kernel: _Kernel, width: int) -> tuple[_Tiling, int, int]:
+    """The first tiling that fits the card, its stages and its shared memory. No stages if none."""
     for tiling in kernel.tilings[width]:
         stage, besides = kernel.shared_bytes(tiling, 2 * (width + PIECE))
         if stages := stages_that_fit(stage, besides=besides):
-            return tiling, stages, besides + stages * stage
-    return None
+            break
+    return tiling, stages, besides + stages * stage
 
 
 def covers(dtype: DType, shape: Shape, scale: float, *, backward: bool) -> bool:
     kernel = _KEYS if backward else _FORWARD  # of backward's kernels it needs the most memory
-    return is_half(dtype) and scale > _SMALLEST_SCALE and _fitted(kernel, shape.width) is not None
+    return is_half(dtype) and scale > _SMALLEST_SCALE and _plan(kernel, shape.width)[1] > 0
 
 
 class Problem:
@@ -125,36 +126,60 @@ class Problem:
         self, grad: Array, y: Array, lse: Array, dq: Array, dk: Array, dv: Array, scratch_bytes: int
     ) -> None:
         """Five products where the scores' gradients fit the scratch memory, and otherwise seven."""
-        group, queries, keys = self.shape.group, self.shape.queries, self.shape.keys
+        shape, shares = self.shape, self._shares()
+        group = shape.group // shares
+        parts = [
+            x if shares == 1 else cupy.empty((len(x), x.shape[1] * shares, *x.shape[2:]), x.dtype)
+            for x in (dk, dv)
+        ]
         inputs = {**self.for_scores, "grad": grad, "statistics": self._statistics(grad, y, lse)}
+        for_keys = {**inputs, "shape": shape._replace(group=group), "shares": shares}
+        for_keys.update(dk=parts[0], dv=parts[1])
+
         pitch = self._most_key_tiles()
-        size = group * ceil_div(queries, TILE) * pitch * TILE * TILE  # of a key head
-        at_once = self._heads_at_once(scratch_bytes // (2 * size))
-        if not at_once:
-            unsaved = {"saved": (0, 0), "score_grads": None}
-            self._launch(_KEYS, self.key_heads, keys, **inputs, **unsaved, dk=dk, dv=dv)
-            self._launch(_REPLAY, self.heads, queries, **inputs, dq=dq)
-            return
-        scratch = cupy.empty((at_once, size), self.dtype)
-        for first in range(0, self.key_heads, at_once):
-            count = min(at_once, self.key_heads - first)
-            saved = {"saved": (first, pitch), "score_grads": scratch}
-            self._launch(_KEYS, count, keys, **inputs, **saved, dk=dk, dv=dv)
-            self._launch(_QUERIES, count * group, queries, **saved, dq=dq)
+        size = ceil_div(shape.queries, TILE) * pitch * TILE * TILE  # of a head
+        groups = self.heads // group
+        if at_once := group * self._groups_at_once(groups, scratch_bytes // (2 * group * size)):
+            scratch = cupy.empty((at_once, size), self.dtype)
+            for first in range(0, self.heads, at_once):
+                heads = min(at_once, self.heads - first)
+                saved = {"saved": (first, pitch), "score_grads": scratch}
+                self._launch(_KEYS, heads // group, shape.keys, **for_keys, **saved)
+                self._launch(_QUERIES, heads, shape.queries, **saved, dq=dq)
+        else:
+            self._launch(_KEYS, groups, shape.keys, **for_keys, saved=(0, 0), score_grads=None)
+            self._launch(_REPLAY, self.heads, shape.queries, **inputs, dq=dq)
+        if shares > 1:
+            _sum_shares(parts[0], dk)
+            _sum_shares(parts[1], dv)
+
+    def _shares(self) -> int:
+        """The fewest that each group of heads must be cut into for the keys to fill the card."""
+        group = self.shape.group
+        enough = (n for n in range(1, group) if group % n == 0 and self._fills(self.key_heads * n))
+        return next(enough, group)
+
+    def _fills(self, groups: int) -> bool:
+        """Blocks differ in length, so it takes more of them than run at once."""
+        tiling, *_ = _plan(_KEYS, self.shape.width)
+        at_once = tiling.blocks * device_attribute("MultiProcessorCount")
+        return groups * ceil_div(self.shape.keys, tiling.own) >= 1.5 * at_once
+
+    def _groups_at_once(self, groups: int, most: int) -> int:
+        """In each of the fewest equal rounds; 0 if those would leave the card idle."""
+        if most >= groups:
+            return groups
+        count = most and ceil_div(groups, ceil_div(groups, most))
+        return count if self._fills(count) else 0
 
     def _most_key_tiles(self) -> int:
-        """That a tile of queries is paired with; 1 at the least."""
+        """That a tile of queries may be paired with; 1 at the least."""
+        if self.runs is None:
+            span = self.shape.high - self.shape.low + 2 * (TILE - 1)
+            return ceil_div(min(span, self.shape.keys), TILE)
         first, stop = self.pattern.first[::TILE], self.pattern.stop[TILE - 1 :: TILE]
         stop = np.append(stop, self.pattern.stop[-1])[: len(first)]
         return max(1, int(((stop + (TILE - 1)) // TILE - first // TILE).max()))
-
-    def _heads_at_once(self, most: int) -> int:
-        """Key heads in each of the fewest equal rounds; 0 if those would leave the card idle."""
-        if most >= self.key_heads:
-            return self.key_heads
-        count = most and ceil_div(self.key_heads, ceil_div(self.key_heads, most))
-        blocks = count * ceil_div(self.shape.keys, TILE)
-        return count if blocks >= 2 * device_attribute("MultiProcessorCount") else 0
 
     def _statistics(self, grad: Array, y: Array, lse: Array) -> Array:
         tiles = self.heads * ceil_div(self.shape.queries, TILE)
@@ -174,9 +199,7 @@ class Problem:
         return statistics
 
     def _launch(self, kernel: _Kernel, heads: int, tokens: int, **arguments: Any) -> None:
-        fitted = _fitted(kernel, self.shape.width)
-        assert fitted is not None
-        tiling, stages, shared_bytes = fitted
+        tiling, stages, shared_bytes = _plan(kernel, self.shape.width)
         threads = WARP_SIZE * tiling.warps
         launcher(
             kernel.file,
@@ -192,7 +215,22 @@ class Problem:
             HOLDS=int(tiling.holds),
             STAGES=stages,
             DROPS=int(self.pattern.dropout > 0 and "dropout" in arguments),
-        )(heads * ceil_div(tokens, tiling.own), threads, **self.for_all, **arguments)
+        )(heads * ceil_div(tokens, tiling.own), threads, **(self.for_all | arguments))
+
+
+def _sum_shares(parts: Array, total: Array) -> None:
+    _, heads, tokens, columns = total.shape
+    launcher("attention_shares.cu", "attention_sum_shares", Half=total.dtype)(
+        ceil_div(total.size, PIECE * _SUM_THREADS),
+        _SUM_THREADS,
+        parts=parts,
+        count=total.size,
+        heads=heads,
+        shares=parts.shape[1] // heads,
+        tokens=tokens,
+        columns=columns,
+        total=total,
+    )
 
 
 def _table(pattern: Pattern, keys: int) -> Array:

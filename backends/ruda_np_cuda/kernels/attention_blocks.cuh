@@ -143,9 +143,9 @@ struct Owner {
     DEVICE int row(int side) const { return start + warp_start() + lane_row() + 8 * side; }
 
     template <class Stored>
-    DEVICE Window<Stored> window(Heads<Stored> array, int columns) const {
+    DEVICE Window<Stored> window(Heads<Stored> array, int columns, int shares = 1) const {
         const int rows = runs.length - start;
-        return {array.at(batch, head, start), int(array.token_stride), rows, columns};
+        return {array.at(batch, head / shares, start), int(array.token_stride), rows, columns};
     }
 
     DEVICE Window<const Half> other_window(Heads<const Half> array, int other_head, int tile,
@@ -240,14 +240,14 @@ DEVICE void each_key_chunk(const Owner& owner, Left& queries, KeyStage (&stages)
 
 // ---- Score gradients, as the blocks that own keys leave them for those that own queries --------
 
-// Tiles of S̄ᵀ for the heads of one launch. A tile of queries has room for `pitch` tiles of keys.
+// Tiles of S̄ᵀ for the heads of one launch, which start at `first_head` of the flattened batch.
+// A tile of queries has room for `pitch` tiles of keys.
 struct Saved {
-    int first_key_head, pitch;
+    int first_head, pitch;
 
     template <class Stored>
     DEVICE Blocked<Stored> tile(Stored* data, Shape shape, int batch, int head, int query_tile,
                                 int step) const {
-        const int first_head = first_key_head * shape.group;
         const Index row = query_tile_index(shape, batch, head - first_head, query_tile);
         return {data + (row * pitch + step) * (TILE * TILE), TILE};
     }

@@ -22,8 +22,8 @@ struct Merged {
     float sum = 0.0f, peak = -infinity(), total = 0.0f;
 
     DEVICE Merged(const Partial* parts, int count, int column) {
-        for (int i = 0; i < count; ++i) peak = fmaxf(peak, parts[i].peak);
-        for (int i = 0; i < count; ++i) {
+        _Pragma("unroll 16") for (int i = 0; i < count; ++i) peak = fmaxf(peak, parts[i].peak);
+        _Pragma("unroll 16") for (int i = 0; i < count; ++i) {
             const float shrink = __expf(parts[i].peak - base_of(peak));
             sum += shrink * parts[i].sums[column], total += shrink * parts[i].total;
         }

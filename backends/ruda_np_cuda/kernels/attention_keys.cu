@@ -55,16 +55,19 @@ struct Cursor {
 // A dropped weight is marked by its sign.
 DEVICE float kept(float weight) { return DROPS && weight < 0.0f ? 0.0f : weight; }
 
+// A group of heads may be cut into `shares`, for more blocks. shape.group is then the size of one,
+// and dk and dv have a head for each.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_key_gradients(
     Heads<const Half> grad, Heads<const Half> q, Heads<const Half> k, Heads<const Half> v,
     const Statistics* statistics, const Run* runs, Rows<const bool> key_mask, Shape shape,
-    float scale, Dropout dropout, Saved saved, Half* score_grads, Heads<Half> dk, Heads<Half> dv) {
+    int shares, float scale, Dropout dropout, Saved saved, Half* score_grads, Heads<Half> dk,
+    Heads<Half> dv) {
     auto& shared = dynamic_shared<KeysShared>();
     const int key_heads = shape.heads / shape.group;
-    const Owner owner(runs_of_keys(shape, runs), key_heads, saved.first_key_head, false);
+    const Owner owner(runs_of_keys(shape, runs), key_heads, saved.first_head / shape.group, false);
     if (owner.tiles.length() > 0) {
-        shared.keys.fetch<THREADS>(owner.window(k, shape.key_size));
-        shared.values.fetch<THREADS>(owner.window(v, shape.value_size));
+        shared.keys.fetch<THREADS>(owner.window(k, shape.key_size, shares));
+        shared.values.fetch<THREADS>(owner.window(v, shape.value_size, shares));
     }
 
     Cursor fetched{owner.tiles.first, 0}, current = fetched;
@@ -98,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_key_grad
     };
 
     const int key_tile = (owner.start + warp_start()) / TILE;
-    const auto to_score_grads = [&](Scores& grads, Scores weights, const Statistics& of, int chunk) {
+    const auto to_score_grads = [&](Scores& grads, Scores weights, const Statistics& of,
+                                    int chunk) {
         grads.each_with(weights, [&](Position at, float& x, float weight) {
             const float level = of.level[chunk + at.column];
             x = DROPS ? fabsf(weight) * (weight < 0.0f ? -level : dropout.gain * x - level)

@@ -13,8 +13,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attention_query_gr
     const Half* score_grads, Saved saved, Heads<const Half> k, const Run* runs, Shape shape,
     float scale, Heads<Half> dq) {
     auto& stages = dynamic_shared<SavedStage[STAGES]>();
-    const int first_head = saved.first_key_head * shape.group;
-    const Owner owner(runs_of_queries(shape, runs), shape.heads, first_head, true);
+    const Owner owner(runs_of_queries(shape, runs), shape.heads, saved.first_head, true);
 
     Run key_tiles[QUERY_TILES];
     UNROLL for (int i = 0; i < QUERY_TILES; ++i) {
