@@ -100,18 +100,25 @@ DEVICE Floats<N> silu_slope(const Floats<N>& x) {
 }
 
 template <int N, class Stored>
-DEVICE Floats<N> load(const Stored* source) {
-    const Packed<Stored, N> packed = *reinterpret_cast<const Packed<Stored, N>*>(source);
+DEVICE Floats<N> widen(const Packed<Stored, N>& packed) {
     Floats<N> values;
     UNROLL for (int i = 0; i < N; ++i) values[i] = widen(packed.items[i]);
     return values;
 }
 
-// The compiler may split the store of a struct that follows a branch. So four halves go as one
-// integer, and a choice between longer vectors is best made element by element.
+template <int N, class Stored>
+DEVICE Packed<Stored, N> load_stored(const Stored* source) {
+    return *reinterpret_cast<const Packed<Stored, N>*>(source);
+}
+
+template <int N, class Stored>
+DEVICE Floats<N> load(const Stored* source) {
+    return widen(load_stored<N>(source));
+}
+
 template <int N, class Stored>
 DEVICE void store(Stored* target, const Floats<N>& values) {
-    if constexpr (sizeof(Stored) == 2 && N == 4) {
+    if constexpr (sizeof(Stored) == 2 && N == 4) {  // as a struct, they may be stored one by one
         const Bits high = round_pair<Stored>(values[2], values[3]);
         *reinterpret_cast<Bits*>(target) = round_pair<Stored>(values[0], values[1]) | high << 32;
     } else {

@@ -32,8 +32,7 @@ DEVICE void transfer(const From* source, To* target) {
 // A copy keeps every bit, those of a NaN included.
 template <class Stored>
 DEVICE void transfer(const Stored* source, Stored* target) {
-    using Bytes = Packed<Stored, VECTOR>;
-    *reinterpret_cast<Bytes*>(target) = *reinterpret_cast<const Bytes*>(source);
+    *reinterpret_cast<Packed<Stored, VECTOR>*>(target) = load_stored<VECTOR>(source);
 }
 
 extern "C" __global__ void convert(Heads<const First> x, Extent extent, Heads<Result> out) {

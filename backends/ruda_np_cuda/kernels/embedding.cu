@@ -1,7 +1,7 @@
 // table[index] += the rows that have that index, in a fixed order and so without atomics.
 //
 // `order` lists the rows by index, and block b has the run of it from starts[b] to starts[b + 1].
-// Its warps share the run, as one token can fill most of a batch. Along y are shares of the columns.
+// Its warps share the run, as one token can fill most of a batch. Along y are shares of the width.
 //
 // Defined by the launcher: Stored, Table and VECTOR.
 

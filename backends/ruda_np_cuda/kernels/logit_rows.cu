@@ -113,11 +113,12 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) row_cross_entropy(
     float* values, Rows<Result> out) {
     const Stored* row = logits[blockIdx.x];
     const int label = labels[blockIdx.x];
-    // The thread that reads the label's logit is the one that overwrites it, if `out` is the logits.
+    // If `out` is the logits, the thread that overwrites the label's must be the one to read it.
     const bool has_label = label / VECTOR % blockDim.x == threadIdx.x;
     const Softmax softmax = measure(row, classes);
     if (has_label) {
-        values[blockIdx.x] = reference_level(softmax.peak) - widen(row[label]) + logf(softmax.total);
+        const float gap = reference_level(softmax.peak) - widen(row[label]);
+        values[blockIdx.x] = gap + logf(softmax.total);
     }
     if (!upstream) return;
 

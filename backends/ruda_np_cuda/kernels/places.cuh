@@ -24,7 +24,9 @@ struct Place {
 
     template <class Element>
     DEVICE Element* in(Heads<Element> array) const {
-        return array.at(first, second, third) + Index(vector) * VECTOR;
+        // Counted in elements, the address would lead the compiler to split the stores.
+        using Unit = Packed<Element, VECTOR>;
+        return (Element*)((Unit*)array.at(first, second, third) + vector);
     }
 
     template <class Element>

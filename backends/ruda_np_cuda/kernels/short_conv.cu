@@ -9,6 +9,7 @@
 #include "common.cuh"
 
 constexpr int HISTORY = TAPS - 1;
+constexpr int AHEAD = 4;  // tokens that a thread loads at once; one at a time leaves memory idle
 
 using Vector = Floats<VECTOR>;
 
@@ -20,6 +21,12 @@ struct Window {
         UNROLL for (int k = 0; k < HISTORY; ++k) taps[k] = taps[k + 1];
         taps[HISTORY] = newest;
     }
+};
+
+struct Tokens {
+    Packed<Stored, VECTOR> items[AHEAD];
+
+    DEVICE Vector operator[](int i) const { return widen(items[i]); }
 };
 
 // Times count from the start of the sequence.
@@ -56,6 +63,15 @@ struct Walk {
         return state ? load<VECTOR>(in_state(state, HISTORY + t)) : Vector{};
     }
 
+    // From time t ≥ 0 on. The last token of the sequence stands in for those beyond it.
+    DEVICE Tokens tokens(Rows<const Stored> array, int t) const {
+        Tokens read;
+        UNROLL for (int i = 0; i < AHEAD; ++i) {
+            read.items[i] = load_stored<VECTOR>(at(array, min(t + i, sequence.length - 1)));
+        }
+        return read;
+    }
+
     DEVICE Window inputs_before_piece() const {
         Window inputs;
         UNROLL for (int k = 0; k < HISTORY; ++k) inputs.push(input(first - HISTORY + k));
@@ -81,10 +97,14 @@ extern "C" __global__ void short_conv_forward(
     walk.load_parameters(weight, bias);
 
     Window inputs = walk.inputs_before_piece();
-    for (int t = walk.first; t < walk.stop; ++t) {
-        inputs.push(walk.input(t));
-        const Vector z = walk.convolve(inputs);
-        store(walk.at(y, t), with_silu ? silu(z) : z);
+    for (int start = walk.first; start < walk.stop; start += AHEAD) {
+        const Tokens newest = walk.tokens(x, start);
+        UNROLL for (int i = 0; i < AHEAD; ++i) {
+            if (start + i >= walk.stop) break;
+            inputs.push(newest[i]);
+            const auto activate = [&](float z) { return with_silu ? z * sigmoid(z) : z; };
+            store(walk.at(y, start + i), map(activate, walk.convolve(inputs)));
+        }
     }
     if (walk.stop < walk.sequence.length) return;
     UNROLL for (int k = 0; k < HISTORY; ++k) {
@@ -105,11 +125,10 @@ extern "C" __global__ void short_conv_backward(
 
     Window inputs = walk.inputs_before_piece(), dinputs, dweights;
     Vector dbias = {};
-    for (int t = walk.first; t < walk.stop + HISTORY; ++t) {
+    const auto step = [&](int t, const Vector& input, Vector dz) {
         dinputs.push({});
         if (t < walk.sequence.length) {
-            inputs.push(walk.input(t));
-            Vector dz = load<VECTOR>(walk.at(grad, t));
+            inputs.push(input);
             if (with_silu) dz = dz * silu_slope(walk.convolve(inputs));
             UNROLL for (int k = 0; k < TAPS; ++k) {
                 dinputs.taps[k] = dinputs.taps[k] + dz * walk.weights.taps[k];
@@ -125,6 +144,15 @@ extern "C" __global__ void short_conv_backward(
         }
         if (oldest >= walk.first) store(walk.at(dx, oldest), complete);
         if (oldest < 0 && walk.first == 0 && dstate) store(walk.in_state(dstate, t), complete);
+    };
+    for (int start = walk.first; start < walk.stop + HISTORY; start += AHEAD) {
+        Tokens newest = {}, upstream = {};
+        if (walk.sequence.length > 0) {
+            newest = walk.tokens(x, start), upstream = walk.tokens(grad, start);
+        }
+        UNROLL for (int i = 0; i < AHEAD; ++i) {
+            if (start + i < walk.stop + HISTORY) step(start + i, newest[i], upstream[i]);
+        }
     }
 
     float* own_terms = terms + Index(blockIdx.x) * (TAPS + 1) * channels + walk.channel;
