@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 from cupy_backends.cuda.libs import nvrtc
 
+from ruda_np import ops
 from ruda_np.backend import as_dtype
+from ruda_np.backend.portable import activations
 from ruda_np.reference.evaluation import evaluate
 from ruda_np_cuda import sources
 from ruda_np_cuda.self_check import Draw, Family
@@ -113,3 +115,14 @@ def test_other_sizes(op, name, dtype, architecture):
 )
 def test_heads_of_256(op, dtype):
     assert_compiles(sources_of_case(op, "heads of 256", dtype), "sm_90", may_spill=True)
+
+
+@pytest.mark.parametrize("rule", [None, *activations.RULES])
+def test_elementwise_kernels_move_16_bytes_at_once(backend, rule):
+    x = backend.zeros((4, 8), as_dtype("bfloat16"))
+    (source,) = sources_of(
+        lambda: activations.activation_forward(backend, rule, x, 0.0) if rule else ops.add(x, x)
+    )
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    nvrtc.compileProgram(program, [*sources.COMPILER_OPTIONS, *CUPY_OPTIONS, "-arch=compute_80"])
+    assert set(re.findall(r"st\.global\.(\w+)", nvrtc.getPTX(program).decode())) == {"v4"}
