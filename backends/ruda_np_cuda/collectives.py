@@ -1,11 +1,13 @@
 """Collectives on device arrays: by NCCL, by a CUDA-aware MPI, or through pinned host memory."""
 
 import ctypes
+import functools
 import importlib
 import os
 import socket
 import warnings
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -68,12 +70,56 @@ def load_nccl() -> Any:
     return nccl if nccl.available else None
 
 
-class NcclTransport(Transport):
-    """Queues collectives on the current stream, like any kernel, so the host never waits.
+class CollectiveStream:
+    """The stream on which NCCL runs, beside the one that computes. Events order the two.
 
-    On one stream, collectives of different communicators run in program order on every rank,
-    which NCCL needs to be free of deadlock.
+    All communicators share it, so their collectives run in program order on every rank, which
+    NCCL needs to be free of deadlock.
     """
+
+    def __init__(self) -> None:
+        # An ordinary stream would take turns with the default one. The priority lets NCCL's few
+        # blocks start before the rest of a large kernel's.
+        self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        self._in_flight: deque[tuple[Any, list[Array]]] = deque()
+        self.latest_end: Any = None
+
+    def start(self, queue: Callable[[int], None], *arrays: Array) -> Wait:
+        """Call `queue` with the stream's handle, for a collective that follows all work so far.
+
+        CuPy's pool would hand a freed array to the very next kernel. So the arrays are held until
+        the compute stream has been told to wait or, if it never is, until the collective has ended.
+        """
+        while self._in_flight and self._in_flight[0][0].done:
+            self._in_flight.popleft()
+        compute, held = cupy.cuda.get_current_stream(), list(arrays)
+        self._stream.wait_event(_mark(compute))
+        queue(self._stream.ptr)
+        self.latest_end = end = _mark(self._stream)
+        self._in_flight.append((end, held))
+
+        def wait() -> None:
+            compute.wait_event(end)
+            if (current := cupy.cuda.get_current_stream()).ptr != compute.ptr:
+                current.wait_event(end)
+            held.clear()
+
+        return wait
+
+
+@functools.cache
+def collective_stream() -> CollectiveStream:
+    return CollectiveStream()
+
+
+def _mark(stream: Any) -> Any:
+    event = cupy.cuda.Event(disable_timing=True)
+    event.record(stream)
+    return event
+
+
+class NcclTransport(Transport):
+    """Only queues collectives. It is the compute stream that waits for them, never the host."""
 
     def __init__(self, nccl: Any, host: MpiTransport) -> None:
         self._nccl, self._rank, self._size = nccl, host.rank, host.size
@@ -83,57 +129,60 @@ class NcclTransport(Transport):
         host.broadcast(identifier, 0)
         self._comm = nccl.NcclCommunicator(host.size, identifier.tobytes(), host.rank)
         _nccl_communicators.append(self._comm)
+        self._stream = collective_stream()
 
     def start_all_gather(self, buffer: Array) -> Wait:
-        block = buffer.nbytes // self._size
-        own = buffer.data.ptr + self._rank * block
-        self._comm.allGather(own, buffer.data.ptr, block, self._nccl.NCCL_UINT8, _stream())
-        return lambda: None  # later work on the stream follows it
+        block, pointer = buffer.nbytes // self._size, buffer.data.ptr
+        arguments = (pointer + self._rank * block, pointer, block, self._nccl.NCCL_UINT8)
+        return self._stream.start(functools.partial(self._comm.allGather, *arguments), buffer)
 
     def all_reduce(self, buffer: Array, op: Reduction) -> None:
         wide = self._reducible(buffer)
         operation = getattr(self._nccl, f"NCCL_{op.upper()}")
-        pointer = wide.data.ptr
-        self._comm.allReduce(pointer, pointer, wide.size, self._type(wide), operation, _stream())
+        arguments = (wide.data.ptr, wide.data.ptr, wide.size, self._type(wide), operation)
+        self._stream.start(functools.partial(self._comm.allReduce, *arguments), wide)()
         if wide is not buffer:
             buffer[...] = wide
 
     def reduce_scatter(self, blocks: Array, out: Array) -> None:
+        self.start_reduce_scatter(blocks, out)()
+
+    def start_reduce_scatter(self, blocks: Array, out: Array) -> Wait:
         blocks, wide = self._reducible(blocks), self._reducible(out)
-        self._comm.reduceScatter(
-            blocks.data.ptr,
-            wide.data.ptr,
-            out.size,
-            self._type(wide),
-            self._nccl.NCCL_SUM,
-            _stream(),
-        )
-        if wide is not out:
-            out[...] = wide
+        arguments = (blocks.data.ptr, wide.data.ptr, out.size, self._type(wide))
+        queue = functools.partial(self._comm.reduceScatter, *arguments, self._nccl.NCCL_SUM)
+        wait = self._stream.start(queue, blocks, wide)
+
+        def finish() -> None:
+            wait()
+            if wide is not out:
+                out[...] = wide
+
+        return finish
 
     def all_to_all(
         self, send: Array, send_counts: Sequence[int], out: Array, receive_counts: Sequence[int]
     ) -> None:
-        with self._group():
-            for queue, array, counts in (
-                (self._comm.send, send, send_counts),
-                (self._comm.recv, out, receive_counts),
-            ):
-                pointer = array.data.ptr
-                for peer, count in enumerate(counts):
-                    if length := int(count) * array.itemsize:
-                        queue(pointer, length, self._nccl.NCCL_UINT8, peer, _stream())
-                        pointer += length
+        def queue(stream: int) -> None:
+            with self._group():
+                for transfer, array, counts in (
+                    (self._comm.send, send, send_counts),
+                    (self._comm.recv, out, receive_counts),
+                ):
+                    pointer = array.data.ptr
+                    for peer, count in enumerate(counts):
+                        if length := int(count) * array.itemsize:
+                            transfer(pointer, length, self._nccl.NCCL_UINT8, peer, stream)
+                            pointer += length
+
+        self._stream.start(queue, send, out)()
 
     def broadcast(self, buffer: Array, root: int) -> None:
-        pointer = buffer.data.ptr
-        self._comm.broadcast(
-            pointer, pointer, buffer.nbytes, self._nccl.NCCL_UINT8, root, _stream()
-        )
+        arguments = (buffer.data.ptr, buffer.data.ptr, buffer.nbytes, self._nccl.NCCL_UINT8, root)
+        self._stream.start(functools.partial(self._comm.broadcast, *arguments), buffer)()
 
     def end_test(self) -> Callable[[], bool]:
-        gpu, event = cupy.cuda.Device(), cupy.cuda.Event(disable_timing=True)
-        event.record()
+        gpu, event = cupy.cuda.Device(), self._stream.latest_end
 
         def has_ended() -> bool:
             try:
@@ -175,7 +224,3 @@ class PinnedTransport(StagedTransport):
         out.set(staged)
         # The copy is asynchronous, and the buffer goes back to CuPy's pool on return.
         cupy.cuda.get_current_stream().synchronize()
-
-
-def _stream() -> int:
-    return cupy.cuda.get_current_stream().ptr

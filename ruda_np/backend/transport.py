@@ -37,6 +37,11 @@ class Transport(Protocol):
     def reduce_scatter(self, blocks: Array, out: Array) -> None:
         """Write to `out` the sum over ranks of this rank's equal block of `blocks`."""
 
+    def start_reduce_scatter(self, blocks: Array, out: Array) -> Wait:
+        """Leave both arrays alone until the result has been called. By default, it ends at once."""
+        self.reduce_scatter(blocks, out)
+        return lambda: None
+
     def all_to_all(
         self, send: Array, send_counts: Sequence[int], out: Array, receive_counts: Sequence[int]
     ) -> None:

@@ -140,6 +140,10 @@ class Bucket:
     def has_gradients(self) -> bool:
         return any(w.unreduced is not None and w.shard.requires_grad for w in self.weights)
 
+    @property
+    def is_on_host(self) -> bool:
+        return self.weights[0].device == "cpu"
+
     def release(self) -> None:
         if not self.holders:
             for weight in self.weights:
@@ -191,9 +195,10 @@ class Bucket:
 
         return finish
 
-    def reduce(self) -> None:
-        """Sum the whole gradients over ranks into the slices', by one reduce-scatter.
+    def start_reduce(self) -> Callable[[bool], None]:
+        """Start to sum the whole gradients over ranks, by one reduce-scatter.
 
+        Call the result to finish it, with whether to add the sums to the slices' gradients.
         A rank that lacks a gradient adds zeros. One that all ranks lack stays absent.
         """
         comm, backend = self.exchange.comm, self._backend()
@@ -205,16 +210,21 @@ class Bucket:
         parts = [_pack(backend, comm.size, [weight], []) for weight in large]
         if small or flags:
             parts.append(_pack(backend, comm.size, small, flags))
-        rows = [share[0] for share in comm._reduce_scatter(backend, parts)]
-        edges = list(itertools.accumulate((weight.shard.size for weight in small), initial=0))
-        sums = rows[: len(large)] + [rows[-1][a:b] for a, b in itertools.pairwise(edges)]
-        if not all(present):
-            counts = backend.to_host(rows[-1][edges[-1] :]) if flags else [1]
-            present = [count > 0 for count in counts]
-        for weight, total, is_present in zip(weights, sums, present, strict=True):
-            if is_present:
-                add_to_leaf(backend, weight.shard, total, True)
+        wait = comm._start_reduce_scatter(backend, parts)
         self.drop_gradients()
+
+        def finish(keep: bool) -> None:
+            rows = [share[0] for share in wait()]
+            if not keep:
+                return
+            edges = list(itertools.accumulate((weight.shard.size for weight in small), initial=0))
+            sums = rows[: len(large)] + [rows[-1][a:b] for a, b in itertools.pairwise(edges)]
+            counts = backend.to_host(rows[-1][edges[-1] :]) if not all(flags) else [1] * len(sums)
+            for weight, total, count in zip(weights, sums, counts, strict=True):
+                if count > 0:
+                    add_to_leaf(backend, weight.shard, total, True)
+
+        return finish
 
     def drop_gradients(self) -> None:
         for weight in self.weights:

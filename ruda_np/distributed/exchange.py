@@ -46,6 +46,7 @@ class Exchange:
         self._serving = False
         self._last_gather: tuple[Bucket, object] | None = None
         self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
+        self._reduction: Callable[[bool], None] | None = None
         comm._before_collective = self._make_way
 
     def register(self, bucket: Bucket) -> int:
@@ -110,11 +111,13 @@ class Exchange:
     def _end_backward(self) -> None:
         self._finish_all()
         self._end_pass()
+        self._end_reduction()
         self._backward_passes -= 1
 
     def _finish_all(self) -> None:
         self.last_replayed = ()
         self.finish(reversed(list(self._buckets.values())))
+        self._end_reduction()
 
     def _end_pass(self) -> None:
         if self.comm.size > 1:
@@ -126,6 +129,7 @@ class Exchange:
         self._stop_prefetching()
         if self._backward_passes:
             self._backward_passes = 0
+            self._end_reduction(keep=False)
             for bucket in self._buckets.values():
                 bucket.drop_gradients()
 
@@ -149,7 +153,7 @@ class Exchange:
                     )
                 bucket = self._buckets[number]
                 if reduce:
-                    bucket.reduce()
+                    self._serve_reduction(bucket)
                 else:
                     self._serve_gather(bucket, keep=winner == wanted)
                     if bucket.prefetches and all_in_pass:
@@ -158,6 +162,18 @@ class Exchange:
                     return
         finally:
             self._serving = False
+
+    def _serve_reduction(self, bucket: Bucket) -> None:
+        """A device may go on reducing one bucket during the backward pass of the next."""
+        self._end_reduction()
+        self._reduction = bucket.start_reduce()
+        if bucket.is_on_host or not self._backward_passes:
+            self._end_reduction()
+
+    def _end_reduction(self, *, keep: bool = True) -> None:
+        finish, self._reduction = self._reduction, None
+        if finish:
+            finish(keep)
 
     def _serve_gather(self, bucket: Bucket, *, keep: bool) -> None:
         if self._prefetch and self._prefetch[0] is bucket:

@@ -136,7 +136,7 @@ class Communicator:
             )
         if self.size == 1:
             return backend.copy(array)
-        return self._reduce_scatter(backend, [array])[0]
+        return self._start_reduce_scatter(backend, [array])()[0]
 
     def all_to_all(
         self, flat: Operand, send_counts: Sequence[int], receive_counts: Sequence[int]
@@ -279,17 +279,27 @@ class Communicator:
 
         return wait
 
-    def _reduce_scatter(self, backend: Backend, parts: Sequence[Array]) -> list[Array]:
-        """One reduce-scatter, whose buffer is in several parts."""
+    def _start_reduce_scatter(
+        self, backend: Backend, parts: Sequence[Array]
+    ) -> Callable[[], list[Array]]:
+        """One reduce-scatter, whose buffer is in several parts. The result gives the shares."""
         first, *others = parts
         call = _Call("reduce_scatter", first.dtype, first.shape, _other_parts(others))
-        wides, shares = [backend.contiguous(backend.widen(part)) for part in parts], []
+        wides = [backend.contiguous(backend.widen(part)) for part in parts]
+        shares = [backend.empty((len(x) // self.size, *x.shape[1:]), x.dtype) for x in wides]
+        dtypes = [part.dtype for part in parts]
         with self._carry(call, sum(wide.nbytes for wide in wides), backend) as transport:
-            for part, wide in zip(parts, wides, strict=True):
-                share = backend.empty((len(part) // self.size, *part.shape[1:]), wide.dtype)
-                transport.reduce_scatter(wide.reshape(-1), share.reshape(-1))
-                shares.append(backend.cast(share, part.dtype))
-        return shares
+            waits = [
+                transport.start_reduce_scatter(wide.reshape(-1), share.reshape(-1))
+                for wide, share in zip(wides, shares, strict=True)
+            ]
+
+        def finish() -> list[Array]:
+            for wait in waits:
+                wait()
+            return [backend.cast(*pair) for pair in zip(shares, dtypes, strict=True)]
+
+        return finish
 
     @contextmanager
     def _carry(self, call: _Call, size_in_bytes: int, backend: Backend) -> Iterator[Transport]:

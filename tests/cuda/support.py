@@ -20,6 +20,11 @@ def prepare():
         stand_in.install()
 
 
+def skip_for_want_of(what):
+    """The record of a run on a GPU names it as missing."""
+    pytest.skip(f"missing: {what}")
+
+
 def module_arguments(module):
     """What follows `python` to run a module with the same CuPy as this process has."""
     return ["-m", module] if ON_GPU else ["-m", "tests.cuda.stand_in", module]

@@ -110,12 +110,12 @@ def test_each_transport_is_chosen_only_if_every_rank_has_it():
 
 def hang_on_the_device():
     support.prepare()
-    from tests.cuda.stand_in import cuda
+    from tests.cuda.stand_in import streams
 
     comm, array = dist.world(), get_backend("cuda").zeros((4,), np.float32)
     comm.broadcast(array)
     comm.time_limit = 0.5
-    cuda.Event.record = lambda event: setattr(event, "done", False)
+    streams.finish = lambda *_: None
     comm.all_reduce(array)
     time.sleep(60)  # as the host would, in its next wait for the GPU
 

@@ -96,8 +96,8 @@ def test_cupy_has_every_name_of_the_stand_in():
         (cuda.namespace, real.cupy.cuda),
         (cuda.namespace.runtime, real.cupy.cuda.runtime),
         (cuda.Device, real.cupy.cuda.Device),
-        (cuda.Event, real.cupy.cuda.Event),
-        (cuda.Stream, real.cupy.cuda.Stream),
+        (cuda.namespace.Event, real.cupy.cuda.Event),
+        (cuda.namespace.Stream, real.cupy.cuda.Stream),
         (cuda.MemoryPool, real.cupy.cuda.MemoryPool),
         (array.ndarray, real.cupy.ndarray),
     ]:

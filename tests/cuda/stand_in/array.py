@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ruda_np.backend import BFLOAT16
-from tests.cuda.stand_in import real, waits
+from tests.cuda.stand_in import real, streams, waits
 
 CUDA_DEVICE = (2, 0)  # as DLPack names it
 OWN_STREAM = 4096
@@ -52,6 +52,7 @@ class ndarray:
 
     @property
     def data(self):
+        streams.note_address_of(self.host)
         return SimpleNamespace(ptr=self.host.ctypes.data if self.size else 0)
 
     @property
@@ -77,6 +78,7 @@ class ndarray:
         return wrap(self.host[_host_index(index)])
 
     def __setitem__(self, index, value):
+        streams.count_work()
         index = _host_index(index)
         if any(isinstance(part, np.ndarray) for part in index):
             value = self._scattered(index, value)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.cuda import emulator
-from tests.cuda.stand_in import cublas, real, waits
+from tests.cuda.stand_in import cublas, real, streams, waits
 from tests.cuda.stand_in.array import ndarray
 
 DEVICE_COUNT = 4
@@ -39,28 +39,15 @@ class Device:
 
     def synchronize(self):
         waits.record()
-
-
-class Event:
-    done = True
-
-    def __init__(self, block=False, disable_timing=False):
-        pass
-
-    def record(self, stream=None):
-        pass
-
-
-class Stream:
-    ptr = 0
-
-    def synchronize(self):
-        waits.record()
+        streams.finish_all()
 
 
 class MemoryPool:
     def total_bytes(self):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def free_all_blocks(self):
+        pass
 
 
 class RawKernel:
@@ -88,6 +75,7 @@ class RawKernel:
                 f"{self._kernel.name} takes {self._kernel.parameters}, but CuPy would pass "
                 f"{[(kind, len(value)) for kind, value in passed]}"
             )
+        streams.count_work()
         self._kernel.launch(grid, threads, [value for _, value in passed], shared_mem)
 
 
@@ -107,10 +95,11 @@ def _as_passed(argument):
 
 namespace = SimpleNamespace(
     Device=Device,
-    Event=Event,
+    Event=streams.Event,
+    Stream=streams.Stream,
     alloc_pinned_memory=lambda size: bytearray(b"\xff" * size),
     cublas=cublas,
-    get_current_stream=Stream,
+    get_current_stream=lambda: streams.DEFAULT,
     runtime=SimpleNamespace(
         driverGetVersion=lambda: 13010,
         runtimeGetVersion=lambda: 13000,

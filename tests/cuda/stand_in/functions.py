@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from ruda_np.backend import BFLOAT16
-from tests.cuda.stand_in import cuda, real, waits
+from tests.cuda.stand_in import cuda, real, streams, waits
 from tests.cuda.stand_in.array import CUDA_DEVICE, OWN_STREAM, ndarray, unwrap, wrap
 
 # Their first argument is a shape, a number or a dtype.
@@ -59,6 +59,7 @@ def call_method(array, name, args, kwargs):
 
 
 def _run(name, function, args, kwargs):
+    streams.count_work()
     given = list(_leaves((args, tuple(kwargs.values()))))
     if any(isinstance(value, np.ndarray) for value in given):
         raise TypeError(f"cupy.{name}: Unsupported type {np.ndarray}")
@@ -108,6 +109,7 @@ class _Ufunc:
         self._name, self._original, self._host = name, original, getattr(np, name)
 
     def __call__(self, *args, out=None, dtype=None, casting="same_kind"):
+        streams.count_work()
         inputs, (out, *_) = args[: self._original.nin], (*args[self._original.nin :], out)
         if out is not None and not isinstance(out, ndarray):
             raise TypeError("Output arguments type must be cupy.ndarray")

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from tests.cuda.stand_in import cuda
+from tests.cuda.stand_in import cuda, streams
 from tests.cuda.stand_in.cublas import memory
 
 available = True
@@ -32,8 +32,11 @@ def groupStart():
 
 
 def groupEnd():
-    for request in _open_groups.pop():
+    transfers = _open_groups.pop()
+    for request, _ in transfers:
         request.Wait()
+    for _, deliver in transfers:
+        deliver()
 
 
 class NcclCommunicator:
@@ -56,30 +59,43 @@ class NcclCommunicator:
         assert len(set(self._comm.allgather(cuda.Device().id))) == ndev, "Duplicate GPU detected"
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
-        self._reduce(memory(sendbuf, count, _DTYPES[datatype]), op, recvbuf, slice(None))
+        own, out = (memory(pointer, count, _DTYPES[datatype]) for pointer in (sendbuf, recvbuf))
+        total = self._reduced(streams.read(stream, own), op)
+        streams.deliver(stream, "allReduce", total, out, own)
 
     def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
         blocks = memory(sendbuf, recvcount * self._comm.size, _DTYPES[datatype])
         start = self._comm.rank * recvcount
-        self._reduce(blocks, op, recvbuf, slice(start, start + recvcount))
+        total = self._reduced(streams.read(stream, blocks), op)[start : start + recvcount]
+        out = memory(recvbuf, recvcount, blocks.dtype)
+        streams.deliver(stream, "reduceScatter", total, out, blocks)
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
-        own = memory(sendbuf, count, _DTYPES[datatype]).copy()
-        self._comm.Allgather(own, memory(recvbuf, count * self._comm.size, own.dtype))
+        own = memory(sendbuf, count, _DTYPES[datatype])
+        everyone = self._gathered(streams.read(stream, own)).reshape(-1)
+        out = memory(recvbuf, everyone.size, own.dtype)
+        streams.deliver(stream, "allGather", everyone, out, own)
 
     def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
         assert sendbuff == recvbuff
-        self._comm.Bcast(memory(recvbuff, count, _DTYPES[datatype]), root)
+        out = memory(recvbuff, count, _DTYPES[datatype])
+        self._comm.Bcast(values := streams.read(stream, out), root)
+        streams.deliver(stream, "broadcast", values, out)
 
     def send(self, sendbuf, count, datatype, peer, stream):
-        _open_groups[-1].append(self._comm.Isend(memory(sendbuf, count, _DTYPES[datatype]), peer))
+        values = streams.read(stream, memory(sendbuf, count, _DTYPES[datatype]))
+        _open_groups[-1].append((self._comm.Isend(values, peer), lambda: None))
 
     def recv(self, recvbuf, count, datatype, peer, stream):
-        _open_groups[-1].append(self._comm.Irecv(memory(recvbuf, count, _DTYPES[datatype]), peer))
+        out = memory(recvbuf, count, _DTYPES[datatype])
+        request = self._comm.Irecv(values := np.empty_like(out), peer)
+        _open_groups[-1].append((request, lambda: streams.deliver(stream, "recv", values, out)))
 
-    def _reduce(self, own, op, recvbuf, part):
+    def _gathered(self, own):
         everyone = np.empty((self._comm.size, own.size), own.dtype)
         self._comm.Allgather(own, everyone)
+        return everyone
+
+    def _reduced(self, own, op):
         with np.errstate(all="ignore"):
-            result = _REDUCTIONS[op].reduce(everyone[:, part], dtype=own.dtype)
-        memory(recvbuf, result.size, own.dtype)[...] = result
+            return _REDUCTIONS[op].reduce(self._gathered(own), dtype=own.dtype)
