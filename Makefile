@@ -16,8 +16,11 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 PYTEST := $(BIN)/python -m pytest -q
 MPICH := $(abspath $(VENV))/mpich
 MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_ranks.py
+VERDICT = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu \
+	$(if $(OUT),--out '$(OUT)') $(if $(WHEELS),--wheels '$(WHEELS)') $(OPTIONS)
 
-.PHONY: demo test test-mpich test-install test-peers test-cuda test-gpu lint bench bench-gpu
+.PHONY: demo test test-mpich test-install test-peers test-cuda lint bench
+.PHONY: gpu-verdict test-gpu bench-gpu
 
 demo: $(VENV)/.base
 	$(MPIRUN) -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -38,12 +41,15 @@ test-peers: $(VENV)/.peers
 test-cuda: $(VENV)/.cuda-test
 	$(PYTEST) -n auto tests/cuda
 
-# The two GPU targets install nothing, so that they run without a network.
+# The GPU targets install nothing, so that they run from a bare checkout without a network.
+gpu-verdict:
+	$(VERDICT)
+
 test-gpu:
-	RUDA_NP_TEST_GPU=1 $(PYTEST) -n 4 tests/cuda
+	$(VERDICT) --parts all-tests
 
 bench-gpu:
-	$(BIN)/python -m bench.gpu
+	$(VERDICT) --parts all-bench
 
 lint: $(VENV)/.base
 	$(BIN)/ruff check

@@ -1,1 +1,1 @@
-"""Benchmarks on a real GPU: `make bench-gpu`."""
+"""The tests and benchmarks on a real GPU, in one command: `make gpu-verdict`."""

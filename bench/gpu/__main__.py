@@ -1,139 +1,141 @@
-"""Time our kernels on this machine's GPU, against PyTorch and flash-linear-attention."""
+"""Test the CUDA backend on this machine's GPU, and time it against its peers.
+
+It needs no install and no network. The exit status is 0 if all that was asked for passed, 1 if
+something failed, 2 if it could not start, and 3 if it was cut short.
+"""
 
 import argparse
 import importlib.util
-import statistics
+import os
+import signal
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from bench.gpu import child, environment
+from bench.gpu.parts import Benchmarks, Launcher, run_tests
+from bench.gpu.record import BENCH_PARTS, FOLDER, PARTS, TEST_PARTS, Record
 
-import ruda_np as rn
-from bench.gpu import record
-from bench.gpu.rows import FLA, Row, rows
-from ruda_np.backend import BFLOAT16, BackendError, HostArray, get_backend, to_host
-from ruda_np.reference.evaluation import relative_error
-
-Work = Callable[[], list[Any]]
-"""Gives the output, and then any gradients."""
-
-# Both sides round to bfloat16 several times. A wrong kernel is far outside this.
-TOLERANCE = 0.05
+# As shares of the time limit: when compiling and testing must end, and how long a row may hang.
+_REHEARSALS_END, _TESTS_END, _PATIENCE = 0.52, 0.74, 0.15
+_TEST_FILES = {
+    "sanitizer": "tests/cuda/test_compute_sanitizer.py",
+    "full-card": "tests/cuda/test_full_card.py",
+}
 
 
-def our_work(row: Row, inputs: list[HostArray], backward: bool) -> Work:
-    arrays = [get_backend("cuda").asarray(x) for x in inputs]
-    if not backward:
-        return lambda: [row.ours(*arrays)]
-
-    def work() -> list[Any]:
-        output, pullback = rn.vjp(row.ours, *arrays)
-        return [output, *pullback(output)]
-
-    return work
-
-
-def peer_work(row: Row, inputs: list[HostArray], backward: bool, torch: Any, device: str) -> Work:
-    tensors = [
-        torch.from_numpy(x.astype(np.float32))
-        .to(device, torch.bfloat16 if x.dtype == BFLOAT16 else torch.float32)
-        .requires_grad_(backward)
-        for x in inputs
-    ]
-
-    def work() -> list[Any]:
-        output = row.peer(torch, *tensors)
-        return [
-            output,
-            *(torch.autograd.grad(output, tensors, output.detach()) if backward else ()),
-        ]
-
-    return work
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench/gpu/verdict.sh", description=__doc__)
+    parser.add_argument("--out", type=Path, default=FOLDER, help="the folder for record and logs")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels that this machine lacks")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=(*PARTS, "all-tests", "all-bench"),
+        default=PARTS,
+        metavar="PART",
+        help=f"all-tests ({', '.join(TEST_PARTS)}) or all-bench ({', '.join(BENCH_PARTS)})",
+    )
+    parser.add_argument("--minutes", type=float, default=7.8, help="the time limit")
+    parser.add_argument("--jobs", type=int, help="processes for the tests (default: by the cores)")
+    parser.add_argument("--small", action="store_true", help="tiny rows, to see that they run")
+    parser.add_argument("--stand-in", action="store_true", help="no GPU; implies --small")
+    options = parser.parse_args()
+    if options.wheels and not options.wheels.is_dir():
+        parser.error(f"--wheels is {options.wheels}, expected a folder")
+    if not options.minutes > 0 or (options.jobs is not None and options.jobs < 1):
+        parser.error("--minutes and --jobs must be positive")
+    groups = {"all-tests": TEST_PARTS, "all-bench": BENCH_PARTS}
+    asked = {part for name in options.parts for part in groups.get(name, [name])}
+    options.parts = [part for part in PARTS if part in asked]
+    options.small |= options.stand_in
+    return options
 
 
-def milliseconds(work: Work, repeats: int) -> float:
-    """The median of five timings of calls in a row, so it includes what launches cost the host."""
-    synchronize, timings = get_backend("cuda").synchronize, []
-    for _ in range(5 if repeats > 1 else 1):
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        synchronize()
-        timings.append((time.perf_counter() - start) / repeats)
-    return 1e3 * statistics.median(timings)
+def pytest_arguments(part: str, jobs: int | None) -> list[str]:
+    if part == "tests":
+        files = ["tests/cuda", *(f"--ignore={path}" for path in _TEST_FILES.values())]
+        jobs = jobs or min(12, max(1, len(os.sched_getaffinity(0)) * 3 // 4))
+    else:
+        files, jobs = [_TEST_FILES[part]], 1 if part == "full-card" else min(jobs or 6, 6)
+    arguments = [*files, "-q", "--tb=short", "--durations=10", "--continue-on-collection-errors"]
+    if importlib.util.find_spec("xdist"):
+        arguments += [f"--numprocesses={jobs}", "--dist=worksteal", "--max-worker-restart=30"]
+    if importlib.util.find_spec("pytest_timeout"):  # no signal gets through a wait for the GPU
+        arguments += ["--timeout=150", "--timeout-method=thread"]
+    return arguments
 
 
-def measure(row: Row, torch: Any, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    inputs, repeats = row.inputs(), 1 if options.small else 20
-    has_peer = torch and (row.peer_name != FLA or importlib.util.find_spec("fla"))
-    for backward in (False, True)[: 1 + row.has_backward]:
-        ours = our_work(row, inputs, backward)
-        found = [to_host(x) for x in ours()]  # which also compiles
-        result = {
-            "name": f"{row.name}, {'forward and backward' if backward else 'forward'}",
-            "ms": milliseconds(ours, repeats),
-        }
-        if has_peer:
-            peer = peer_work(row, inputs, backward, torch, options.peer_device)
-            result |= {"peer": row.peer_name, **compare(found, peer, repeats)}
-        yield result
-
-
-def compare(found: list[HostArray], peer: Work, repeats: int) -> dict[str, Any]:
-    """The peer's time and its distance from our results, or why it did not run."""
+def describe_machine(launcher: Launcher, deadline: float) -> dict[str, Any]:
+    process = launcher.start("machine", "bench.gpu.machine")
     try:
-        expected = [x.detach().float().cpu().numpy() for x in peer()]
-    except Exception as error:  # on Hopper, FLA refuses backward with some versions of Triton
-        return {"peer_error": f"{type(error).__name__}: {error}"}
-    differences = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
-    return {"peer_ms": milliseconds(peer, repeats), "difference": float(np.max(differences))}
+        return next(process.events(deadline))
+    except (child.Lost, child.OutOfTime):
+        return {"error": f"the GPU did not answer:\n{launcher.log('machine').read_text()}"}
+    finally:
+        process.stop()
 
 
-def usable_torch(device: str) -> Any:
-    torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
-    if torch and (device == "cpu" or torch.cuda.is_available()):
-        return torch
-    print("There is no PyTorch built for CUDA, so only our side is timed.")
-    return None
+def run_parts(
+    options: argparse.Namespace, launcher: Launcher, record: Record, start: float
+) -> None:
+    """The peers compile during the tests. Then each row is timed with the card to itself."""
+    limit = 60 * options.minutes
+    arguments = ["--small"] * options.small + ["--peer-device=cpu"] * options.stand_in
+    benches = [
+        Benchmarks(x, arguments, launcher, record) for x in options.parts if x in BENCH_PARTS
+    ]
+    first_end, tests_end = start + limit * _REHEARSALS_END, start + limit * _TESTS_END
 
+    def test(part: str) -> None:
+        deadline = tests_end if benches else start + limit
+        if part in options.parts and not child.is_past(deadline):
+            run_tests(part, pytest_arguments(part, options.jobs), launcher, record, deadline)
 
-def line_for(result: dict[str, Any]) -> str:
-    line = f"{result['name']:<72}{result['ms']:9.3f} ms"
-    if "peer_error" in result:
-        line += f"  {result['peer']} FAILED: {result['peer_error']}"
-    elif "peer" in result:
-        line += f"{result['peer_ms'] / result['ms']:7.2f}x {result['peer']}"
-        line += (
-            "" if result["difference"] <= TOLERANCE else f"  DIFFERS by {result['difference']:.2g}"
-        )
-    return line
+    try:
+        with ThreadPoolExecutor(len(PARTS)) as pool:
+            tasks = [pool.submit(test, "tests")]
+            tasks += [pool.submit(x.rehearse, first_end) for x in benches if not options.small]
+            wait(tasks, first_end - time.monotonic())
+            # One needs all the memory, and both find most of their kernels compiled by now.
+            tasks += [pool.submit(test, part) for part in ("full-card", "sanitizer")]
+            for task in tasks:
+                task.result()
+        for bench in benches:
+            bench.measure(start + limit, limit * _PATIENCE)
+    finally:
+        for bench in benches:
+            bench.stop()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
-    parser.add_argument(
-        "--peer-device", choices=("cuda", "cpu"), default="cuda", help="cpu is for --small"
-    )
-    parser.add_argument("--out", type=Path, default=record.FOLDER, help="the record's folder")
-    options = parser.parse_args()
-    try:
-        get_backend("cuda")
-    except BackendError as error:
-        parser.exit(2, f"error: {error}\n")
+    start, options = time.monotonic(), parse_options()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: child.interrupted.set())
+    logs = options.out.resolve() / "logs"
+    logs.mkdir(parents=True, exist_ok=True)
+    for part in ("machine", *options.parts):
+        (logs / f"{part}.log").unlink(missing_ok=True)
 
-    torch, results = usable_torch(options.peer_device), []
-    for row in rows(options.small):
-        for result in measure(row, torch, options):
-            print(line_for(result), flush=True)
-            results.append(result)
-    kind = "small-benchmarks" if options.small else "benchmarks"
-    print(f"Recorded in {record.write(kind, results, options.out)}")
-    return int(any("peer_error" in x or not x.get("difference", 0) <= TOLERANCE for x in results))
+    with tempfile.TemporaryDirectory() as scratch:
+        variables = environment.prepare(Path(scratch), options.wheels)
+        variables["RUDA_NP_TEST_GPU"] = str(int(not options.stand_in))
+        variables.pop("PYTEST_ADDOPTS", None)  # it could leave tests out
+        variables.pop("PYTEST_XDIST_WORKER", None)
+        sys.path.append(scratch)  # to find which of pytest's plugins the wheels bring
+        python = [sys.executable, "-m", *["tests.cuda.stand_in"] * options.stand_in]
+        launcher = Launcher(python, variables, logs)
+        machine = describe_machine(launcher, start + 60 * options.minutes)
+        if "error" in machine:
+            print(f"error: {machine['error']}", file=sys.stderr)
+            return 2
+        record = Record(options.out, machine, options.parts, options.small)
+        run_parts(options, launcher, record, start)
+    print(f"{record.summary()}, after {time.monotonic() - start:.0f} s")
+    return record.exit_status
 
 
 if __name__ == "__main__":

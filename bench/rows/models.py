@@ -54,25 +54,30 @@ def _peer_model(pretrained: bool, small: bool) -> Any:
         return load(folder)
 
 
-def _ids(shape: tuple[int, int], vocabulary: int) -> Any:
+def token_ids(shape: tuple[int, int], vocabulary: int) -> Any:
     return np.random.default_rng(0).integers(vocabulary, size=shape)
 
 
 def _batch(pretrained: bool, small: bool, vocabulary: int) -> Any:
-    return _ids((2, 40) if small else _SMOLLM_BATCH if pretrained else _DEFAULT_BATCH, vocabulary)
+    return token_ids(
+        (2, 40) if small else _SMOLLM_BATCH if pretrained else _DEFAULT_BATCH, vocabulary
+    )
 
 
-def _our_optimizer(model: models.Decoder, muon: bool) -> optim.Optimizer:
+def our_optimizer(model: models.Decoder, muon: bool) -> optim.Optimizer:
     if not muon:
         return optim.AdamW(model.parameters(), _LR, weight_decay=_WEIGHT_DECAY)
     hidden, rest = models.muon_split(model)
     return optim.MuonAdamW(hidden, rest, _LR, adamw_lr_ratio=1.0, ns_dtype="bfloat16", **_MUON)
 
 
-def _peer_optimizers(model: Any, muon: bool) -> list[Any]:
+def peer_optimizers(model: Any, muon: bool) -> list[Any]:
     import torch
 
-    hidden = [p for p in model.model.layers.parameters() if muon and p.ndim == 2]
+    # As `muon_split` has it: the matrices inside the blocks, but for the delta rule's gates.
+    named = model.model.layers.named_parameters() if muon else ()
+    gates = ("in_proj_a.weight", "in_proj_b.weight")
+    hidden = [p for name, p in named if p.ndim == 2 and not name.endswith(gates)]
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in hidden)]
     adamw = torch.optim.AdamW(rest, _LR, weight_decay=_WEIGHT_DECAY, fused=True)
     return [torch.optim.Muon(hidden, _LR, **_MUON), adamw] if muon else [adamw]
@@ -82,9 +87,9 @@ def _stepper(model: models.Decoder, muon: bool = False) -> Callable[[Any], float
     """One step on a batch. bfloat16 has float32 masters and gradients, as in `ruda-np train`."""
     if model.lm_head.weight.dtype == rn.bfloat16:
         models.parallelize(model, dist.Mesh(dist.world()), grad_dtype="float32")
-        optimizer: optim.Optimizer = optim.Fp32MasterOptimizer(_our_optimizer(model, muon))
+        optimizer: optim.Optimizer = optim.Fp32MasterOptimizer(our_optimizer(model, muon))
     else:
-        optimizer = _our_optimizer(model, muon)
+        optimizer = our_optimizer(model, muon)
     model.train()
 
     def step(ids: Any) -> float:
@@ -112,7 +117,7 @@ def _peer_step(
 
     model = _peer_model(pretrained, small).train()
     ids = torch.tensor(_batch(pretrained, small, model.config.vocab_size))
-    optimizers = _peer_optimizers(model, muon)
+    optimizers = peer_optimizers(model, muon)
     forward = compiled_if(compiled, lambda ids: model(ids, labels=ids, use_cache=False).loss)
 
     def run() -> dict[str, Any]:
@@ -128,7 +133,7 @@ def _peer_step(
 
 
 def _our_decoding(small: bool) -> Run:
-    model, prompt = _our_model(True, small), _ids((1, _PROMPT_TOKENS), 256)
+    model, prompt = _our_model(True, small), token_ids((1, _PROMPT_TOKENS), 256)
     model.eval()
     for parameter in model.parameters():
         parameter.numpy()  # Loading is lazy, and no part of the work.
@@ -141,7 +146,7 @@ def _our_decoding(small: bool) -> Run:
 def _peer_decoding(small: bool) -> Run:
     import torch
 
-    model, prompt = _peer_model(True, small), torch.tensor(_ids((1, _PROMPT_TOKENS), 256))
+    model, prompt = _peer_model(True, small), torch.tensor(token_ids((1, _PROMPT_TOKENS), 256))
     options = {"max_new_tokens": 4 if small else _NEW_TOKENS, "eos_token_id": None}
 
     @torch.inference_mode()

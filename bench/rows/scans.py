@@ -37,7 +37,7 @@ def _rounded(inputs: Inputs, dtype: Any, small: bool) -> tuple[Arrays, Any]:
     return rounded, cotangent.astype(rn.bfloat16).astype(dtype)
 
 
-def _our_delta(**arrays: Any) -> Any:
+def our_delta(**arrays: Any) -> Any:
     query, key, value, beta, g = (ops.transpose(x, 1, 2) for x in arrays.values())
     return ops.transpose(
         ops.chunk_gated_delta_rule(query, key, value, beta=beta, log_decay=g).output, 1, 2
@@ -173,7 +173,7 @@ def _delta_row(
         name,
         f"Gated delta, B=1 H={heads} T={tokens} K={key_size} V={value_size}, "
         + ("with backward" if backward else "forward"),
-        partial(_ours, _our_delta, inputs, backward),
+        partial(_ours, our_delta, inputs, backward),
         partial(_theirs, _their_delta, inputs, backward),
         "transformers, chunked",
         compiles=True,
@@ -185,7 +185,7 @@ def _delta_row(
 def _bfloat16_delta_row(heads: int, tokens: int, size: int) -> Comparison:
     inputs = partial(_delta_inputs, heads, tokens, size, size)
     half, single = (
-        partial(_ours, _our_delta, partial(_rounded, inputs, dtype), True)
+        partial(_ours, our_delta, partial(_rounded, inputs, dtype), True)
         for dtype in (rn.bfloat16, np.float32)
     )
     return Comparison(
@@ -255,7 +255,7 @@ ROWS = [
     _length_row(
         "gated_delta_length",
         "Gated delta, H=8 K=V=128,",
-        _our_delta,
+        our_delta,
         lambda tokens: partial(_delta_inputs, 8, tokens, 128, 128),
     ),
     _length_row(

@@ -1,18 +1,27 @@
 """The choice between the stand-in and a real GPU, and comparisons between devices."""
 
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
 import os
+import shutil
+import tomllib
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import ruda_np as rn
 from ruda_np.backend import backend_of, is_float, to_host, work_dtype
 from tests.cuda import stand_in
+from tests.support import mpi
 from tests.support.compare import assert_all_close
 
 ON_GPU = os.environ.get("RUDA_NP_TEST_GPU") == "1"
 
 emulated_only = pytest.mark.skipif(ON_GPU, reason="examines the emulator or the stand-in")
+real_only = pytest.mark.skipif(not ON_GPU, reason="needs a real GPU")
 
 
 def prepare():
@@ -23,6 +32,21 @@ def prepare():
 def skip_for_want_of(what):
     """The record of a run on a GPU names it as missing."""
     pytest.skip(f"missing: {what}")
+
+
+@functools.cache
+def has_mpi():
+    with contextlib.suppress(AssertionError):
+        return bool(shutil.which(mpi.launcher()) and importlib.util.find_spec("mpi4py"))
+    return False
+
+
+def unmet_requirement(name):
+    """The project's requirement of that package, unless the installed one meets it."""
+    project = tomllib.loads((mpi.ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    (wanted,) = (x for x in map(Requirement, project["dependencies"]) if x.name == name)
+    found = next(iter(importlib.metadata.distributions(name=name)), None)
+    return None if found and found.version in wanted.specifier else str(wanted)
 
 
 def module_arguments(module):
