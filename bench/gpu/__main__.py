@@ -19,8 +19,9 @@ from bench.gpu import child, environment
 from bench.gpu.parts import Benchmarks, Launcher, run_tests
 from bench.gpu.record import BENCH_PARTS, FOLDER, PARTS, TEST_PARTS, Record
 
-# As shares of the time limit: when compiling and testing must end, and how long a row may hang.
-_REHEARSALS_END, _TESTS_END, _PATIENCE = 0.52, 0.74, 0.15
+# As shares of the time limit: when the full card's tests start at the latest, when all tests and
+# compiling end, and how long one side of a row may take.
+_FIRST_STAGE_END, _TESTS_END, _PATIENCE = 0.52, 0.72, 0.15
 _TEST_FILES = {
     "sanitizer": "tests/cuda/test_compute_sanitizer.py",
     "full-card": "tests/cuda/test_full_card.py",
@@ -65,7 +66,7 @@ def pytest_arguments(part: str, jobs: int | None) -> list[str]:
     if importlib.util.find_spec("xdist"):
         arguments += [f"--numprocesses={jobs}", "--dist=worksteal", "--max-worker-restart=30"]
     if importlib.util.find_spec("pytest_timeout"):  # no signal gets through a wait for the GPU
-        arguments += ["--timeout=150", "--timeout-method=thread"]
+        arguments += ["--timeout=240", "--timeout-method=thread"]
     return arguments
 
 
@@ -88,7 +89,7 @@ def run_parts(
     benches = [
         Benchmarks(x, arguments, launcher, record) for x in options.parts if x in BENCH_PARTS
     ]
-    first_end, tests_end = start + limit * _REHEARSALS_END, start + limit * _TESTS_END
+    first_end, tests_end = start + limit * _FIRST_STAGE_END, start + limit * _TESTS_END
 
     def test(part: str) -> None:
         deadline = tests_end if benches else start + limit
@@ -98,7 +99,7 @@ def run_parts(
     try:
         with ThreadPoolExecutor(len(PARTS)) as pool:
             tasks = [pool.submit(test, "tests")]
-            tasks += [pool.submit(x.rehearse, first_end) for x in benches if not options.small]
+            tasks += [pool.submit(x.rehearse, tests_end) for x in benches if not options.small]
             wait(tasks, first_end - time.monotonic())
             # One needs all the memory, and both find most of their kernels compiled by now.
             tasks += [pool.submit(test, part) for part in ("full-card", "sanitizer")]

@@ -71,6 +71,10 @@ class Child:
                 raise Lost(f"it hung for {patience:g} s")
             time.sleep(0.02)
 
+    def give_way(self) -> None:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, 5)
+
     def proceed(self) -> None:
         """The child may be waiting for the end of its input."""
         self._process.stdin.close()

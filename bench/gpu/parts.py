@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.gpu.child import Child, Lost, OutOfTime, is_past
-from bench.gpu.record import FAILED, PASSED, UNFINISHED, Record, anonymous
+from bench.gpu.record import FAILED, PASSED, SKIPPED, UNFINISHED, Record, anonymous
 
 _MISSING = "missing: "
 
@@ -53,13 +53,14 @@ def run_tests(
 
     write()
     child = launcher.start(part, "pytest", "-p", "bench.gpu.tally", *arguments)
+    child.give_way()  # The peers compile in a chain, which is what the whole run waits for.
     try:
         for event in child.events(deadline):
             if "exit_status" in event:
                 if event["exit_status"] and not failed:
                     failed["pytest"] = f"it ended with status {event['exit_status']}"
                 if event["exit_status"] in (0, 1):  # or it has not tried every test
-                    status = FAILED if failed else PASSED
+                    status = FAILED if failed else PASSED if counts["passed"] else SKIPPED
                 break
             counts[event["outcome"]] += 1
             if event["outcome"] == "failed":

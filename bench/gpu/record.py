@@ -15,10 +15,14 @@ from bench.process import ROOT
 FOLDER = Path(__file__).with_name("records")
 
 TEST_PARTS = ("tests", "sanitizer", "full-card")
-BENCH_PARTS = ("qwen", "delta", "gpt2", "attention", "mamba", "optimizers", "norms", "elementwise")
+BENCH_PARTS = (
+    *("qwen", "gpt2", "delta", "delta-grouped", "delta-long"),
+    *("attention", "optimizers", "mamba", "norms", "elementwise"),
+)
 PARTS = (*TEST_PARTS, *BENCH_PARTS)
 
-NOT_RUN, UNFINISHED, FAILED, PASSED = "not run", "unfinished", "failed", "passed"
+NOT_RUN, UNFINISHED = "not run", "unfinished"
+FAILED, PASSED, SKIPPED = _ENDINGS = "failed", "passed", "skipped"
 
 _SOURCES = {
     "cuda_backend": ["backends/ruda_np_cuda"],
@@ -60,7 +64,8 @@ class Record:
             "sizes": "small" if small else "full",
         }
         card = re.sub(r"[^a-z0-9]+", "-", machine["card"].lower())
-        choice = "" if set(asked) == set(PARTS) else "".join(f"{name}-" for name in asked)
+        groups = {PARTS: (), TEST_PARTS: ["all-tests"], BENCH_PARTS: ["all-bench"]}
+        choice = "".join(f"{name}-" for name in groups.get(tuple(asked), asked))
         self._partial_path = folder / f"partial-{'small-' * small}{choice}{card}.json"
         self._whole_path = folder / f"verdict-{card}.json"
         self._lock = threading.Lock()
@@ -98,13 +103,13 @@ class Record:
     def summary(self) -> str:
         lines = []
         for name, part in self._parts.items():
-            lines.append(f"{name:<12} {part['status']}")
+            lines.append(f"{name:<15}{part['status']}")
             lines += [f"    {what}: {why}" for what, why in part.get("failed", {}).items()]
         lines += [f"Missing: {what}" for what in self.missing]
         return "\n".join([*lines, f"Verdict: {self.verdict}. Recorded in {self.path}"])
 
     def _have_ended(self, names: Sequence[str]) -> bool:
-        return all(self._parts[name]["status"] in (PASSED, FAILED) for name in names)
+        return all(self._parts[name]["status"] in _ENDINGS for name in names)
 
     def _write(self) -> None:
         outcome = {"verdict": self.verdict, "whole": self.is_whole, "missing": self.missing}

@@ -18,6 +18,7 @@ from bench.gpu.arrays import difference
 from bench.gpu.child import emit
 from bench.gpu.record import anonymous
 from bench.gpu.row import FLA, FLA_MODULE, Row, Setting, Side, torch
+from bench.gpu.rows import rows_of
 from ruda_np.backend import HostArray, get_backend
 from ruda_np_cuda.self_check import SelfCheckWarning
 
@@ -162,7 +163,7 @@ def main() -> None:
     warnings.simplefilter("error", SelfCheckWarning)  # or the portable forms would be timed
     if torch and not setting.small:
         prepare_peers()
-    rows = list(importlib.import_module(f"bench.gpu.rows.{options.part}").rows(setting))
+    rows = rows_of(options.part, setting)
     gc.freeze()  # so that a collection need not walk all of PyTorch
     if options.rehearse:
         for row in rows:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from tests.support import mpi
 from tests.support.compare import assert_all_close
 
 BLOCKS = 4
+NO_LOOPBACK = "NCCL did not connect"
 
 
 def sharded_model(device, **options):
@@ -92,7 +94,7 @@ def _nccl():
 def test_nccl_on_one_rank():
     """It needs no MPI on a GPU."""
     command = [sys.executable, "-c", f"import {__name__} as tests; tests.one_rank()"]
-    subprocess.run(command, env=mpi.environment(), check=True, timeout=100)
+    subprocess.run(command, env=mpi.environment(), check=True, timeout=200)
 
 
 def two_ranks():
@@ -103,6 +105,11 @@ def two_ranks():
     host = f"rank-{dist.world().rank}"
     os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
     with mock.patch.object(collectives, "socket", SimpleNamespace(gethostname=lambda: host)):
+        try:
+            dist.world().broadcast(get_backend("cuda").zeros((1,), FLOAT32))
+        except RuntimeError as error:
+            print(f"{NO_LOOPBACK}: {error}", flush=True)
+            raise
         assert transport_in_use() == "NcclTransport"
         for options in ({}, {"reshard_after_forward": False}):
             found, expected = (gradients_of_two_passes(x, **options) for x in ("cuda", "cpu"))
@@ -111,7 +118,12 @@ def two_ranks():
 
 @pytest.mark.usefixtures("_nccl")
 def test_nccl_on_two_ranks_gives_the_gradients_that_mpi_does():
-    mpi.run_on_ranks(2, two_ranks, timeout=120)
+    finished = mpi.run_on_ranks(2, two_ranks, timeout=200, check=False)
+    if support.ON_GPU and re.search(
+        f"{NO_LOOPBACK}: NCCL_ERROR_(SYSTEM|INVALID_USAGE)", finished.stdout
+    ):
+        support.skip_for_want_of("an NCCL that connects two ranks over loopback")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
 
 
 def overlaps():

@@ -142,6 +142,15 @@ def test_what_is_recorded_of_tests(tmp_path, last, seconds, status, failed):
     assert (record.exit_status == 0) == (status == "passed")
 
 
+def test_a_part_that_skips_everything_has_not_passed(tmp_path):
+    (file := tmp_path / "test_some.py").write_text(SOME_TESTS.format("pass"))
+    launcher = Launcher([sys.executable, "-m"], mpi.environment(), tmp_path)
+    record = Record(tmp_path, MACHINE, ["sanitizer"], small=False)
+    run_tests("sanitizer", [str(file), "-k", "lacks"], launcher, record, math.inf)
+    assert only_record(tmp_path)[1]["parts"]["sanitizer"]["status"] == "skipped"
+    assert (record.missing, record.exit_status) == (["a launcher"], 0)
+
+
 def test_no_row_keeps_the_others_from_running(tmp_path):
     python = [sys.executable, "-m", "tests.cuda.faulty_rows"]
     record = Record(tmp_path, MACHINE, ["norms"], small=True)

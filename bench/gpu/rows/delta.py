@@ -1,4 +1,7 @@
-"""The gated delta rule, against flash-linear-attention."""
+"""The gated delta rule, against flash-linear-attention.
+
+The peer compiles for minutes at each count of heads, so each count is a part of its own.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -10,32 +13,43 @@ from bench.rows.scans import our_delta
 from ruda_np.backend import BFLOAT16, FLOAT32, Array
 
 _SIZE = 128
+_NEEDS = ("torch", FLA_MODULE)
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    tokens, heads = (32, 1) if setting.small else (8192, 16)
-    for batch, length, key_heads, value_heads in (
-        (4, tokens // 4, heads, heads),
-        (1, tokens, heads, 2 * heads),
-        (8, tokens // 8, heads, 2 * heads),
-        (1, 4 * tokens, heads, 2 * heads),
-        (1, 4 * tokens, 2, 4),
-    ):
-        yield from Op(
-            setting,
-            f"gated delta, {batch} x {length}, {value_heads} heads of {_SIZE}",
-            functools.partial(_delta_inputs, batch, length, key_heads, value_heads),
-            _our_delta,
-        ).against(FLA, {"chunked": _fla_delta}, needs=("torch", FLA_MODULE))
+    """As in Qwen3.5-0.8B."""
+    return _chunked(setting, (16, 16), (4, 2048))
 
-    recurrent = functools.partial(_fla_delta, function="fused_recurrent_gated_delta_rule")
+
+def grouped_rows(setting: Setting) -> Iterator[Row]:
+    yield from _chunked(setting, (16, 32), (1, 8192), (8, 1024), (1, 32768))
+    batch, heads = (2, (1, 2)) if setting.small else (64, (16, 32))
+    recurrent = functools.partial(_fla_delta, is_recurrent=True)
     yield from Op(
         setting,
-        f"gated delta, one token of {4 * heads} sequences",
-        functools.partial(_delta_inputs, 4 * heads, 1, heads, 2 * heads),
+        f"gated delta, one token of {batch} sequences",
+        functools.partial(_delta_inputs, batch, 1, *heads),
         _our_delta,
         passes=["forward"],
-    ).against(FLA, {"recurrent": recurrent}, needs=("torch", FLA_MODULE))
+    ).against(FLA, {"recurrent": recurrent}, needs=_NEEDS)
+
+
+def long_rows(setting: Setting) -> Iterator[Row]:
+    """Too few heads to fill a card."""
+    return _chunked(setting, (2, 4), (1, 32768))
+
+
+def _chunked(setting: Setting, heads: tuple[int, int], *batches: tuple[int, int]) -> Iterator[Row]:
+    """`heads` are those of the keys and of the values."""
+    for batch, length in batches:
+        if setting.small:
+            batch, length, heads = 1, 16 + length // 1024, (1, heads[1] // heads[0])
+        yield from Op(
+            setting,
+            f"gated delta, {batch} x {length}, {heads[1]} heads of {_SIZE}",
+            functools.partial(_delta_inputs, batch, length, *heads),
+            _our_delta,
+        ).against(FLA, {"chunked": _fla_delta}, needs=_NEEDS)
 
 
 def _delta_inputs(batch: int, length: int, key_heads: int, value_heads: int) -> list[Array]:
@@ -54,9 +68,10 @@ def _our_delta(query: Any, key: Any, value: Any, beta: Any, g: Any) -> Any:
     return our_delta(query=query, key=key, value=value, beta=beta, g=g)
 
 
-def _fla_delta(*arrays: Any, function: str = "chunk_gated_delta_rule") -> Any:
-    from fla.ops import gated_delta_rule
+def _fla_delta(*arrays: Any, is_recurrent: bool = False) -> Any:
+    """As a model calls it, which asks for the state only when it decodes."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
     query, key, value, beta, log_decay = arrays
-    run = getattr(gated_delta_rule, function)
-    return run(q=query, k=key, v=value, g=log_decay, beta=beta, output_final_state=True)[0]
+    run = fused_recurrent_gated_delta_rule if is_recurrent else chunk_gated_delta_rule
+    return run(q=query, k=key, v=value, g=log_decay, beta=beta, output_final_state=is_recurrent)[0]
