@@ -37,6 +37,7 @@ def under(tool, function, *arguments):
     command = [
         program,
         *("--tool", tool, "--error-exitcode", str(_FOUND_A_FAULT), "--report-api-errors", "no"),
+        *("--launch-timeout", "120"),  # a busy machine is slow to start Python
         *(word for name in names for word in ("--kernel-name", f"kne={name}")),
         *(
             sys.executable,
@@ -47,7 +48,7 @@ def under(tool, function, *arguments):
     finished = subprocess.run(
         command, env=mpi.environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    if re.search(r"Device not supported|Failed to initialize .* debugger", finished.stdout):
+    if "Device not supported" in finished.stdout:
         support.skip_for_want_of("a compute-sanitizer that supports this machine")
     return finished
 

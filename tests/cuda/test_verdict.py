@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from unittest import mock
 
 import pytest
 
@@ -170,6 +171,29 @@ def test_no_row_keeps_the_others_from_running(tmp_path):
     sound = part["rows"][-1]
     fastest = min(form["ms"] for form in sound["forms"].values())
     assert sound["speedup"] == pytest.approx(fastest / sound["ours"]["ms"], abs=1e-3)
+
+
+def test_the_worker_that_has_rehearsed_waits_and_then_measures(tmp_path):
+    launcher = Launcher([sys.executable, "-m", "tests.cuda.stand_in"], mpi.environment(), tmp_path)
+    record = Record(tmp_path, MACHINE, ["mamba"], small=True)
+    bench = Benchmarks("mamba", ["--small"], launcher, record)
+    with mock.patch.object(Launcher, "start", autospec=True, side_effect=Launcher.start) as start:
+        bench.rehearse(math.inf)
+        time.sleep(1)
+        assert only_record(tmp_path)[1]["parts"]["mamba"]["status"] == "not run"
+        bench.measure(math.inf, math.inf)
+    assert (start.call_count, record.exit_status) == (1, 0)
+
+
+def test_a_signal_ends_the_run_and_leaves_a_partial_record(tmp_path):
+    command = [sys.executable, "-m", "bench.gpu", "--stand-in", "--out", tmp_path]
+    with subprocess.Popen([*command, "--parts", "all-bench"], env=mpi.environment()) as process:
+        while process.poll() is None and not list(tmp_path.glob("*.json")):
+            time.sleep(0.1)
+        process.terminate()
+    name, found = only_record(tmp_path)
+    assert (process.returncode, name) == (3, "partial-small-all-bench-stand-in.json")
+    assert found["parts"][BENCH_PARTS[-1]] == {"status": "not run"}
 
 
 def verdict(folder, *arguments, **variables):
