@@ -19,7 +19,7 @@ from bench.rows.models import token_ids
 from ruda_np import models
 from ruda_np.backend import HostArray
 
-_MOST_NEW_TOKENS = 256
+_MOST_NEW_TOKENS = 1024
 
 
 def rows(setting: Setting) -> Iterator[Row]:
