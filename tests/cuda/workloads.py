@@ -89,7 +89,9 @@ ATTENTION = {
     "decoding": attention(1, 131, 16, batch=2, query_offset=130),
     "decoding in pieces": attention(1, 300, 256, 136, group=3, query_offset=299),
     "decoding several": attention(3, 70, 72, group=2, query_offset=67, window=50),
-    "decoding, masked": attention(2, 66, 8, query_offset=64, key_mask=np.arange(66)[None] > 64),
+    "decoding, masked": attention(
+        2, 66, 8, batch=2, query_offset=64, key_mask=np.arange(66) > np.array([[64], [9]])
+    ),
     "dropout": attention(70, 140, 8, batch=2, query_offset=70, window=90, dropout=0.3, seed=5),
     "dropout, packed": attention(210, 210, 8, cu_seqlens=PACKED, dropout=0.6, seed=1),
     "dropout, heads of 256": attention(66, 66, 136, 8, dropout=0.1, seed=2, head_offset=3),

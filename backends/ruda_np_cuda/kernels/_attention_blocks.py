@@ -46,7 +46,7 @@ class _Kernel(NamedTuple):
     shared_bytes: Callable[[_Tiling, int], tuple[int, int]]
     """Of a stage and of all else, given those of a token."""
     tilings: dict[int, list[_Tiling]]
-    """For each width, the fastest on an H100 first, and then any that need less memory."""
+    """For each width, the preferred one, and then any that need less shared memory."""
 
 
 _FORWARD = _Kernel(
@@ -54,7 +54,7 @@ _FORWARD = _Kernel(
     "attention_forward",
     lambda tiling, token: (2 * TILE * token, tiling.own * token),
     {
-        64: [_Tiling(4, 64, 1, 2)],
+        64: [_Tiling(4, 128, 2, 2, chunk=32)],
         128: [_Tiling(4, 128, 2, 2, chunk=32)],
         256: [_Tiling(8, 128, 1, 1), _Tiling(4, 64, 1, 1)],
     },

@@ -48,42 +48,46 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
     const int key_heads = shape.heads / shape.group;
     const int batch = flat / key_heads, key_head = flat % key_heads;
     const int team = threadIdx.x / LANES, column = 8 * (threadIdx.x % LANES);
-    const bool in_key = column < shape.key_size, in_value = column < shape.value_size;
+
+    // Lanes beyond the keys or the columns read others in vain, so that no load is in a branch.
+    const bool in_key = column < shape.key_size;
+    const int key_column = in_key ? column : 0, value_column = min(column, shape.value_size - 8);
 
     const Runs runs = runs_of_queries(shape, nullptr);
     const Run seen = runs.covering(0, shape.queries);
     const int length = (seen.length() + gridDim.y - 1) / gridDim.y;
     const int first = seen.first + blockIdx.y * length, stop = min(first + length, seen.stop);
 
-    Floats<8> queries[ROWS] = {}, sums[ROWS] = {};
+    Floats<8> queries[ROWS], sums[ROWS] = {};
     Floats<ROWS> peaks, totals = {};
     Run visible[ROWS];
     UNROLL for (int r = 0; r < ROWS; ++r) {
         const int row = min(first_row + r, all_rows - 1), query = row % shape.queries;
         const int head = key_head * shape.group + row / shape.queries;
-        if (in_key) queries[r] = load<8>(q.at(batch, head, query) + column);
+        queries[r] = load<8>(q.at(batch, head, query) + key_column);
+        queries[r] = map([&](float x) { return in_key ? x : 0.0f; }, queries[r]);
         peaks[r] = -infinity(), visible[r] = runs[query];
     }
 
-    using Eight = Packed<Stored, 8>;
-    const auto fetch = [&](Heads<const Stored> array, int key, bool present) {
-        const Stored* source = array.at(batch, key_head, key) + column;
-        return present ? *reinterpret_cast<const Eight*>(source) : Eight{};
-    };
+    const Stored* own_keys = k.at(batch, key_head, 0) + key_column;
+    const Stored* own_values = v.at(batch, key_head, 0) + value_column;
     for (int start = first; start < stop; start += KEYS * TEAMS) {
-        Eight keys[KEYS], values[KEYS];
+        Floats<8> keys[KEYS], values[KEYS];
         bool exists[KEYS];
         UNROLL for (int i = 0; i < KEYS; ++i) {
+            const int key = min(start + i * TEAMS + team, stop - 1);
+            keys[i] = load<8>(own_keys + key * k.token_stride);
+            values[i] = load<8>(own_values + key * v.token_stride);
+        }
+        UNROLL for (int i = 0; i < KEYS; ++i) {
             const int key = start + i * TEAMS + team;
-            keys[i] = fetch(k, key, key < stop && in_key);
-            values[i] = fetch(v, key, key < stop && in_value);
             exists[i] = key < stop && is_kept(key_mask, batch, key);
         }
         UNROLL for (int r = 0; r < ROWS; ++r) {
             const float earlier = peaks[r];
             Floats<KEYS> scores;
             UNROLL for (int i = 0; i < KEYS; ++i) {
-                float score = dot(queries[r], load<8>(keys[i].items));
+                float score = dot(queries[r], keys[i]);
                 UNROLL for (int mask = 1; mask < LANES; mask *= 2) score += exchange(score, mask);
                 const bool sees = exists[i] && visible[r].has(start + i * TEAMS + team);
                 scores[i] = sees ? __fmul_rn(scale, score) : -infinity();
@@ -93,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_decode(
             sums[r] = shrink * sums[r], totals[r] *= shrink;
             UNROLL for (int i = 0; i < KEYS; ++i) {
                 const float weight = __expf(scores[i] - base);
-                sums[r] = sums[r] + weight * load<8>(values[i].items), totals[r] += weight;
+                sums[r] = sums[r] + weight * values[i], totals[r] += weight;
             }
         }
     }
