@@ -99,7 +99,8 @@ class CudaBackend(Backend):
         accumulate: bool = False,
     ) -> Array:
         if out is None:
-            shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+            batch = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            shape = (*batch, a.shape[-2], b.shape[-1])
             out, accumulate = self.empty(shape, a.dtype if dtype is None else dtype), False
         self._products.multiply(a, b, out, accumulate=accumulate, tf32=self.allow_tf32)
         return out

@@ -1,7 +1,6 @@
 """The CUDA sources, as the compiler gets them."""
 
 import functools
-import hashlib
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -80,11 +79,3 @@ def field_types(source: str, struct: str) -> list[str]:
         raise TypeError(f"cannot pass a parameter of type {struct}")
     declarations = [text.split(maxsplit=1) for text in found[1].split(";")[:-1]]
     return [kind for kind, names in declarations for _ in names.split(",")]
-
-
-def fingerprint() -> str:
-    """A hash of the kernels and of the modules that launch them."""
-    digest = hashlib.sha256()
-    for path in sorted(path for path in FOLDER.iterdir() if path.is_file()):
-        digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest()[:16]
