@@ -50,7 +50,7 @@ def launched(backend):
     ("op", "name", "kernels"),
     [
         ("chunk_gated_delta_rule", "heads of 64", "prepare scan_forward scan_backward gradients"),
-        ("chunk_gated_delta_rule", "one token", "forward forward backward gather gather"),
+        ("chunk_gated_delta_rule", "one token", "step forward backward gather gather"),
         ("flash_attention", "causal", "forward statistics key_gradients query_gradient"),
     ],
 )

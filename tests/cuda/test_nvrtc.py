@@ -93,6 +93,8 @@ def test_every_kernel(backend, dtype, architecture):
         ("chunk_gated_delta_rule", "heads of 64", "bfloat16"),
         ("chunk_gated_delta_rule", "heads of 64", "float32"),
         ("chunk_gated_delta_rule", "odd heads", "float16"),
+        ("mamba3_siso", "the usual sizes", "bfloat16"),
+        ("mamba3_mimo", "small", "bfloat16"),
         ("flash_attention", "causal", "bfloat16"),
         ("flash_attention", "heads of 128, grouped", "bfloat16"),
         ("rms_norm", "wide", "bfloat16"),
@@ -126,3 +128,8 @@ def test_elementwise_kernels_move_16_bytes_at_once(backend, rule):
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     nvrtc.compileProgram(program, [*sources.COMPILER_OPTIONS, *CUPY_OPTIONS, "-arch=compute_80"])
     assert set(re.findall(r"st\.global\.(\w+)", nvrtc.getPTX(program).decode())) == {"v4"}
+
+
+def test_the_widest_heads_of_mamba():
+    found = sources_of_case("mamba3_siso", "wide heads", "bfloat16")
+    assert_compiles(found, "sm_90", may_spill=True)

@@ -77,16 +77,21 @@ SMALL_FAMILIES = (
     "updates",
 )
 DELTA, ATTENTION = "chunk_gated_delta_rule", "flash_attention"
+SISO, MIMO = "mamba3_siso", "mamba3_mimo"
 WORKLOADS = {
     "address": {
         "fused": (SMALL_FAMILIES, [("rms_norm", "wide and odd"), ("short_conv", "8 taps")]),
         "gated delta": ((), [(DELTA, x) for x in ("ragged heads, a batch", "packed", "odd heads")]),
+        "stretches": (("gated_delta", "mamba3"), [(DELTA, "a step, ragged")]),
+        "mamba": ((), [(SISO, "groups, a batch"), (SISO, "packed"), (MIMO, "rank 8, groups")]),
         "attention": ((), [(ATTENTION, x) for x in ("masked", "decoding", "queries without keys")]),
         "more attention": ((), [(ATTENTION, x) for x in ("decoding in pieces", "dropout, packed")]),
     },
     "thread": {
         "fused": (SMALL_FAMILIES, []),
         "chunks": ((), [(DELTA, "small")]),
+        "stretches": (("gated_delta",), []),
+        "mamba": ((), [(SISO, "small")]),
         "tokens": ((), [("gated_delta_rule", "small")]),
         "attention": ((), [(ATTENTION, x) for x in ("small", "decoding", "dropout, heads of 256")]),
     },
@@ -94,7 +99,7 @@ WORKLOADS = {
 
 
 def test_every_family_has_a_workload():
-    assert workloads.families().keys() == {*SMALL_FAMILIES, "gated_delta", "attention"}
+    assert workloads.families().keys() == {*SMALL_FAMILIES, "gated_delta", "mamba3", "attention"}
 
 
 @pytest.mark.parametrize(
@@ -163,9 +168,10 @@ CHECKS = {
     "attention_keys.cu": lambda: check(ATTENTION, "dropout, heads of 256"),
     "attention_decode.cu": lambda: check(ATTENTION, "decoding"),
     "gated_delta_tokens.cu": lambda: check("gated_delta_rule", "small"),
-    "gated_delta_chunks.cuh": lambda: check(DELTA, "small"),
     "gated_delta_prepare.cu": lambda: check(DELTA, "small"),
-    "gated_delta_gradients.cu": lambda: check(DELTA, "small"),
+    "chunk_gradients.cuh": lambda: check(DELTA, "small"),
+    "chunk_fold.cu": lambda: check_family("gated_delta"),
+    "mamba3_prepare.cu": lambda: check(SISO, "small"),
 }
 BARRIERS = [
     (path.name, number)

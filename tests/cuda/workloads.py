@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 
+from ruda_np.ops import Mamba3State
 from ruda_np.reference import catalogue
 from ruda_np.reference.records import Case
 
@@ -46,6 +47,39 @@ def with_decays(arguments, log_decay, tokens=slice(None)):
     return arguments
 
 
+def with_keys(arguments, key):
+    """With each key replaced by `key` of them all."""
+    return {**arguments, "key": key(arguments["key"])}
+
+
+def mamba(tokens=150, size=64, width=64, angles=16, *, rank=0, batch=1, heads=2, **options):
+    """Rank 0 stands for SISO."""
+    normal, uniform = draws()
+    ranks, gates = [rank] * bool(rank), (batch, tokens, heads)
+    groups, steepest = options.pop("groups", 1), options.pop("steepest", -0.1)
+    each = (len(options["cu_seqlens"]) - 1 if "cu_seqlens" in options else batch, heads)
+    scales = ("mimo_x", "mimo_z", "mimo_o") if rank else ()
+    return {
+        **{name: normal(batch, tokens, max(rank, 1) * groups, size) / 4 for name in "cb"},
+        **{name: normal(*gates, width) for name in "xz"},
+        "adt": uniform(steepest, 0, gates),
+        "dt": uniform(0.05, 0.6, gates),
+        "trap": normal(*gates),
+        "angle": normal(batch, tokens, angles),
+        **{name: normal(heads, *ranks, size) / 4 for name in ("c_bias", "b_bias")},
+        "d": normal(heads),
+        **{name: normal(heads, rank, width) for name in scales},
+        "state": Mamba3State(
+            normal(*each, width, size),
+            uniform(1, 5, (*each, angles)),
+            normal(*each, *ranks, size),
+            normal(*each, *ranks, width),
+        ),
+        "return_state": True,
+        **options,
+    }
+
+
 def attention(queries=150, keys=150, size=64, value_size=None, *, batch=1, group=1, **options):
     normal, _ = draws()
     return {
@@ -74,10 +108,36 @@ DELTA = {
     "odd heads": delta(40, 37, 69, heads=2, l2norm=True),
     "packed": delta(210, 16, 16, group=2, cu_seqlens=PACKED, l2norm=True),
     "one token": delta(1, 128, 128, batch=2),
+    "a step, ragged": delta(1, 37, 44, batch=2, heads=2, group=2, l2norm=True),
+    "a first step": delta(1, 256, 8, initial_state=None),
+    "keys that repeat": with_keys(delta(70, 16, 16, l2norm=True), lambda k: k[:, :, :1] + k / 2),
+    "long keys": with_keys(delta(70, 16, 16, l2norm=True), lambda k: 300 * k),
     "no decay": with_decays(delta(200, 32, 16), 0.0),
     "strong decay": with_decays(delta(70, 16, 16, initial_state=None), -28.0),
     "erased state": with_decays(delta(150, 16, 16), -np.inf, [0, 30, 63, 64]),
     "one steep decay": with_decays(delta(70, 16, 16), -9999.0, [3]),
+}
+
+SISO = {
+    "small": mamba(70, 72, 16, 35, heads=1),
+    "the usual sizes": mamba(130, 128, 64, 32, state=None, return_state=False),
+    "wide heads": mamba(70, 256, 136, 128, heads=1),
+    "groups, a batch": mamba(65, 24, 72, 5, batch=2, heads=4, groups=2, pairing="half"),
+    "packed": mamba(210, 16, 8, 4, cu_seqlens=PACKED),
+    "plain": mamba(70, 16, 8, 0, z=None, d=None, state=None),
+    "an angle for each head": mamba(
+        70, 16, 8, 8, groups=2, angle=draws()[0](1, 70, 2, 8), angle_map="identity"
+    ),
+    "one token": mamba(1, 16, 8, 4, batch=2),
+    "strong decay": mamba(70, 16, 8, 4, steepest=-9.0),
+}
+
+MIMO = {
+    "small": mamba(20, 72, 16, 35, rank=4, heads=1, norm_weight=draws()[0](1, 16)),
+    "rank 1": mamba(70, 16, 8, 4, rank=1),
+    "rank 2, packed": mamba(210, 16, 8, 4, rank=2, cu_seqlens=PACKED, pairing="interleaved"),
+    "rank 8, groups": mamba(11, 16, 72, 8, rank=8, heads=4, groups=2, z=None, mimo_z=None),
+    "rank 3": mamba(30, 16, 8, 4, rank=3),
 }
 
 ATTENTION = {
@@ -146,6 +206,8 @@ CASES = {
     "gated_delta_rule": {
         name: DELTA[name] for name in ("small", "odd heads", "packed", "one token")
     },
+    "mamba3_siso": SISO,
+    "mamba3_mimo": MIMO,
     "flash_attention": ATTENTION,
     **OTHERS,
 }

@@ -1,4 +1,4 @@
-"""Launches gated_delta_tokens.cu. Forward saves nothing: backward runs it again."""
+"""Launches the token-by-token kernels. Forward saves nothing: backward runs it again."""
 
 from typing import Any
 
@@ -6,13 +6,16 @@ import cupy
 
 from ruda_np.backend import FLOAT32, Array
 from ruda_np.backend.portable.gated_delta import Inputs, Options, state_shape
-from ruda_np_cuda.kernels._delta_common import LARGEST_KEY_SIZE, gathered, sizes_of, spans_of
-from ruda_np_cuda.launch import WARP_SIZE, ceil_div, launcher
-from ruda_np_cuda.operands import dense, empty_heads, with_dense_rows
+from ruda_np_cuda.kernels._delta_common import edges_of, sizes_of
+from ruda_np_cuda.kernels._scan_keys import gathered
+from ruda_np_cuda.kernels._scans import LARGEST_KEY_SIZE
+from ruda_np_cuda.launch import VECTOR_BYTES, WARP_SIZE, ceil_div, launcher
+from ruda_np_cuda.operands import dense, empty_heads, spans, with_dense_rows
 
-# As in the source.
+# As in the sources.
 _COLUMNS = 8
 _SEGMENT = 32
+_STEP_THREADS, _STEP_COLUMNS, _STEP_ROW_LANES, _STEP_VECTOR = 64, 32, 8, 4
 
 # Forward spreads small blocks over the card. Backward sums over a block, so it wants large ones.
 _FORWARD_WARPS, _BACKWARD_WARPS = 4, 8
@@ -25,15 +28,16 @@ def covers(inputs: Inputs) -> bool:
 class _Problem:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.sizes, self.state_shape = sizes_of(inputs), state_shape(inputs, options)
-        self.sequences, self.segments = spans_of(inputs, options, _SEGMENT)
+        self.sequences, self.segments = spans(len(inputs.key), edges_of(inputs, options), _SEGMENT)
         self.query, self.key, self.value = map(with_dense_rows, inputs[:3])
         self.initial_state = dense(inputs.initial_state, FLOAT32)
-        self.key_rows = 1 << (ceil_div(self.sizes.key_size, WARP_SIZE) - 1).bit_length()
+        self.key_rows = _rows_of_a_lane(self.sizes.key_size, WARP_SIZE)
+        self._types = {"Stored": self.value.dtype, "Beta": inputs.beta.dtype}
         self._common = {
             "query": self.query,
             "key": self.key,
             "value": self.value,
-            "beta": inputs.beta.astype(FLOAT32, copy=False),
+            "beta": inputs.beta,
             "log_decay": inputs.log_decay.astype(FLOAT32, copy=False),
             "sequences": self.sequences,
             "sizes": self.sizes,
@@ -48,8 +52,7 @@ class _Problem:
         return grid, min(warps, most_warps) * WARP_SIZE
 
     def launch(self, name: str, most_warps: int, **arguments: Any) -> None:
-        definitions = {"Stored": self.value.dtype, "KEY_ROWS": self.key_rows}
-        launch = launcher("gated_delta_tokens.cu", name, **definitions)
+        launch = launcher("gated_delta_tokens.cu", name, KEY_ROWS=self.key_rows, **self._types)
         launch(*self.blocks(most_warps), **self._common, **arguments)
 
     def forward(self, checkpoints: Array | None) -> tuple[Array, Array]:
@@ -67,7 +70,47 @@ class _Problem:
 
 
 def forward(inputs: Inputs, options: Options) -> tuple[Array, Array]:
+    _, _, tokens, value_size = inputs.value.shape
+    if tokens == 1 and options.boundaries is None and value_size % _STEP_VECTOR == 0:
+        return _step(inputs, options)
     return _Problem(inputs, options).forward(None)
+
+
+def _step(inputs: Inputs, options: Options) -> tuple[Array, Array]:
+    query, key, value = map(with_dense_rows, inputs[:3])
+    sizes, state = sizes_of(inputs), dense(inputs.initial_state, FLOAT32)
+    if state is not None and state.data.ptr % VECTOR_BYTES:
+        state = state.copy()
+    output = cupy.empty(value.shape, value.dtype)
+    final_state = cupy.empty(state_shape(inputs, options), FLOAT32)
+    launch = launcher(
+        "gated_delta_step.cu",
+        "gated_delta_step",
+        Stored=value.dtype,
+        Beta=inputs.beta.dtype,
+        KEY_ROWS=_rows_of_a_lane(sizes.key_size, _STEP_ROW_LANES),
+    )
+    launch(
+        (len(value) * sizes.value_heads, ceil_div(sizes.value_size, _STEP_COLUMNS)),
+        _STEP_THREADS,
+        query=query,
+        key=key,
+        value=value,
+        beta=inputs.beta,
+        log_decay=inputs.log_decay.astype(FLOAT32, copy=False),
+        sizes=sizes,
+        query_scale=options.scale,
+        l2norm=options.l2norm,
+        initial_state=state,
+        output=output,
+        final_state=final_state,
+    )
+    return output, final_state
+
+
+def _rows_of_a_lane(key_size: int, lanes: int) -> int:
+    """A power of two, so that few sizes are compiled."""
+    return 1 << (ceil_div(key_size, lanes) - 1).bit_length()
 
 
 def backward(inputs: Inputs, options: Options, d_output: Array, d_state: Array | None) -> Inputs:

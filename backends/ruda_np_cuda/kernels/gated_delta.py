@@ -9,26 +9,30 @@ from ruda_np.backend.portable import gated_delta as portable
 from ruda_np.backend.portable.gated_delta import Inputs, Options
 from ruda_np_cuda.kernels import _delta_chunks as chunks
 from ruda_np_cuda.kernels import _delta_tokens as tokens
+from ruda_np_cuda.kernels._scans import stretches_of
 from ruda_np_cuda.self_check import Draw, Family
 
 
 def _example(backend: Backend, draw: Draw) -> list[Array]:
-    gates = (1, 2, 90)
-    inputs = Inputs(
-        query=draw(1, 1, 90, 128),
-        key=draw(1, 1, 90, 128),
-        value=draw(*gates, 16),
-        beta=draw(*gates, low=0),
-        log_decay=draw(*gates, low=-0.1, high=0, dtype=FLOAT32),
-        initial_state=draw(2, 2, 128, 16, dtype=FLOAT32),
-    )
-    options = Options(0.5, l2norm=True, boundaries=np.array([0, 80, 90]), chunk_size=None)
+    """In chunks with three stretches, token by token, and one step."""
     results = []
-    for forward, backward in (
-        (portable.recurrent_forward, portable.recurrent_backward),
-        (portable.chunked_forward, portable.chunked_backward),
+    for forward, backward, edges in (
+        (portable.chunked_forward, portable.chunked_backward, [0, 140, 150]),
+        (portable.recurrent_forward, portable.recurrent_backward, [0, 35, 40]),
+        (portable.recurrent_forward, portable.recurrent_backward, [0, 1]),
     ):
-        output, state, saved = forward(backend, inputs, options, True)
+        gates, sequences = (1, 2, edges[-1]), len(edges) - 1
+        inputs = Inputs(
+            query=draw(1, 1, edges[-1], 128),
+            key=draw(1, 1, edges[-1], 128),
+            value=draw(*gates, 16),
+            beta=draw(*gates, low=0),
+            log_decay=draw(*gates, low=-0.02, high=0, dtype=FLOAT32),
+            initial_state=draw(sequences, 2, 128, 16, dtype=FLOAT32),
+        )
+        options = Options(0.5, True, np.array(edges) if sequences > 1 else None, chunk_size=None)
+        with stretches_of(1):
+            output, state, saved = forward(backend, inputs, options, True)
         results += [output, state, *backward(backend, inputs, options, saved, inputs.value, state)]
     return results
 

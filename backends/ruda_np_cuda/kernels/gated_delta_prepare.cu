@@ -1,79 +1,181 @@
 // Chunked forward, first stage: all that does not depend on the state, for all chunks at once.
-// One block for each chunk and value head.
+// One block for each chunk and value head; a warp takes 16 tokens. chunks.cuh names the terms.
+//
+// Defined by the launcher: Half, Beta, and KEY_SLICES.
 
-#include "gated_delta_chunks.cuh"
+#include "chunks.cuh"
 
-struct Shared {
-    ChunkTile queries, keys;
-    alignas(16) float lower[CHUNK][CHUNK + 4];  // L
-    LogDecays log_decays;
-    float beta[CHUNK];
+// A square as the sum of two in half precision, which has twice the digits. The terms of M cancel
+// where keys repeat.
+struct Precise {
+    Square high, low;
 };
 
-// A column of M = (I + L)⁻¹ by forward substitution: m_i = [i = column] − Σ_{j<i} L_ij·m_j.
-// All threads read the same L_ij at once, which costs one access.
-DEVICE void invert_column(const float (&lower)[CHUNK][CHUNK + 4], int column, ChunkTile& inverse) {
-    float m[CHUNK] = {};
-    UNROLL for (int i = 0; i < CHUNK; ++i) {
+DEVICE Precise split(Sums<16> sums) {
+    const Operand<16> high = sums.rounded();
+    auto rounded = widen(high);
+    sums.each_with(rounded, [](Position, float& x, float part) { x -= part; });
+    return {high.squares[0], sums.rounded().squares[0]};
+}
+
+// βP below the diagonal squares, and M on them.
+struct System {
+    Triangle high, low;
+
+    DEVICE void put(int row, int column, const Precise& square) {
+        high.put(row, column, square.high);
+        low.put(row, column, square.low);
+    }
+
+    // sums += left·(the square with that corner)
+    DEVICE void add_product(Sums<16>& sums, const Precise& left, int row, int column) const {
+        const Square right = high.transposed_square(row, column, ACROSS);
+        add_square_product(sums, 0, left.high, low.transposed_square(row, column, ACROSS));
+        add_square_product(sums, 0, left.low, right);
+        add_square_product(sums, 0, left.high, right);
+    }
+};
+
+struct Shared {
+    ChunkTile keys[KEY_SLICES];
+    union {
+        ChunkTile queries[KEY_SLICES];
+        struct {
+            System system;
+            alignas(16) float diagonal[CHUNK][STRIP + 4];  // βP's squares on the diagonal
+        } later;
+    };
+    Gates gates;
+};
+
+// A warp's 16 queries or keys.
+struct Strip {
+    Operand<SLICE> slices[KEY_SLICES];
+
+    DEVICE Strip(const ChunkTile (&tiles)[KEY_SLICES]) {
+        UNROLL for (int i = 0; i < KEY_SLICES; ++i) slices[i] = tiles[i].strip(strip_start());
+    }
+
+    DEVICE const Square& square(int i) const { return slices[i / 4].squares[i % 4]; }
+
+    // factors[token] = scale·ρ, or the scale alone.
+    DEVICE void store_factors(float* factors, float scale, bool l2norm) const {
+        Sums<16> overlaps;
+        UNROLL for (int i = 0; i < 4 * KEY_SLICES; ++i) {
+            const unsigned(&down)[4] = square(i).blocks;
+            add_square_product(overlaps, 0, square(i), {{down[0], down[2], down[1], down[3]}});
+        }
+        overlaps.each([&](Position at, float x) {
+            if (at.row != at.column) return;
+            factors[strip_start() + at.row] = l2norm ? scale * inverse_length(x) : scale;
+        });
+    }
+};
+
+// A column of a diagonal square of M, by substitution: m_i = [i = column] − Σ_{j<i} βP_ij·m_j.
+DEVICE void invert_column(const float (&diagonal)[CHUNK][STRIP + 4], int token, System& system) {
+    const int corner = token / STRIP * STRIP, column = token % STRIP;
+    float m[STRIP] = {};
+    UNROLL for (int i = 0; i < STRIP; ++i) {
         float sum = i == column;
         UNROLL for (int first = 0; first < i; first += 4) {
-            const Floats<4> factors = load<4>(&lower[i][first]);
+            const Floats<4> factors = load<4>(&diagonal[corner + i][first]);
             UNROLL for (int j = 0; j < 4; ++j) {
                 if (first + j < i) sum -= factors[j] * m[first + j];
             }
         }
         m[i] = sum;
-        inverse.items[i][column] = round_to<Half>(sum);
+        const Half high = round_to<Half>(sum);
+        system.high.item(corner + i, token) = high;
+        system.low.item(corner + i, token) = round_to<Half>(sum - widen(high));
     }
 }
 
+// This warp's strip of M, leftwards from the diagonal. In squares, with L = βP, M(I + L) = I gives
+// M_ij = −(Σ_{j<k≤i} M_ik·L_kj)·M_jj.
+DEVICE void invert_strip(const System& system, Triangle& inverse) {
+    const int strip = strip_start();
+    Precise found[CHUNK / STRIP] = {
+        {system.high.square(strip, strip), system.low.square(strip, strip)}};
+    inverse.put(strip, strip, found[0].high);
+    UNROLL for (int step = 1; step < CHUNK / STRIP; ++step) {
+        const int column = strip - STRIP * step;
+        if (column < 0) break;
+        Sums<16> sum, square;
+        UNROLL for (int k = 0; k < step; ++k) {
+            system.add_product(sum, found[k], strip - STRIP * k, column);
+        }
+        sum.each([](Position, float& x) { x = -x; });
+        system.add_product(square, split(sum), column, column);
+        found[step] = split(square);
+        inverse.put(strip, column, found[step].high);
+    }
+}
+
+// `overlaps`, unless null, gets two triangles a block: A and P without D, which could take them out
+// of float16's range.
 extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_prepare(
-    Heads<const Half> query, Heads<const Half> key, Heads<const float> beta,
-    Heads<const float> log_decay, const Span* chunks, Sizes sizes, float query_scale,
-    Gates* gates, Half* inverses, Half* attentions) {
-    auto& shared = static_shared<Shared>();
-    const int head = blockIdx.x % sizes.value_heads, number = blockIdx.x / sizes.value_heads;
-    const int token = threadIdx.x, strip = strip_start();
-    const Span chunk = chunks[number];
-    const Entry entry(sizes, number, head);
+    Heads<const Half> query, Heads<const Half> key, Heads<const Beta> beta,
+    Heads<const float> log_decay, const Span* chunks, Sizes sizes, float query_scale, bool l2norm,
+    Gates* gates, Triangle* inverses, Triangle* attentions, Triangle* overlaps) {
+    auto& shared = dynamic_shared<Shared>();
+    Gates& gate = shared.gates;
+    const int head = blockIdx.x % sizes.value_heads, token = threadIdx.x, strip = strip_start();
+    const Span chunk = chunks[blockIdx.x / sizes.value_heads];
+    const auto own = [&](auto array, int i) {
+        return i < chunk.length ? widen(*array.at(chunk.batch, head, chunk.start + i)) : 0.0f;
+    };
 
-    // a, z and β
-    shared.log_decays.accumulate(log_decay, chunk, head);
-    if (token < CHUNK) {
-        const bool present = token < chunk.length;
-        shared.beta[token] = present ? *beta.at(chunk.batch, head, chunk.start + token) : 0.0f;
-        gates[entry.index].from_start[token] = shared.log_decays.from_start(token);
-        gates[entry.index].to_end[token] = shared.log_decays.between(CHUNK - 1, token);
-        gates[entry.index].beta[token] = shared.beta[token];
-    }
-
-    // QKᵀ and KKᵀ
-    const auto queries = window(query, chunk, sizes.key_head(head), sizes.key_size);
-    const auto keys = window(key, chunk, sizes.key_head(head), sizes.key_size);
-    Sums<CHUNK> attention, overlap;
-    for (int column = 0; column < sizes.key_size; column += SLICE) {
-        shared.queries.fetch<THREADS>(queries.from(0, column));
-        shared.keys.fetch<THREADS>(keys.from(0, column));
-        finish_copies();
-        __syncthreads();
-        add_product_with_transpose(attention, shared.queries.strip(strip), shared.keys);
-        add_product_with_transpose(overlap, shared.keys.strip(strip), shared.keys);
-        __syncthreads();
-    }
-
-    // A and L
-    attention.each_with(overlap, [&](Position at, float& score, float key_score) {
-        const int i = strip + at.row, j = at.column;
-        const float decay = shared.log_decays.between(i, j);
-        score = i >= j ? query_scale * score * decay : 0.0f;
-        shared.lower[i][j] = i > j ? shared.beta[i] * key_score * decay : 0.0f;
-    });
-    store(entry.pairs(attentions).from(strip, 0), attention.rounded());
+    fetch_slices(shared.queries, window(query, chunk, sizes.key_head(head), sizes.key_size));
+    fetch_slices(shared.keys, window(key, chunk, sizes.key_head(head), sizes.key_size));
+    if (warp_index() == 0) gate.log_decays.accumulate([&](int i) { return own(log_decay, i); });
+    if (token >= CHUNK) gate.beta[token - CHUNK] = own(beta, token - CHUNK);
+    finish_copies();
     __syncthreads();
 
-    // M, in the tile that the queries no longer need
-    ChunkTile& inverse = shared.queries;
-    if (token < CHUNK) invert_column(shared.lower, token, inverse);
+    const Strip queries(shared.queries), keys(shared.keys);
+    queries.store_factors(gate.query_factor, query_scale, l2norm);
+    keys.store_factors(gate.key_factor, 1.0f, l2norm);
     __syncthreads();
-    store(entry.pairs(inverses).from(strip, 0), inverse.strip(strip));
+
+    // A and βP
+    if (token < CHUNK) gate.complete(token);
+    for (int column = 0; column <= strip; column += STRIP) {
+        Sums<16> attention, overlap;
+        UNROLL for (int i = 0; i < 4 * KEY_SLICES; ++i) {
+            const Square earlier = shared.keys[i / 4].square(column, 16 * (i % 4), ACROSS);
+            add_square_product(attention, 0, queries.square(i), earlier);
+            add_square_product(overlap, 0, keys.square(i), earlier);
+        }
+        attention.each_with(overlap, [&](Position at, float& score, float& key_score) {
+            const int i = strip + at.row, j = column + at.column;
+            score = score * gate.query_factor[i] * gate.key_factor[j];
+            key_score = key_score * gate.key_factor[i] * gate.key_factor[j];
+        });
+        if (overlaps) {
+            overlaps[2 * Index(blockIdx.x)].put(strip, column, attention);
+            overlaps[2 * Index(blockIdx.x) + 1].put(strip, column, overlap);
+        }
+
+        attention.each_with(overlap, [&](Position at, float& score, float& key_score) {
+            const int i = strip + at.row, j = column + at.column;
+            const float decay = gate.log_decays.between(i, j);
+            score = i >= j ? score * decay : 0.0f;
+            key_score = i > j ? gate.beta[i] * key_score * decay : 0.0f;
+        });
+        attentions[blockIdx.x].put(strip, column, attention);
+        if (column < strip) {
+            shared.later.system.put(strip, column, split(overlap));
+        } else {
+            overlap.each([&](Position at, float x) {
+                shared.later.diagonal[strip + at.row][at.column] = x;
+            });
+        }
+    }
+    __syncthreads();
+
+    gate.copy_to(gates[blockIdx.x]);
+    if (token < CHUNK) invert_column(shared.later.diagonal, token, shared.later.system);
+    __syncthreads();
+    invert_strip(shared.later.system, inverses[blockIdx.x]);
 }

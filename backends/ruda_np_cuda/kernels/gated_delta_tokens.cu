@@ -5,9 +5,9 @@
 // A warp keeps 8 columns of the state in registers, with its rows dealt out to the lanes. Blocks
 // along x are sequences and value heads; along y, shares of the columns.
 //
-// Defined by the launcher: Stored, and KEY_ROWS, the rows that a lane keeps.
+// Defined by the launcher: Stored, Beta, and KEY_ROWS, the rows that a lane keeps.
 
-#include "gated_delta.cuh"
+#include "scans.cuh"
 
 constexpr int COLUMNS = 8;
 constexpr int MAX_THREADS = 256;
@@ -74,7 +74,8 @@ struct Token {
 // One value head of one sequence.
 struct Sequence {
     Heads<const Stored> query, key, value;
-    Heads<const float> beta, log_decay;
+    Heads<const Beta> beta;
+    Heads<const float> log_decay;
     Sizes sizes;
     float query_scale;
     bool l2norm;
@@ -116,8 +117,8 @@ struct Sequence {
     }
 
     DEVICE Token load(int t) const {
-        return {load_keys(query, t), load_keys(key, t), load_values(value, t), *at(beta, t),
-                *at(log_decay, t)};
+        return {load_keys(query, t), load_keys(key, t), load_values(value, t),
+                widen(*at(beta, t)), *at(log_decay, t)};
     }
 
     DEVICE KeyVector normalized(const KeyVector& x) const {
@@ -156,7 +157,7 @@ DEVICE ValueVector write(State& state, const Token& token) {
 // A null initial_state is zero. `checkpoints`, unless null, gets the state before each segment.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) gated_delta_tokens_forward(
     Heads<const Stored> query, Heads<const Stored> key, Heads<const Stored> value,
-    Heads<const float> beta, Heads<const float> log_decay, const Span* sequences, Sizes sizes,
+    Heads<const Beta> beta, Heads<const float> log_decay, const Span* sequences, Sizes sizes,
     float query_scale, bool l2norm, const float* initial_state, Heads<Stored> output,
     float* final_state, float* checkpoints) {
     const Sequence sequence{query, key, value, beta, log_decay,
@@ -230,7 +231,7 @@ DEVICE ValueVector step_back(State& grad, State& state, const Token& token,
 // have one head for each value head and share of the columns, in that order.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) gated_delta_tokens_backward(
     Heads<const Stored> query, Heads<const Stored> key, Heads<const Stored> value,
-    Heads<const float> beta, Heads<const float> log_decay, const Span* sequences, Sizes sizes,
+    Heads<const Beta> beta, Heads<const float> log_decay, const Span* sequences, Sizes sizes,
     float query_scale, bool l2norm, const float* checkpoints, Heads<const Stored> output_grad,
     const float* final_state_grad, float* scratch, int scratch_tokens, Heads<float> query_grad,
     Heads<float> key_grad, Heads<Stored> value_grad, Heads<float> beta_grad,

@@ -227,9 +227,6 @@ DEVICE void pipeline(Stage (&stages)[COUNT], int steps, Fetch fetch, Work work) 
 
 // ---- Products ----------------------------------------------------------------------------------
 
-// Squares above the diagonal of a lower triangular tile are zero, and are skipped.
-enum Form { FULL, LOWER };
-
 // The 16 columns of sums from 16·place on += left·rightᵀ
 template <int N>
 DEVICE void add_square_product(Sums<N>& sums, int place, const Square& left, const Square& right) {
@@ -238,11 +235,10 @@ DEVICE void add_square_product(Sums<N>& sums, int place, const Square& left, con
 }
 
 // sums += left·right
-template <Form FORM = FULL, int K, int N>
+template <int K, int N>
 DEVICE void add_product(Sums<N>& sums, const Operand<K>& left, const Tile<K, N>& right) {
     UNROLL for (int k = 0; k < K / 16; ++k) {
         UNROLL for (int n = 0; n < N / 16; ++n) {
-            if (FORM == LOWER && n > k) continue;
             const Square square = right.transposed_square(16 * k, 16 * n, ACROSS);
             add_square_product(sums, n, left.squares[k], square);
         }
@@ -250,12 +246,11 @@ DEVICE void add_product(Sums<N>& sums, const Operand<K>& left, const Tile<K, N>&
 }
 
 // sums += left·rightᵀ
-template <Form FORM = FULL, int K, int N>
+template <int K, int N>
 DEVICE void add_product_with_transpose(Sums<N>& sums, const Operand<K>& left,
                                        const Tile<N, K>& right) {
     UNROLL for (int k = 0; k < K / 16; ++k) {
         UNROLL for (int n = 0; n < N / 16; ++n) {
-            if (FORM == LOWER && k > n) continue;
             add_square_product(sums, n, left.squares[k], right.square(16 * n, 16 * k, ACROSS));
         }
     }

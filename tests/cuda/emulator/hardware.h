@@ -9,12 +9,14 @@
 #define __syncthreads() emulator_barrier(__FILE__, __LINE__)
 
 extern "C" float expf(float), expm1f(float), logf(float), log1pf(float), sqrtf(float);
-extern "C" float fmaxf(float, float), fminf(float, float), fabsf(float);
+extern "C" float fmaxf(float, float), fminf(float, float), fabsf(float), rintf(float);
 extern "C" float exp2f(float), fmaf(float, float, float);
 extern "C" float sinf(float), cosf(float), tanhf(float), erfcf(float);
-extern "C" double sqrt(double);
+extern "C" double sqrt(double), rint(double);
 
 #define __expf expf
+#define __sinf sinf
+#define __cosf cosf
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }

@@ -1,4 +1,4 @@
-// What the kernels of the gated delta rule share.
+// What the kernels of the gated delta rule and of Mamba-3 share.
 
 #include "common.cuh"
 

@@ -1,8 +1,8 @@
-// Queries and keys on their way into and out of the gated delta kernels. A warp takes one row.
+// Queries and keys on their way into and out of the scans. A warp takes one row.
 //
 // Defined by the launcher: Stored, and Term, the type of a gradient's terms.
 
-#include "gated_delta.cuh"
+#include "scans.cuh"
 #include "rows.cuh"
 
 // The row of an array [B, H, T, K] that this warp takes.
@@ -16,7 +16,7 @@ struct Place {
 };
 
 // y = ρx
-extern "C" __global__ void gated_delta_normalize(
+extern "C" __global__ void keys_normalize(
     Heads<const Stored> x, int batches, int heads, int tokens, int size, Heads<Stored> y) {
     const Place at(heads, tokens);
     if (at.batch >= batches) return;
@@ -27,7 +27,7 @@ extern "C" __global__ void gated_delta_normalize(
 }
 
 // ȳ is the sum of `count` consecutive heads of `terms`. x̄ = ρ(ȳ − (y·ȳ)y), or ȳ without l2norm.
-extern "C" __global__ void gated_delta_gather(
+extern "C" __global__ void keys_gather(
     Heads<const Stored> x, Heads<const Term> terms, int count, bool l2norm, int batches, int heads,
     int tokens, int size, Heads<Stored> grad) {
     const Place at(heads, tokens);
