@@ -2,7 +2,7 @@
 
 For a single token the checks and nodes of the ops take about as long as the arithmetic. So each
 layer is turned, once, into a function on rows. Any layer that is not exactly one of those known
-here is called as the module it is, and so is the whole of a sharded or observed model.
+here is called as the module it is, and so is the whole of a sharded, observed or patched model.
 """
 
 import functools
@@ -33,9 +33,13 @@ _FIRST_KEY = np.zeros(1, np.int64)
 def stepper(model: Decoder, cache: DecoderCache) -> Callable[[int], HostArray]:
     """A function from the next token to the logits after it, for eval mode and no tape."""
     is_plain = type(model) is Decoder and all(type(each) is DecoderBlock for each in model.blocks)
-    if is_plain and not any(module._wrappers for module in model.modules()):
+    if is_plain and not any(map(_is_wrapped_or_patched, model.modules())):
         return _Stepper(model, cache)
     return lambda token: model([[token]], cache=cache).numpy()[0, 0]
+
+
+def _is_wrapped_or_patched(module: nn.Module) -> bool:
+    return bool(module._wrappers) or "forward" in vars(module)
 
 
 def _is_plain_rms_norm(module: Any) -> bool:
@@ -67,10 +71,21 @@ class _Stepper:
 
     def _add_norm(self, module: Any) -> AddNorm:
         backend, norm = self.backend, self._layer(module)
-        if _is_plain_rms_norm(module):
-            settings = module.weight.data, None, module.eps, module.weight_offset, False
-            return lambda x, branch: add_norm_forward(backend, x, branch, *settings)
-        return lambda x, branch: (y := x if branch is None else add(backend, x, branch), norm(y))
+
+        def apart(x: Array, branch: Array | None) -> tuple[Array, Array]:
+            total = x if branch is None else add(backend, x, branch)
+            return total, norm(total)
+
+        if not _is_plain_rms_norm(module):
+            return apart
+        settings = module.weight.data, None, module.eps, module.weight_offset, False
+
+        def fused(x: Array, branch: Array | None) -> tuple[Array, Array]:
+            if branch is not None and branch.shape != x.shape:  # the kernel does not broadcast
+                return apart(x, branch)
+            return add_norm_forward(backend, x, branch, *settings)
+
+        return fused
 
     def _layer(self, module: Any) -> Layer:
         backend = self.backend

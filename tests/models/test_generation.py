@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ruda_np as rn
 from ruda_np import models, nn
 from ruda_np.models._stepping import stepper
 from ruda_np.models.sampling import Sampler
@@ -44,6 +45,27 @@ def test_single_steps_in_narrower_dtypes(dtype, tolerance):
     step, cache = stepper(model, model.new_cache()), model.new_cache()
     for token in IDS[0]:
         assert_close(step(token), model([[token]], cache=cache)[0, 0], tolerance)
+
+
+def test_single_steps_broadcast_a_replaced_layer_s_result_as_the_full_pass_does():
+    class Level(nn.Module):
+        def forward(self, x):
+            return rn.tensor([[[3.0]]], dtype=x.dtype)
+
+    model = tiny("llama", dtype="float32")
+    model.blocks[0].mlp = Level()
+    step = stepper(model, model.new_cache())
+    assert_close([step(token) for token in IDS[0]], model(IDS)[0], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["post_attention_layernorm", "mlp"])
+def test_single_steps_call_a_patched_forward(name):
+    model = tiny("llama")
+    layer = getattr(model.blocks[0], name)
+    forward = layer.forward
+    layer.forward = lambda x: 2 * forward(x)
+    step = stepper(model, model.new_cache())
+    assert_close([step(token) for token in IDS[0]], model(IDS)[0], 1e-12)
 
 
 def test_wrapped_calls_see_every_step():
