@@ -289,8 +289,10 @@ class Communicator:
         shares = [backend.empty((len(x) // self.size, *x.shape[1:]), x.dtype) for x in wides]
         dtypes = [part.dtype for part in parts]
         with self._carry(call, sum(wide.nbytes for wide in wides), backend) as transport:
+            # A transport that inherits nothing gets the protocol's default.
+            start = getattr(type(transport), "start_reduce_scatter", Transport.start_reduce_scatter)
             waits = [
-                transport.start_reduce_scatter(wide.reshape(-1), share.reshape(-1))
+                start(transport, wide.reshape(-1), share.reshape(-1))
                 for wide, share in zip(wides, shares, strict=True)
             ]
 

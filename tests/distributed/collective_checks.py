@@ -1,6 +1,7 @@
 """The communicator's collectives, against values worked out on each rank."""
 
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -75,6 +76,18 @@ def a_backend_can_bring_its_own_transport(comm):
         arrays_of_every_dtype(fresh)
         uneven_exchange(fresh)
     assert bool(downloads) == (comm.size > 1)
+
+
+@CHECKS.add
+def a_transport_need_not_inherit_or_start_its_reduce_scatter(comm):
+    def make_transport(backend, host):
+        return SimpleNamespace(reduce_scatter=host.reduce_scatter, end_test=lambda: None)
+
+    patch = mock.patch.object(ReferenceBackend, "make_transport", make_transport, create=True)
+    fresh = comm.split(0)
+    with patch, rn.use_backend("reference"):
+        share = fresh.reduce_scatter(np.arange(comm.size, dtype=float))
+    equal(share, [comm.rank * comm.size])
 
 
 @CHECKS.add
