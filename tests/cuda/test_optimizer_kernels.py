@@ -189,7 +189,10 @@ def test_a_batch_goes_in_parts_that_fit_the_scratch_memory(backend, monkeypatch)
     assert [len(call.args[1]) for call in spy.call_args_list] == [3, 3, 1]
 
 
-def test_a_matrix_whose_blocks_take_longer_stretches():
-    values = normal(1, 2, 128 * 8192 + 5)
-    expected = orthogonalized("reference", values, FLOAT64, 1)
-    assert_close(orthogonalized("cuda", values, FLOAT32, 1), expected, 2e-5)
+@pytest.mark.parametrize(("steps", "spacing"), [(0, 1), (1, 257)])
+def test_a_matrix_whose_blocks_take_longer_stretches(steps, spacing):
+    """Products get few terms: a million, in whatever order cuBLAS sums them, may be off by 4e-4."""
+    values = np.zeros((1, 2, 128 * 8192 + 5))
+    values[..., ::-spacing] = normal(*values[..., ::-spacing].shape)
+    expected = orthogonalized("reference", values, FLOAT64, steps)
+    assert_close(orthogonalized("cuda", values, FLOAT32, steps), expected, 2e-5)
