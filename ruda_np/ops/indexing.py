@@ -59,11 +59,17 @@ def _host_index(part: Any) -> Any:
     return array.astype(np.int64) if not array.size and array.dtype.kind == "f" else array
 
 
+def _host_slice(backend: Backend, part: slice) -> slice:
+    bounds = part.start, part.stop, part.step
+    return slice(*[backend.to_host(n)[()] if backend.owns(n) else n for n in bounds])
+
+
 def _device_key(key: tuple[Any, ...], x: Operand) -> tuple[Any, ...]:
     """A host key for x's device, where a mask would make it wait. NumPy judges the key first:
     CuPy would wrap a bad index round, and take 1.0 for 1."""
-    np.broadcast_to(False, x.shape)[key]
     backend, moved = backend_of(data_of(x)), []
+    key = tuple([_host_slice(backend, part) if type(part) is slice else part for part in key])
+    np.broadcast_to(False, x.shape)[key]
     for part in key:
         if isinstance(part, np.ndarray):
             is_mask = part.dtype.kind == "b" and part.ndim

@@ -124,3 +124,31 @@ def test_a_key_that_numpy_refuses_is_refused(key):
         rn.tensor(np.zeros((2, 3)))[key]
     with pytest.raises(on_host.type):
         rn.tensor(np.zeros((2, 3)), device="cuda")[key]
+
+
+def test_a_slice_may_have_its_bounds_on_the_gpu(backend):
+    x, bound = rn.tensor(np.arange(12.0).reshape(2, 6), device="cuda"), backend.asarray(2)
+    assert x[0][:bound].numpy().tolist() == [0, 1]
+    assert x[1, bound::bound].numpy().tolist() == [8, 10]
+    with pytest.raises(TypeError):
+        x[: backend.asarray(1.0)]
+
+
+@pytest.mark.parametrize("shape", [(8,), (2, 8), (16, 8), (8, 4), (8, 16)], ids=str)
+def test_a_gradient_left_from_another_shape_is_not_added_to(backend, shape):
+    weight = rn.Parameter(backend.zeros((8, 8), BFLOAT16))
+    weight.grad = backend.zeros(shape, BFLOAT16)
+    with rn.Tape() as tape:
+        y = 2 * weight
+    with pytest.raises(ValueError, match=r"broadcast|mismatch"):
+        tape.backward(y, np.ones((8, 8)))
+
+
+@pytest.mark.parametrize("shape", [(8,), (7, 8), (8, 4), (8, 16)], ids=str)
+def test_an_embedding_writes_nothing_beyond_a_gradient_left_from_another_shape(backend, shape):
+    table = rn.Parameter(backend.zeros((8, 8), BFLOAT16))
+    table.grad = backend.zeros(shape, BFLOAT16)
+    with rn.Tape() as tape:
+        rows = ops.embedding([7], table)
+    with pytest.raises(ValueError, match="expected at least 8 rows of 8"):
+        tape.backward(rows, np.ones((1, 8)))

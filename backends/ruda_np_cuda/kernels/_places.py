@@ -42,18 +42,24 @@ def launch_on_places(
 @functools.lru_cache(maxsize=1024)
 def _plan(layouts: tuple[tuple[Shape, Shape, DType], ...], start_aligned: bool) -> _Plan | None:
     dtypes = [dtype for *_, dtype in layouts]
-    if not _DTYPES.issuperset(dtypes):
+    whole = layouts[0][0]
+    if not _DTYPES.issuperset(dtypes) or not all(_broadcasts(x[0], whole) for x in layouts):
         return None
     axes, dense = _merged_axes(layouts), (1,) * len(layouts)
     width = axes.pop()[0] if axes and axes[-1][1] == dense else 1
     vector = VECTOR_BYTES // min(dtype.itemsize for dtype in dtypes)
     if not start_aligned or math.gcd(width, *(x for _, steps in axes for x in steps)) % vector:
         vector = 1
-    count = math.prod(layouts[0][0]) // vector
+    count = math.prod(whole) // vector
     if len(axes) > _STRIDED_AXES or count > _MOST_VECTORS:
         return None
     sizes, steps = zip(*[(1, dense)] * (_STRIDED_AXES - len(axes)), *axes, strict=True)
     return _Plan(vector, (count, *sizes[1:], width // vector), list(zip(*steps, strict=True)))
+
+
+def _broadcasts(shape: Shape, whole: Shape) -> bool:
+    sizes = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(size in (1, full) for size, full in sizes)
 
 
 def _merged_axes(layouts: tuple[tuple[Shape, Shape, DType], ...]) -> list[tuple[int, Shape]]:

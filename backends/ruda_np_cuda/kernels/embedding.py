@@ -19,7 +19,7 @@ def _example(backend: Backend, draw: Draw) -> list[Array]:
     return [table, portable.scatter_rows(backend, rows, indices, 9)]
 
 
-family = Family(_example, covers=lambda rows, *_: rows.shape[1] <= _WIDEST)
+family = Family(_example, covers=lambda rows, *_: rows.shape[-1] <= _WIDEST)
 
 
 @family.replaces(portable.scatter_rows)
@@ -31,13 +31,19 @@ def scatter_rows(backend: Backend, rows: Array, indices: HostArray, count: int) 
 
 @family.replaces(portable.add_rows_into)
 def add_rows_into(backend: Backend, table: Array, rows: Array, indices: HostArray) -> None:
+    needed, width = indices.max(initial=-1) + 1, rows.shape[1]
+    if table.shape[1:] != (width,) or len(table) < needed:  # a `.grad` can be set to anything
+        raise ValueError(
+            f"a table's gradient has shape {list(table.shape)}, expected at least {needed} rows "
+            f"of {width}"
+        )
     order = np.argsort(indices, kind="stable")
     starts = np.flatnonzero(np.diff(indices[order], prepend=-1))
     runs, count = len(starts), len(order)
     tables = cupy.asarray(np.concatenate([order, indices[order[starts]], starts, [count]]))
 
     rows, target = with_dense_rows(rows), with_dense_rows(table)
-    vector, width = vector_length(rows, target), rows.shape[1]
+    vector = vector_length(rows, target)
     launcher("embedding.cu", "add_rows", Stored=rows.dtype, Table=table.dtype, VECTOR=vector)(
         (runs, ceil_div(width, vector * WARP_SIZE)),
         _THREADS,
