@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_forward(
 
 // dx includes `dtotal`, and `dbranch` is dx in the storage type; either may be null.
 // `terms` [teams, 1 or 2, width] gets each team's part of dweight, and of dbias if there is one.
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_backward(
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) norm_backward(
     Rows<const Upstream> grad, Rows<const Residual> dtotal, Rows<const Stored> x,
     const Weight* weight, const Weight* bias, Rows<const Stored> gate, Shape shape, bool centred,
     float eps, float offset, Rows<Result> dx, Rows<Stored> dbranch, Rows<Stored> dgate,
