@@ -125,7 +125,6 @@ def main() -> int:
         variables = environment.prepare(Path(scratch), options.wheels)
         variables["RUDA_NP_TEST_GPU"] = str(int(not options.stand_in))
         variables.pop("PYTEST_ADDOPTS", None)  # it could leave tests out
-        variables.pop("PYTEST_XDIST_WORKER", None)
         sys.path.append(scratch)  # to find which of pytest's plugins the wheels bring
         python = [sys.executable, "-m", *["tests.cuda.stand_in"] * options.stand_in]
         launcher = Launcher(python, variables, logs)

@@ -1,10 +1,12 @@
 """A pytest plugin that reports each test to the parent process."""
 
-import os
-
 from bench.gpu.child import emit
 
-_IS_CONTROLLER = "PYTEST_XDIST_WORKER" not in os.environ
+
+def pytest_configure(config):
+    """xdist's workers pass their reports to the first process, which alone tells the parent."""
+    if hasattr(config, "workerinput"):
+        config.pluginmanager.unregister(name=__name__)
 
 
 def pytest_collectreport(report):
@@ -13,7 +15,7 @@ def pytest_collectreport(report):
 
 
 def pytest_runtest_logreport(report):
-    if not _IS_CONTROLLER or (report.passed and report.when != "call"):
+    if report.passed and report.when != "call":
         return
     if report.skipped and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2].removeprefix("Skipped: ")
@@ -25,5 +27,4 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_sessionfinish(exitstatus):
-    if _IS_CONTROLLER:
-        emit(exit_status=int(exitstatus))
+    emit(exit_status=int(exitstatus))

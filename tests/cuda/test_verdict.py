@@ -143,6 +143,15 @@ def test_what_is_recorded_of_tests(tmp_path, last, seconds, status, failed):
     assert (record.exit_status == 0) == (status == "passed")
 
 
+def test_tests_in_several_processes_are_counted_once(tmp_path):
+    (file := tmp_path / "test_some.py").write_text(SOME_TESTS.format("pass"))
+    launcher = Launcher([sys.executable, "-m"], mpi.environment(), tmp_path)
+    record = Record(tmp_path, MACHINE, ["tests"], small=False)
+    run_tests("tests", [str(file), "--numprocesses=2"], launcher, record, math.inf)
+    part = only_record(tmp_path)[1]["parts"]["tests"]
+    assert (part["status"], part["passed"]) == ("passed", 2)
+
+
 def test_a_part_that_skips_everything_has_not_passed(tmp_path):
     (file := tmp_path / "test_some.py").write_text(SOME_TESTS.format("pass"))
     launcher = Launcher([sys.executable, "-m"], mpi.environment(), tmp_path)
