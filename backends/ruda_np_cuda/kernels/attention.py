@@ -7,6 +7,7 @@ from ruda_np.backend import FLOAT32, Array, Backend, is_half
 from ruda_np.backend.portable import attention as portable
 from ruda_np.backend.portable.attention import Pattern
 from ruda_np_cuda.kernels import _attention_blocks as blocks
+from ruda_np_cuda.kernels import _attention_cudnn as cudnn
 from ruda_np_cuda.kernels import _attention_decode as decode
 from ruda_np_cuda.kernels._attention_common import LARGEST_HEAD, Shape
 from ruda_np_cuda.kernels._tiles import PIECE
@@ -25,7 +26,9 @@ def _example(backend: Backend, draw: Draw) -> list[Array]:
     y, lse = portable.flash_forward(backend, q, k, v, 0.5, causal)
     arguments = grad, q, k, v, y, lse, 0.5, causal
     gradients = portable.flash_backward(backend, *arguments)
-    unsaved = _backward(*arguments, scratch_bytes=0) if backend.device == "cuda" else gradients
+    unsaved = (
+        gradients if backend.device != "cuda" else _backward(backend, *arguments, scratch_bytes=0)
+    )
     return [*results, y, lse, *gradients, *unsaved]
 
 
@@ -55,7 +58,10 @@ def flash_forward(
     q, k, v = aligned(q, PIECE), aligned(k, PIECE), aligned(v, PIECE)
     if decodes:
         decode.forward(q, k, v, scale, pattern, shape, y, lse)
-    else:
+    elif not (
+        cudnn.covers(backend, q, shape, pattern)
+        and cudnn.forward(q, k, v, y, lse, scale, shape.high == 1)
+    ):
         blocks.Problem(q, k, v, scale, pattern, shape).forward(y, lse)
     return y, lse
 
@@ -75,10 +81,13 @@ def flash_backward(
     shape = Shape.of(q, v, pattern)
     if not (blocks.covers(q.dtype, shape, scale, backward=True) and _has_fit_sizes(q, v)):
         return portable.flash_backward.portable(backend, grad, q, k, v, y, lse, scale, pattern)
-    return _backward(grad, q, k, v, y, lse, scale, pattern, scratch_bytes=blocks.SCRATCH_BYTES)
+    return _backward(
+        backend, grad, q, k, v, y, lse, scale, pattern, scratch_bytes=blocks.SCRATCH_BYTES
+    )
 
 
 def _backward(
+    backend: Backend,
     grad: Array,
     q: Array,
     k: Array,
@@ -92,6 +101,13 @@ def _backward(
 ) -> tuple[Array, Array, Array]:
     dq, dk, dv = (empty_heads(x, x.dtype) for x in (q, k, v))
     grad, q, k, v, y = (aligned(x, PIECE) for x in (grad, q, k, v, y))
-    problem = blocks.Problem(q, k, v, scale, pattern, Shape.of(q, v, pattern))
-    problem.backward(grad, y, dense(lse), dq, dk, dv, scratch_bytes)
+    shape, lse = Shape.of(q, v, pattern), dense(lse)
+    if not (
+        cudnn.covers(backend, q, shape, pattern)
+        and cudnn.backward(
+            (q, k, v, y, grad, lse), (dq, dk, dv), scale, shape.high == 1, scratch_bytes
+        )
+    ):
+        problem = blocks.Problem(q, k, v, scale, pattern, shape)
+        problem.backward(grad, y, lse, dq, dk, dv, scratch_bytes)
     return dq, dk, dv
