@@ -9,7 +9,13 @@ from ruda_np_cuda.findings import card_name, versions
 from ruda_np_cuda.requirements import working_cupy
 
 _PACKAGES = ("numpy", "torch", "triton", "transformers", "fla-core", "causal-conv1d")
-_LIBRARIES = ("nvidia-cublas", "nvidia-cuda-nvrtc", "nvidia-cudnn-cu13", "nvidia-nccl-cu13")
+_LIBRARIES = (
+    "nvidia-cublas",
+    "nvidia-cuda-nvrtc",
+    "nvidia-cudnn-cu13",
+    "nvidia-cudnn-frontend",
+    "nvidia-nccl-cu13",
+)
 
 
 def main() -> None:
