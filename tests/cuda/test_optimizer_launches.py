@@ -1,8 +1,6 @@
 """What a step of an optimizer asks of the device does not grow with the number of tensors."""
 
 import collections
-import contextlib
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,41 +27,6 @@ MATRICES = {
     (16, 32): 12,
 }
 OTHERS = {(7760, 32): 1, (32,): 169}
-FREE = {"reshape", "swapaxes", "empty"}  # they launch nothing
-
-
-@contextlib.contextmanager
-def counted():
-    """Gives a Counter of launches by kind. Our kernels and the products are not carried out."""
-    from ruda_np_cuda.launch import Launcher
-    from tests.cuda.stand_in import array, cublas, functions, waits
-
-    counts = collections.Counter()
-
-    def generic(owner, name):
-        def count(*args, **kwargs):
-            counts["generic"] += not (isinstance(args[0], str) and args[0] in FREE)
-            return original(*args, **kwargs)
-
-        original = getattr(owner, name)
-        return mock.patch.object(owner, name, count)
-
-    def kernel(*_, **__):
-        counts["kernels"] += 1
-
-    def product(*arguments):
-        counts[f"products in {cublas._DTYPES[arguments[8]]}"] += 1
-
-    with (
-        mock.patch.object(Launcher, "__call__", kernel),
-        mock.patch.object(cublas, "gemmStridedBatchedEx", product),
-        generic(functions, "_run"),
-        generic(functions._Ufunc, "__call__"),
-        generic(array.ndarray, "__setitem__"),
-        waits.watched() as log,
-    ):
-        yield counts
-    assert log == []
 
 
 def parameters_of(shapes, partition=None):
@@ -77,13 +40,14 @@ def parameters_of(shapes, partition=None):
 
 
 def launches_of(work):
-    from ruda_np_cuda.self_check import Family
+    from tests.cuda.stand_in import waits
+    from tests.cuda.stand_in.counts import counted
 
-    with mock.patch.object(Family, "is_trusted", return_value=True):
-        for _ in range(2):  # the first step makes the state
-            with counted() as counts:
-                work()
-    return counts
+    for _ in range(2):  # the first step makes the state
+        with counted() as counts, waits.watched() as log:
+            work()
+        assert log == []
+    return counts.launches
 
 
 def launches_of_a_step(inner):
