@@ -1,12 +1,13 @@
 """Bring arrays into the layouts that kernels read, copying only those that are not."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cupy
 import numpy as np
 
-from ruda_np.backend import Array, DType, HostArray
+from ruda_np.backend import Array, DType, HostArray, Shape
 from ruda_np_cuda.launch import has_dense_rows, is_aligned
 
 
@@ -32,6 +33,31 @@ def empty_heads(like: Array, dtype: DType, shape: tuple[int, ...] | None = None)
     if like.strides[1] < like.strides[2]:
         return cupy.empty((batch, tokens, heads, *rest), dtype).swapaxes(1, 2)
     return cupy.empty((batch, heads, tokens, *rest), dtype)
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """In bytes, for each array; 0 for one that is broadcast along it."""
+
+
+def merged_axes(whole: Shape, layouts: Sequence[tuple[Shape, Shape]]) -> list[Axis]:
+    """The axes of `whole` that are longer than 1, merged where every array allows it.
+
+    The arrays are given by their shapes and strides, and broadcast to `whole`.
+    """
+    axes: list[Axis] = []
+    for axis in range(-len(whole), 0):
+        if (size := whole[axis]) == 1:
+            continue
+        steps = tuple(
+            strides[axis] if len(shape) >= -axis and shape[axis] > 1 else 0
+            for shape, strides in layouts
+        )
+        if axes and axes[-1].strides == tuple(size * step for step in steps):
+            size *= axes.pop().size
+        axes.append(Axis(size, steps))
+    return axes
 
 
 class Spans(NamedTuple):

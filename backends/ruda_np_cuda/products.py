@@ -25,6 +25,7 @@ from ruda_np.backend import (
     is_float,
     work_dtype,
 )
+from ruda_np_cuda.operands import Axis, merged_axes
 
 cublas = cupy.cuda.cublas
 
@@ -57,12 +58,6 @@ class _Layout(NamedTuple):
     by_rows: bool
     leading: int
     """Elements from one row to the next, or from one column to the next."""
-
-
-class _BatchAxis(NamedTuple):
-    size: int
-    strides: _Ints
-    """In bytes, for a, b and the result."""
 
 
 class _Plan(NamedTuple):
@@ -161,10 +156,10 @@ def _plan(
     _check_operands(a, b, out)
     if 0 in (*out.shape, a.shape[-1]) or out.dtype not in (a.dtype, work_dtype(a.dtype)):
         return None
-    axes = _batch_axes(a, b, out)
+    axes = merged_axes(out.shape[:-2], [(x.shape[:-2], x.strides[:-2]) for x in (a, b, out)])
     if axes and (stacked := _stacked(a, out, axes[-1])):
         (a, out), axes = stacked, axes[:-1]
-    *outer, inner = sorted(axes) or [_BatchAxis(1, (0, 0, 0))]
+    *outer, inner = sorted(axes) or [Axis(1, (0, 0, 0))]
     layouts = [layout for layout in map(_layout, (a, b, out)) if layout]
     calls = math.prod(axis.size for axis in outer)
     if len(layouts) < 3 or calls > _MOST_CALLS or min(inner.strides) < 0:
@@ -233,7 +228,7 @@ def _layout(array: _Operand | Array) -> _Layout | None:
     return None
 
 
-def _stacked(a: _Operand, out: _Operand, axis: _BatchAxis) -> list[_Operand] | None:
+def _stacked(a: _Operand, out: _Operand, axis: Axis) -> list[_Operand] | None:
     """a and out with the axis joined to their rows, if it has one b and the rows are evenly set."""
     rows, (a_stride, b_stride, out_stride) = a.shape[-2], axis.strides
     if b_stride or axis.size * rows > _LARGEST_INT:
@@ -245,20 +240,3 @@ def _stacked(a: _Operand, out: _Operand, axis: _BatchAxis) -> list[_Operand] | N
         shape = axis.size * rows, x.shape[-1]
         joined.append(_Operand(shape, (stride // rows, x.strides[-1]), x.dtype))
     return joined if all(map(_layout, joined)) else None
-
-
-def _batch_axes(a: _Operand, b: _Operand, out: _Operand) -> list[_BatchAxis]:
-    """The leading axes that are longer than 1, merged where all three arrays allow it."""
-    axes: list[_BatchAxis] = []
-    for axis in range(-len(out.shape), -2):
-        size = out.shape[axis]
-        if size == 1:
-            continue
-        strides = tuple(
-            x.strides[axis] if len(x.shape) >= -axis and x.shape[axis] > 1 else 0
-            for x in (a, b, out)
-        )
-        if axes and axes[-1].strides == tuple(size * stride for stride in strides):
-            size *= axes.pop().size
-        axes.append(_BatchAxis(size, strides))
-    return axes

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from ruda_np_cuda.launch import VECTOR_BYTES, View, ceil_div, launcher
+from ruda_np_cuda.operands import merged_axes
+
+ADD, SUBTRACT, MULTIPLY = range(3)  # as in elementwise.cu
 
 _THREADS = 256
 _STRIDED_AXES = 3
@@ -39,13 +42,23 @@ def launch_on_places(
     return True
 
 
+def combine(operation: int, a: Array, b: Array, out: Array) -> bool:
+    """out = a + b, a − b or a·b, by elementwise.cu, or say that it cannot."""
+    arrays = {"out": out, "a": a, "b": b}
+    return launch_on_places("elementwise.cu", "combine", arrays, {}, operation=operation)
+
+
 @functools.lru_cache(maxsize=1024)
 def _plan(layouts: tuple[tuple[Shape, Shape, DType], ...], start_aligned: bool) -> _Plan | None:
     dtypes = [dtype for *_, dtype in layouts]
     whole = layouts[0][0]
     if not _DTYPES.issuperset(dtypes) or not all(_broadcasts(x[0], whole) for x in layouts):
         return None
-    axes, dense = _merged_axes(layouts), (1,) * len(layouts)
+    axes = [
+        (size, tuple(step // dtype.itemsize for step, dtype in zip(steps, dtypes, strict=True)))
+        for size, steps in merged_axes(whole, [layout[:2] for layout in layouts])
+    ]
+    dense = (1,) * len(layouts)
     width = axes.pop()[0] if axes and axes[-1][1] == dense else 1
     vector = VECTOR_BYTES // min(dtype.itemsize for dtype in dtypes)
     if not start_aligned or math.gcd(width, *(x for _, steps in axes for x in steps)) % vector:
@@ -60,19 +73,3 @@ def _plan(layouts: tuple[tuple[Shape, Shape, DType], ...], start_aligned: bool) 
 def _broadcasts(shape: Shape, whole: Shape) -> bool:
     sizes = zip(reversed(shape), reversed(whole), strict=False)
     return len(shape) <= len(whole) and all(size in (1, full) for size, full in sizes)
-
-
-def _merged_axes(layouts: tuple[tuple[Shape, Shape, DType], ...]) -> list[tuple[int, Shape]]:
-    """Each axis's size, and its stride in each array, in elements."""
-    whole, axes = layouts[0][0], list[tuple[int, Shape]]()
-    for axis in range(-len(whole), 0):
-        if (size := whole[axis]) == 1:
-            continue
-        steps = tuple(
-            strides[axis] // dtype.itemsize if len(shape) >= -axis and shape[axis] > 1 else 0
-            for shape, strides, dtype in layouts
-        )
-        if axes and axes[-1][1] == tuple(size * step for step in steps):
-            size *= axes.pop()[0]
-        axes.append((size, steps))
-    return axes

@@ -5,10 +5,8 @@ import numpy as np
 
 from ruda_np.backend import Array, Backend
 from ruda_np.backend.portable import elementwise as portable
-from ruda_np_cuda.kernels._places import launch_on_places
+from ruda_np_cuda.kernels._places import ADD, MULTIPLY, SUBTRACT, combine, launch_on_places
 from ruda_np_cuda.self_check import Draw, Family
-
-_ADD, _SUBTRACT, _MULTIPLY = range(3)  # as in the source
 
 
 def _example(backend: Backend, draw: Draw) -> list[Array]:
@@ -24,19 +22,19 @@ family = Family(_example)
 @family.replaces(portable.add)
 def add(backend: Backend, a: Array, b: Array) -> Array:
     out = _empty_result(a, b)
-    return out if _combine(_ADD, a, b, out) else portable.add.portable(backend, a, b)
+    return out if combine(ADD, a, b, out) else portable.add.portable(backend, a, b)
 
 
 @family.replaces(portable.subtract)
 def subtract(backend: Backend, a: Array, b: Array) -> Array:
     out = _empty_result(a, b)
-    return out if _combine(_SUBTRACT, a, b, out) else portable.subtract.portable(backend, a, b)
+    return out if combine(SUBTRACT, a, b, out) else portable.subtract.portable(backend, a, b)
 
 
 @family.replaces(portable.multiply)
 def multiply(backend: Backend, a: Array, b: Array) -> Array:
     out = _empty_result(a, b)
-    return out if _combine(_MULTIPLY, a, b, out) else portable.multiply.portable(backend, a, b)
+    return out if combine(MULTIPLY, a, b, out) else portable.multiply.portable(backend, a, b)
 
 
 @family.replaces(portable.affine)
@@ -57,8 +55,3 @@ def copy_into(backend: Backend, target: Array, source: Array) -> None:
 def _empty_result(a: Array, b: Array) -> Array:
     shape = a.shape
     return cupy.empty(shape if shape == b.shape else np.broadcast_shapes(shape, b.shape), a.dtype)
-
-
-def _combine(operation: int, a: Array, b: Array, out: Array) -> bool:
-    arrays = {"out": out, "a": a, "b": b}
-    return launch_on_places("elementwise.cu", "combine", arrays, {}, operation=operation)

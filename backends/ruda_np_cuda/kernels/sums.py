@@ -4,15 +4,12 @@ import cupy
 
 from ruda_np.backend import FLOAT32, Array, Backend
 from ruda_np.backend.portable import sums as portable
-from ruda_np_cuda.kernels._places import launch_on_places
+from ruda_np_cuda.kernels._places import ADD, combine
 from ruda_np_cuda.launch import ceil_div, launcher, vector_length
 from ruda_np_cuda.operands import device_attribute, with_dense_rows
 from ruda_np_cuda.self_check import Draw, Family
 
-# As in the sources.
-_THREADS, _LANES = 512, 4
-_ADD = 0
-
+_THREADS, _LANES = 512, 4  # as in the source
 _LONGEST_SHARE = 16384  # rows that one block sums in about the time of a second launch
 
 
@@ -28,12 +25,12 @@ family = Family(_example)
 @family.replaces(portable.wide_sum)
 def wide_sum(backend: Backend, a: Array, b: Array) -> Array:
     out = cupy.empty(a.shape, FLOAT32)
-    return out if _add(a, b, out) else portable.wide_sum.portable(backend, a, b)
+    return out if combine(ADD, a, b, out) else portable.wide_sum.portable(backend, a, b)
 
 
 @family.replaces(portable.add_into)
 def add_into(backend: Backend, total: Array, term: Array) -> None:
-    if not _add(total, term, total):
+    if not combine(ADD, total, term, total):
         portable.add_into.portable(backend, total, term)
 
 
@@ -48,8 +45,3 @@ def column_sums(backend: Backend, rows: Array) -> Array:
     launch = launcher("sums.cu", "column_sums", Stored=rows.dtype, VECTOR=vector)
     launch((blocks, shares), _THREADS, x=rows, rows=count, width=width, sums=sums)
     return sums[0] if shares == 1 else column_sums(backend, sums)
-
-
-def _add(a: Array, b: Array, out: Array) -> bool:
-    arrays = {"out": out, "a": a, "b": b}
-    return launch_on_places("elementwise.cu", "combine", arrays, {}, operation=_ADD)
