@@ -2,12 +2,13 @@
 
 import os
 import warnings
+from unittest import mock
 
 import pytest
 
-from ruda_np.backend import BackendError, get_backend
+from ruda_np.backend import BFLOAT16, FLOAT16, BackendError, get_backend
 from ruda_np_cuda.self_check import SelfCheckWarning
-from tests.cuda import support
+from tests.cuda import support, workloads
 from tests.support import mpi
 
 support.prepare()
@@ -62,3 +63,17 @@ def _no_falling_back():
 @pytest.fixture
 def backend():
     return get_backend("cuda")
+
+
+@pytest.fixture
+def launched(backend):
+    """The names of the kernels that have been launched, half precision's self-checks aside."""
+    from ruda_np_cuda.launch import Launcher
+
+    for family in workloads.families().values():
+        for dtype in (FLOAT16, BFLOAT16):
+            family.is_trusted(backend, dtype)
+    with mock.patch.object(
+        Launcher, "__call__", autospec=True, side_effect=Launcher.__call__
+    ) as spy:
+        yield lambda: [call.args[0].name for call in spy.call_args_list]

@@ -3,14 +3,13 @@
 import functools
 import importlib
 import inspect
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import ruda_np as rn
 from ruda_np import ops
-from ruda_np.backend import FLOAT16, FLOAT32, Kernel, portable, to_host
+from ruda_np.backend import FLOAT32, Kernel, portable, to_host
 from ruda_np.reference.evaluation import evaluate
 from ruda_np.reference.records import Case
 from tests.cuda import workloads
@@ -31,19 +30,6 @@ def test_a_strongly_decayed_state_keeps_its_gradient(dtype):
     record, _ = record_and_case("chunk_gated_delta_rule", "strong decay")
     case = Case("with a state", workloads.with_decays(workloads.delta(70, 16, 16), -28.0))
     assert_matches_float64(record, case, dtype, device="cuda")
-
-
-@pytest.fixture
-def launched(backend):
-    """The names of the kernels that have been launched, self-checks aside."""
-    from ruda_np_cuda.launch import Launcher
-
-    for family in workloads.families().values():
-        family.is_trusted(backend, FLOAT16)
-    with mock.patch.object(
-        Launcher, "__call__", autospec=True, side_effect=Launcher.__call__
-    ) as spy:
-        yield lambda: [call.args[0].name for call in spy.call_args_list]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from ruda_np.backend import BFLOAT16, FLOAT32, to_host
 from ruda_np.reference import catalogue
 from ruda_np.reference.records import Case
 from ruda_np_cuda.kernels import _scans
-from ruda_np_cuda.launch import Launcher
 from tests.cuda import workloads
 from tests.cuda.workloads import delta, mamba, with_decays
 from tests.support.catalogue_checks import assert_matches_float64
@@ -39,17 +38,6 @@ LONG = {
 
 def check(op, arguments, dtype):
     assert_matches_float64(catalogue.all_records()[op], Case(op, arguments), dtype, device="cuda")
-
-
-@pytest.fixture
-def launched(backend):
-    """The names of the kernels that have been launched, self-checks aside."""
-    for family in workloads.families().values():
-        family.is_trusted(backend, BFLOAT16)
-    with mock.patch.object(
-        Launcher, "__call__", autospec=True, side_effect=Launcher.__call__
-    ) as spy:
-        yield lambda: [call.args[0].name for call in spy.call_args_list]
 
 
 def multiprocessors(count):
