@@ -9,7 +9,7 @@ from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
 from ruda_np.backend import DTypeLike
 from ruda_np.common.fields import constraints_of
-from ruda_np.nn.caches import Cache, InputCache
+from ruda_np.nn.caches import Cache, InputCache, StateCache
 from ruda_np.nn.module import Module
 from ruda_np.nn.sequences import SequenceContext
 from ruda_np.nn.tensor_plans import TensorPlan, TensorShare
@@ -97,6 +97,44 @@ class Mixer(Module):
         if cache is not None:
             sequence._count_into(cache)
         return y
+
+
+class RecurrentMixer(Mixer):
+    """The base of the built-in mixers whose state has a fixed size. Each supplies `_mix`."""
+
+    handles_documents = True
+
+    @classmethod
+    def from_config(
+        cls, config: "DecoderConfig", layer: int, *, dtype: DTypeLike, device: str
+    ) -> Self:
+        build: Callable[..., Self] = cls
+        return build(
+            config.hidden_size,
+            eps=config.norm_eps,
+            init_std=config.initializer_range,
+            dtype=dtype,
+            device=device,
+            **config.mixer_options[config.layer_types[layer]],
+        )
+
+    def forward(
+        self,
+        x: Operand,
+        sequence: SequenceContext | None = None,
+        cache: StateCache | None = None,
+        *,
+        cu_seqlens: Any = None,
+    ) -> Tensor:
+        """[B, T, hidden_size] → the same shape.
+
+        `cu_seqlens` cuts the B·T tokens into documents that do not see each other. With `cache`,
+        x follows the tokens that it has seen.
+        """
+        return self.with_sequence(self._mix, x, sequence, cache, cu_seqlens)
+
+    def _mix(self, x: Operand, sequence: SequenceContext, cache: Any) -> Tensor:
+        raise NotImplementedError
 
 
 MixerT = TypeVar("MixerT", bound=type[Mixer])

@@ -10,7 +10,7 @@ from ruda_np.nn import init
 from ruda_np.nn.caches import GatedDeltaCache
 from ruda_np.nn.head_views import head_major, merge_heads, split_heads, token_major
 from ruda_np.nn.linear import Linear
-from ruda_np.nn.mixers.base import Mixer, register_mixer
+from ruda_np.nn.mixers.base import RecurrentMixer, register_mixer
 from ruda_np.nn.mixers.decays import log_rates, step_biases
 from ruda_np.nn.norms import GatedRMSNorm
 from ruda_np.nn.sequences import SequenceContext
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @register_mixer("linear_attention")
-class GatedDeltaNet(Mixer):
+class GatedDeltaNet(RecurrentMixer):
     """Linear attention by the gated delta rule over [B, T, hidden_size], as in Qwen3.5.
 
         q, k, v = silu(conv1d(in_proj_qkv(x))), with q and k scaled to unit length
@@ -35,7 +35,6 @@ class GatedDeltaNet(Mixer):
     split by heads.
     """
 
-    handles_documents = True
     block_attribute = "linear_attn"
 
     def __init__(
@@ -119,21 +118,6 @@ class GatedDeltaNet(Mixer):
             shared=["norm"],
         )
 
-    def forward(
-        self,
-        x: Operand,
-        sequence: SequenceContext | None = None,
-        cache: GatedDeltaCache | None = None,
-        *,
-        cu_seqlens: Any = None,
-    ) -> Tensor:
-        """[B, T, hidden_size] → the same shape.
-
-        `cu_seqlens` cuts the B·T tokens into documents that do not see each other. With `cache`,
-        x follows the tokens that it has seen.
-        """
-        return self.with_sequence(self._mix, x, sequence, cache, cu_seqlens)
-
     def _mix(self, x: Operand, sequence: SequenceContext, cache: GatedDeltaCache | None) -> Tensor:
         edges, cache = sequence.cu_seqlens, cache or GatedDeltaCache()
         qkv, cache.convolution = self.conv1d(
@@ -142,23 +126,25 @@ class GatedDeltaNet(Mixer):
         z = self.in_proj_z(x)
         keys = (qkv.shape[2] - z.shape[2]) // 2
         q, k, v = ops.split(qkv, (keys, keys, z.shape[2]), dim=2)
-        beta, log_decay = ops.delta_gates(
+        gates = ops.delta_gates(
             b=self.in_proj_b(x), a=self.in_proj_a(x), a_log=self.A_log, dt_bias=self.dt_bias
         )
-        rule = ops.gated_delta_rule if x.shape[1] == 1 else ops.chunk_gated_delta_rule
-        y, cache.recurrent = rule(
-            head_major(q, self.key_head_dim),
-            head_major(k, self.key_head_dim),
-            head_major(v, self.value_head_dim),
-            beta=beta,
-            log_decay=log_decay,
-            initial_state=cache.recurrent,
-            l2norm=True,
-            cu_seqlens=edges,
-        )
+        q, k = head_major(q, self.key_head_dim), head_major(k, self.key_head_dim)
+        y = delta_rule(q, k, head_major(v, self.value_head_dim), gates, edges, cache)
         gate = split_heads(z, self.value_head_dim)
         return self.out_proj(merge_heads(self.norm(token_major(y, merged=False), gate)))
 
     def extra_repr(self) -> str:
         keys = f"{self.num_key_heads} key heads of {self.key_head_dim}"
         return f"{keys}, {self.num_value_heads} value heads of {self.value_head_dim}"
+
+
+def delta_rule(
+    q: Operand, k: Operand, v: Operand, gates: ops.DeltaGates, edges: Any, cache: GatedDeltaCache
+) -> Operand:
+    """The rule on head-major operands, from the cache's state, which it moves on."""
+    rule = ops.gated_delta_rule if v.shape[2] == 1 else ops.chunk_gated_delta_rule
+    y, cache.recurrent = rule(
+        q, k, v, **gates._asdict(), initial_state=cache.recurrent, l2norm=True, cu_seqlens=edges
+    )
+    return y

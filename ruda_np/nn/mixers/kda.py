@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor
@@ -14,8 +14,9 @@ from ruda_np.nn import init
 from ruda_np.nn.caches import GatedDeltaCache
 from ruda_np.nn.head_views import by_head, head_major, token_major
 from ruda_np.nn.linear import Linear
-from ruda_np.nn.mixers.base import Mixer, register_mixer
+from ruda_np.nn.mixers.base import RecurrentMixer, register_mixer
 from ruda_np.nn.mixers.decays import log_rates, step_biases
+from ruda_np.nn.mixers.gated_delta import delta_rule
 from ruda_np.nn.module import Module
 from ruda_np.nn.norms import RMSNorm
 from ruda_np.nn.sequences import SequenceContext
@@ -23,12 +24,9 @@ from ruda_np.nn.short_convolution import ShortConv
 from ruda_np.nn.tensor_plans import TensorPlan
 from ruda_np.ops import checks as check
 
-if TYPE_CHECKING:
-    from ruda_np.models import DecoderConfig
-
 
 @register_mixer("kda")
-class KDA(Mixer):
+class KDA(RecurrentMixer):
     """The gated delta rule with a decay for each key channel, over [B, T, hidden_size].
 
         q, k, v = silu(conv1d(q_proj(x), k_proj(x), v_proj(x))), with q and k of unit length
@@ -44,8 +42,6 @@ class KDA(Mixer):
         num_heads: Size | None = None
         head_dim: Size = 32
         conv_size: Size = 4
-
-    handles_documents = True
 
     def __init__(
         self,
@@ -81,19 +77,6 @@ class KDA(Mixer):
         self.o_norm = RMSNorm(head_dim, check.positive("KDA", "eps", eps), **place)
         self.o_proj = linear(width, hidden_size)
 
-    @classmethod
-    def from_config(
-        cls, config: "DecoderConfig", layer: int, *, dtype: DTypeLike, device: str
-    ) -> Self:
-        return cls(
-            config.hidden_size,
-            eps=config.norm_eps,
-            init_std=config.initializer_range,
-            dtype=dtype,
-            device=device,
-            **config.mixer_options[config.layer_types[layer]],
-        )
-
     def new_cache(self, batch: int, capacity: int) -> GatedDeltaCache:
         return GatedDeltaCache()
 
@@ -112,21 +95,6 @@ class KDA(Mixer):
             shared=["forget_gate.f_a_proj", "g_a_proj", "o_norm"],
         )
 
-    def forward(
-        self,
-        x: Operand,
-        sequence: SequenceContext | None = None,
-        cache: GatedDeltaCache | None = None,
-        *,
-        cu_seqlens: Any = None,
-    ) -> Tensor:
-        """[B, T, hidden_size] → the same shape.
-
-        `cu_seqlens` cuts the B·T tokens into documents that do not see each other. With `cache`,
-        x follows the tokens that it has seen.
-        """
-        return self.with_sequence(self._mix, x, sequence, cache, cu_seqlens)
-
     def _mix(self, x: Operand, sequence: SequenceContext, cache: GatedDeltaCache | None) -> Tensor:
         edges, cache = sequence.cu_seqlens, cache or GatedDeltaCache()
         qkv, cache.convolution = self.conv1d(
@@ -135,18 +103,7 @@ class KDA(Mixer):
             initial_state=cache.convolution,
         )
         q, k, v = (head_major(part, self.head_dim) for part in ops.split(qkv, qkv.shape[2] // 3, 2))
-        beta, log_decay = self.forget_gate(x, self.b_proj(x))
-        rule = ops.gated_delta_rule if x.shape[1] == 1 else ops.chunk_gated_delta_rule
-        y, cache.recurrent = rule(
-            q,
-            k,
-            v,
-            beta=beta,
-            log_decay=log_decay,
-            initial_state=cache.recurrent,
-            l2norm=True,
-            cu_seqlens=edges,
-        )
+        y = delta_rule(q, k, v, self.forget_gate(x, self.b_proj(x)), edges, cache)
         y = ops.flatten(self.o_norm(token_major(y, merged=False)), 2)
         return self.o_proj(ops.sigmoid_gate(y, self.g_b_proj(self.g_a_proj(x))))
 

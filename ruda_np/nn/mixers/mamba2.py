@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ruda_np.nn import init
 from ruda_np.nn.caches import StateCache
 from ruda_np.nn.head_views import by_head
 from ruda_np.nn.linear import Linear
-from ruda_np.nn.mixers.base import Mixer, register_mixer
+from ruda_np.nn.mixers.base import RecurrentMixer, register_mixer
 from ruda_np.nn.mixers.decays import step_biases
 from ruda_np.nn.module import Module
 from ruda_np.nn.sequences import SequenceContext
@@ -24,12 +24,9 @@ from ruda_np.nn.short_convolution import ShortConv
 from ruda_np.nn.tensor_plans import Segment, TensorPlan, TensorShare
 from ruda_np.ops import checks as check
 
-if TYPE_CHECKING:
-    from ruda_np.models import DecoderConfig
-
 
 @register_mixer("mamba2")
-class Mamba2(Mixer):
+class Mamba2(RecurrentMixer):
     """A selective state space with one decay for each head, over [B, T, hidden_size].
 
         z, u, t = in_proj(x),  v, b, c = silu(conv1d(u)),  dt = softplus(t + dt_bias)
@@ -50,8 +47,6 @@ class Mamba2(Mixer):
         bias: bool = False
         conv_bias: bool = True
         dt_limit: tuple[float, float] | None = None
-
-    handles_documents = True
 
     def __init__(
         self,
@@ -105,19 +100,6 @@ class Mamba2(Mixer):
             if layer.bias is not None and init_std is not None:
                 layer.bias = init.constant(layer.bias.shape, 0.0, **place)
 
-    @classmethod
-    def from_config(
-        cls, config: "DecoderConfig", layer: int, *, dtype: DTypeLike, device: str
-    ) -> Self:
-        return cls(
-            config.hidden_size,
-            eps=config.norm_eps,
-            init_std=config.initializer_range,
-            dtype=dtype,
-            device=device,
-            **config.mixer_options[config.layer_types[layer]],
-        )
-
     def new_cache(self, batch: int, capacity: int) -> StateCache:
         return StateCache(convolution=None, recurrent=None)
 
@@ -135,21 +117,6 @@ class Mamba2(Mixer):
             },
             reduced={"out_proj": width},
         )
-
-    def forward(
-        self,
-        x: Operand,
-        sequence: SequenceContext | None = None,
-        cache: StateCache | None = None,
-        *,
-        cu_seqlens: Any = None,
-    ) -> Tensor:
-        """[B, T, hidden_size] → the same shape.
-
-        `cu_seqlens` cuts the B·T tokens into documents that do not see each other. With `cache`,
-        x follows the tokens that it has seen.
-        """
-        return self.with_sequence(self._mix, x, sequence, cache, cu_seqlens)
 
     def _mix(self, x: Operand, sequence: SequenceContext, cache: StateCache | None) -> Tensor:
         share, edges = self.tensor_share, sequence.cu_seqlens

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
@@ -11,21 +11,18 @@ from ruda_np.common.fields import Positive, Size
 from ruda_np.nn import init
 from ruda_np.nn.caches import StateCache
 from ruda_np.nn.linear import Linear
-from ruda_np.nn.mixers.base import Mixer, register_mixer
+from ruda_np.nn.mixers.base import RecurrentMixer, register_mixer
 from ruda_np.nn.mixers.decays import step_biases
 from ruda_np.nn.norms import RMSNorm
 from ruda_np.nn.sequences import SequenceContext
 from ruda_np.nn.tensor_plans import Segment, TensorPlan
 from ruda_np.ops import checks as check
 from ruda_np.ops.scans.mamba3 import AngleMap, Mamba3Result, Mamba3State, Pairing
-from ruda_np.ops.scans.mamba3_config import check_config, column_widths
-
-if TYPE_CHECKING:
-    from ruda_np.models import DecoderConfig
+from ruda_np.ops.scans.mamba3_inputs import check_config, column_widths
 
 
 @register_mixer("mamba3")
-class Mamba3(Mixer):
+class Mamba3(RecurrentMixer):
     """x [B, L, D] → in_proj → `ops.mamba3_preprocess` → scan → out_proj → [B, L, D].
 
     There are expand·D/head_dim heads, and ⌊⌊N·rope_fraction⌋/2⌋ rotary angles. The scan is MIMO if
@@ -54,8 +51,6 @@ class Mamba3(Mixer):
         a_floor: Positive = 1e-4
         a_map: Literal["heavy_tail", "softplus"] = "heavy_tail"
         init_skip: float = 1.0
-
-    handles_documents = True
 
     def __init__(
         self,
@@ -140,19 +135,6 @@ class Mamba3(Mixer):
         self.D = init.constant([heads], skip, role="gain", **where)
         self.norm = RMSNorm(inner, eps, **where) if output_norm else None
         self.out_proj = projection(inner, hidden_size)
-
-    @classmethod
-    def from_config(
-        cls, config: "DecoderConfig", layer: int, *, dtype: DTypeLike, device: str
-    ) -> Self:
-        return cls(
-            config.hidden_size,
-            eps=config.norm_eps,
-            init_std=config.initializer_range,
-            dtype=dtype,
-            device=device,
-            **config.mixer_options[config.layer_types[layer]],
-        )
 
     def new_cache(self, batch: int, capacity: int) -> StateCache:
         return StateCache(recurrent=None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.ops.scans.mamba3_config import column_widths
+from ruda_np.ops.scans.mamba3_inputs import column_widths
 from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import normal, uniform
 
