@@ -38,14 +38,14 @@ def from_config(
 ) -> Any:
     """The architecture and the tokenizer of anything that `load` opens, with new weights."""
     source = _with_config(name_or_folder)
-    return hugging_face.from_config(source, dtype=dtype, device=device, comm=comm)
+    return hugging_face.from_config(source, dtype, device, comm or Communicator())
 
 
 def load_tokenizer(
     name_or_folder: str | os.PathLike[str], *, comm: Communicator | None = None
 ) -> Tokenizer:
     """The tokenizer of a run, a folder or a name on the hub, whatever its model's architecture."""
-    return hugging_face.load_tokenizer(_with_config(name_or_folder), comm=comm)
+    return hugging_face.load_tokenizer(_with_config(name_or_folder), comm or Communicator())
 
 
 def _with_config(name: str | os.PathLike[str]) -> str | os.PathLike[str]:

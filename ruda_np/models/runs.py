@@ -70,13 +70,13 @@ def open_model(
     folder = RunFolder.find(as_path(name))
     if folder is None:
         dtype = "float32" if dtype is None else dtype
-        return OpenedModel(hugging_face.load(name, dtype=dtype, device=device, comm=comm))
+        return OpenedModel(hugging_face.load(name, dtype, device, comm))
     with comm.shared_errors():
         state, manifest = RunState.read(folder), read_manifest(folder.checkpoint)
         base = _present_base(folder, state)
         architecture = architecture_folder(folder, state.base_id)
     if base is None:
-        model = hugging_face.from_config(architecture, comm=comm)
+        model = hugging_face.from_config(architecture, "float32", "cpu", comm)
     else:
         if base in above:
             raise ValueError(f"{name} is fine-tuned from itself, so its base weights are lost")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ruda_np.backend import DTypeLike, as_float_dtype, backend_for
+from ruda_np.backend import DTypeLike
 from ruda_np.comm import Communicator
 from ruda_np.common.checks import brief, listing
 from ruda_np.common.json_files import JsonObject
@@ -43,20 +43,9 @@ _MAX_MISSING = 1000
 
 
 def load(
-    name_or_folder: str | os.PathLike[str],
-    *,
-    dtype: DTypeLike = "float32",
-    device: str = "cpu",
-    comm: Communicator | None = None,
-) -> Any:
-    """A pretrained Decoder or Encoder, in eval mode, from a folder or a name on the hub.
-
-    Names and shapes are checked now. Values are read when first used, so after `fully_shard` a
-    rank reads only its own slices. With `comm` all ranks call this, and rank 0 downloads.
-    A PEFT LoRA adapter gives its base model with the adapter merged in.
-    """
-    as_float_dtype(dtype), backend_for(device)
-    comm = comm or Communicator()
+    name_or_folder: str | os.PathLike[str], dtype: DTypeLike, device: str, comm: Communicator
+) -> Model:
+    """`models.load` for a folder or a name on the hub."""
     folders = _shared_folders(name_or_folder, comm, weights=True)
     folder = folders[0]
     with comm.shared_errors():
@@ -79,14 +68,9 @@ def load(
 
 
 def from_config(
-    name_or_folder: str | os.PathLike[str],
-    *,
-    dtype: DTypeLike = "float32",
-    device: str = "cpu",
-    comm: Communicator | None = None,
-) -> Any:
+    name_or_folder: str | os.PathLike[str], dtype: DTypeLike, device: str, comm: Communicator
+) -> Model:
     """The architecture and the tokenizer of a folder or a name on the hub, with new weights."""
-    comm = comm or Communicator()
     folders = _shared_folders(name_or_folder, comm, weights=False)
     with comm.shared_errors():
         architecture, settings = architecture_of(_read_config(folders[0]))
@@ -95,11 +79,8 @@ def from_config(
     return model
 
 
-def load_tokenizer(
-    name_or_folder: str | os.PathLike[str], *, comm: Communicator | None = None
-) -> Tokenizer:
+def load_tokenizer(name_or_folder: str | os.PathLike[str], comm: Communicator) -> Tokenizer:
     """The tokenizer of a folder or a name on the hub, whatever its model's architecture."""
-    comm = comm or Communicator()
     folders = _shared_folders(name_or_folder, comm, weights=False)
     with comm.shared_errors():
         settings = _read_config(folders[0]) if has_file(folders[0] / CONFIG_FILE) else {}
