@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from ruda_np.autograd import no_grad
-from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.models.configs import DecoderConfig
-from ruda_np.models.decoder import Decoder
+from ruda_np.models.hf.weights import build_aside
 
 _TOLERANCE = 1e-6  # of the largest logit; it leaves room for a mixer's float32 constants
 
@@ -21,9 +20,7 @@ def check_mixer(name: str, *, hidden_size: int = 64, **options: Any) -> None:
     config = DecoderConfig(
         hidden_size=hidden_size, layer_types=(name,), mixer_options={name: options}
     )
-    random_state, rng = get_random_state(), np.random.default_rng(0)
-    model = Decoder(config, dtype="float64").eval()
-    set_random_state(random_state)
+    model, rng = build_aside(config, "float64").eval(), np.random.default_rng(0)
     for parameter in model.blocks[0].mixer.parameters():
         # A projection that starts at zero would hide every fault.
         parameter.data = parameter.data + rng.normal(0, 0.05, parameter.shape)

@@ -4,25 +4,22 @@ import dataclasses
 from typing import Any
 
 from ruda_np import nn
-from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.common.checks import brief, listing
 from ruda_np.common.json_files import JsonObject
 from ruda_np.models.configs import Config, fields_in_use
 from ruda_np.models.hf.architectures import architecture_of
 from ruda_np.models.hf.origin import CONFIG_FILE
-from ruda_np.models.hf.weights import Model, build, check_model, true_config
+from ruda_np.models.hf.weights import Model, build_aside, check_model, true_config
 
 
 def describing_config(model: Any) -> Config:
     """The config that gives this model again, but for its adapters. A ValueError if none does."""
     check_model(model)
-    config, random_state = true_config(model), get_random_state()
-    rebuilt, own = build(config), dict(model.named_modules(remove_duplicate=False))
-    set_random_state(random_state)
+    config, own = true_config(model), dict(model.named_modules(remove_duplicate=False))
     changed = [
         path or "forward"
-        for path, built in rebuilt.named_modules()
+        for path, built in build_aside(config).named_modules()
         if not _acts_alike(own.get(path), built)
     ]
     if changed:

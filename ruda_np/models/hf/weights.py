@@ -28,6 +28,14 @@ def build(config: Config, dtype: DTypeLike = "float32", device: str = "cpu") -> 
     return Encoder(config, dtype=dtype, device=device)
 
 
+def build_aside(config: Config, dtype: DTypeLike = "float32") -> Any:
+    """A model to look at, which leaves the random state as it was."""
+    random_state = get_random_state()
+    model = build(config, dtype)
+    set_random_state(random_state)
+    return model
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise ValueError(
@@ -42,9 +50,7 @@ def true_config(model: Model) -> Config:
     shapes = MergedWeights(model).shapes()
     if isinstance(model, Decoder):
         config = dataclasses.replace(model.config, tie_word_embeddings=HEAD not in shapes)
-    random_state = get_random_state()
-    described = MergedWeights(build(config)).shapes()
-    set_random_state(random_state)
+    described = MergedWeights(build_aside(config)).shapes()
     if changed := sorted({name for name, _ in described.items() ^ shapes.items()}):
         raise ValueError(
             f"the model differs from its config in {listing(changed)}, so it cannot be rebuilt "
