@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ruda_np.autograd import Node
 from ruda_np.backend import Array, DType, work_dtype
-from ruda_np.backend.portable.logit_rows import kl_gradient, kl_statistics, mass_and_log, times
+from ruda_np.backend.portable.logit_rows import kl_statistics, mass_and_log, softmax_gradient, times
 from ruda_np.losses.vocabulary import Vocabulary
 from ruda_np.ops.broadcasting import as_rows
 
@@ -69,16 +69,18 @@ class KLFromLogits(Divergence):
         dlogits = dtargets = None
         if self.needs_grad[0]:
             dlogits = self.backend.empty(logits.shape, logits.dtype)
-            kl_gradient(
+            softmax_gradient(
                 self.backend,
                 as_rows(logits),
-                as_rows(targets),
                 self.vocabulary.classes,
-                self.log_target,
                 softmax.narrowed(softmax.peak),
                 softmax.scale(upstream),
+                as_rows(targets),
                 upstream,
+                None,
+                None,
                 as_rows(dlogits),
+                self.log_target,
             )
         if self.needs_grad[1]:
             dtargets = self.target_gradient(

@@ -13,8 +13,8 @@ REPLACED = {
     "dropout": "drop",
     "elementwise": "add subtract multiply affine copy_into",
     "embedding": "take_rows scatter_rows add_rows_into",
-    "gated_delta": "recurrent_forward recurrent_backward chunked_forward chunked_backward",
-    "logit_rows": "softmax_statistics kl_statistics softmax_gradient kl_gradient "
+    "gated_delta": "scan_forward scan_backward",
+    "logit_rows": "softmax_statistics kl_statistics softmax_gradient "
     "divergence_in_place head_operand",
     "mamba3": "scan_forward scan_backward",
     "newton_schulz": "orthogonalize_in_place",

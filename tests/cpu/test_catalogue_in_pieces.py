@@ -32,8 +32,8 @@ def beyond_the_catalogue(backend):
     for gates in normals((2, 4, 1), (2, 4, 1, 19)):
         arrays = q, k, v, np.full((2, 4, 1), 0.7), -abs(gates), state
         inputs = gated_delta.Inputs(*(array.astype(FLOAT32) for array in arrays))
-        options = gated_delta.Options(0.3, True, None, None)
-        results += gated_delta.chunked_forward(backend, inputs, options, False)[:2]
+        options = gated_delta.Options(0.3, True, None, None, recurrent=False)
+        results += gated_delta.scan_forward(backend, inputs, options, False)[:2]
     return results
 
 

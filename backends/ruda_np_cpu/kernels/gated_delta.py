@@ -7,16 +7,13 @@ from typing import Any
 
 from ruda_np.backend import Array, Backend, replaces, work_dtype
 from ruda_np.backend.portable import gated_delta as portable
+from ruda_np.backend.portable.attention import empty_heads
 from ruda_np.backend.portable.gated_delta import Inputs, Options, state_shape
 from ruda_np_cpu.kernels import _delta_heads as heads_kernels
 from ruda_np_cpu.kernels._delta_heads import Plan
 from ruda_np_cpu.kernels._delta_step import step
 from ruda_np_cpu.kernels._scan_grid import Sequences, segment_size
-from ruda_np_cpu.kernels._scan_tiles import (
-    column_parts,
-    padded,
-    sum_parts,
-)
+from ruda_np_cpu.kernels._scan_tiles import column_parts, padded, sum_parts
 from ruda_np_cpu.runtime import Rows
 from ruda_np_cpu.runtime.launch import RangeKernel
 from ruda_np_cpu.units import BLOCK, Unit, unit_for
@@ -28,8 +25,8 @@ _SEGMENT = 64
 _MIN_UNIT_HEAD = 64  # on narrower heads, packing costs what a matrix unit saves
 
 
-@replaces(portable.chunked_forward)
-def chunked_forward(
+@replaces(portable.scan_forward)
+def scan_forward(
     backend: Backend, inputs: Inputs, options: Options, keep: bool
 ) -> tuple[Array, Array, Any]:
     is_step = inputs.value.shape[2] == 1 and options.boundaries is None
@@ -48,8 +45,8 @@ def chunked_forward(
     return output, final_state, states
 
 
-@replaces(portable.chunked_backward)
-def chunked_backward(
+@replaces(portable.scan_backward)
+def scan_backward(
     backend: Backend,
     inputs: Inputs,
     options: Options,
@@ -87,27 +84,6 @@ def chunked_backward(
     return Inputs(dq, dk, dv, sum_parts(backend, d_beta, 2), dg, d_state)
 
 
-@replaces(portable.recurrent_forward)
-def recurrent_forward(
-    backend: Backend, inputs: Inputs, options: Options, keep: bool
-) -> tuple[Array, Array, Any]:
-    return chunked_forward(backend, inputs, options._replace(chunk_size=1), keep)
-
-
-@replaces(portable.recurrent_backward)
-def recurrent_backward(
-    backend: Backend,
-    inputs: Inputs,
-    options: Options,
-    saved: Any,
-    d_output: Array,
-    d_final_state: Array | None,
-) -> Inputs:
-    return chunked_backward(
-        backend, inputs, options._replace(chunk_size=1), saved, d_output, d_final_state
-    )
-
-
 def _step(backend: Backend, inputs: Inputs, options: Options) -> tuple[Array, Array]:
     batch, heads, key_size, value_size = shape = state_shape(inputs, options)
     output = backend.empty(inputs.value.shape, inputs.value.dtype)
@@ -122,7 +98,7 @@ def _step(backend: Backend, inputs: Inputs, options: Options) -> tuple[Array, Ar
 def _unit(inputs: Inputs, options: Options) -> Unit | None:
     """The matrix unit, for chunks and heads that fill its blocks."""
     tokens, key_size = inputs.key.shape[2:]
-    is_long = min(options.chunk_size or BLOCK, tokens) >= BLOCK
+    is_long = not options.recurrent and min(options.chunk_size or BLOCK, tokens) >= BLOCK
     is_wide = min(key_size, inputs.value.shape[3]) >= _MIN_UNIT_HEAD
     return unit_for(*(x.dtype for x in inputs[:3])) if is_long and is_wide else None
 
@@ -133,7 +109,7 @@ def _plan(inputs: Inputs, options: Options) -> tuple[Plan, Sequences]:
     dtype = work_dtype(inputs.value.dtype)
     is_wide = key_size * value_size >= _WIDE_HEAD or _unit(inputs, options)
     usual = _WIDE_HEAD_CHUNK if is_wide else _CHUNK
-    chunk = min(options.chunk_size or usual, _MAX_CHUNK, tokens)
+    chunk = 1 if options.recurrent else min(options.chunk_size or usual, _MAX_CHUNK, tokens)
     segment = segment_size(chunk, min(_SEGMENT, tokens))
     parts, part_width = column_parts(count * heads, value_size, dtype)
     widths = padded(chunk, dtype), padded(key_size, dtype), part_width
@@ -161,6 +137,4 @@ def _launch(
 
 def _empty_like(backend: Backend, array: Array) -> Array:
     """Token-major in memory if `array` is, so that a layer's transposes cost nothing."""
-    if array.strides[1] < array.strides[2]:
-        return backend.empty(array.swapaxes(1, 2).shape, array.dtype).swapaxes(1, 2)
-    return backend.empty(array.shape, array.dtype)
+    return empty_heads(backend, array, array.shape[3], array.dtype)

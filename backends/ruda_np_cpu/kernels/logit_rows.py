@@ -4,7 +4,6 @@ A row is read from memory once each way. Sums run in float32 over a span and in 
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -164,23 +163,6 @@ def _gradient(
             write(out, i, grad, first)
 
 
-def _differentiate(
-    logits: Array,
-    targets: Array | None,
-    kind: int,
-    classes: int,
-    factors: Sequence[Array],
-    labels: Array | None,
-    out: Array,
-) -> None:
-    rows = Rows(logits)
-    beside = (rows, _NOTHING) if targets is None else (Rows(targets), kind)
-    labels = np.full(len(logits), -1, np.int64) if labels is None else np.array(labels, np.int64)
-    numbers = np.array(factors, FLOAT32)
-    _gradient.run(len(logits), 4 * classes, rows, *beside, classes, numbers, labels, Rows(out))
-    out[:, classes:] = 0
-
-
 @replaces(
     portable.softmax_gradient, when=lambda _, logits, classes, peak, *rest: peak.dtype != FLOAT64
 )
@@ -195,29 +177,15 @@ def softmax_gradient(
     labels: Array | None,
     label_scale: Array | None,
     out: Array,
+    log_coefficients: bool = False,
 ) -> None:
+    rows, kind = Rows(logits), _LOG_MASSES if log_coefficients else _COEFFICIENTS
+    beside = (rows, _NOTHING) if coefficients is None else (Rows(coefficients), kind)
+    labels = np.full(len(logits), -1, np.int64) if labels is None else np.array(labels, np.int64)
     factors = [peak, scale, coefficient_scale, *([] if label_scale is None else [label_scale])]
-    _differentiate(logits, coefficients, _COEFFICIENTS, classes, factors, labels, out)
-
-
-@replaces(
-    portable.kl_gradient,
-    when=lambda _, logits, targets, classes, log_target, peak, *rest: peak.dtype != FLOAT64,
-)
-def kl_gradient(
-    backend: Backend,
-    logits: Array,
-    targets: Array,
-    classes: int,
-    log_target: bool,
-    peak: Array,
-    scale: Array,
-    mass_scale: Array,
-    out: Array,
-) -> None:
-    factors = peak, scale, mass_scale
-    kind = _LOG_MASSES if log_target else _COEFFICIENTS
-    _differentiate(logits, targets, kind, classes, factors, None, out)
+    numbers = np.array(factors, FLOAT32)
+    _gradient.run(len(logits), 4 * classes, rows, *beside, classes, numbers, labels, Rows(out))
+    out[:, classes:] = 0
 
 
 @inline

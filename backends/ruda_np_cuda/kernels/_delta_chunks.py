@@ -40,9 +40,9 @@ class Saved:
     kept: Kept
 
 
-def covers(inputs: Inputs) -> bool:
+def covers(inputs: Inputs, options: Options) -> bool:
     _, _, tokens, key_size = inputs.key.shape
-    if inputs.decays_by_channel:
+    if options.recurrent or inputs.decays_by_channel:
         return False
     return tokens >= _MIN_TOKENS and fits(inputs.key.dtype, key_size, inputs.value.shape[3])
 

@@ -16,12 +16,12 @@ from ruda_np_cuda.self_check import Draw, Family
 def _example(backend: Backend, draw: Draw) -> list[Array]:
     """In chunks with three stretches, token by token, and one step; the last two for KDA too."""
     results = []
-    for forward, backward, edges, channels in (
-        (portable.chunked_forward, portable.chunked_backward, [0, 140, 150], ()),
-        (portable.recurrent_forward, portable.recurrent_backward, [0, 35, 40], ()),
-        (portable.recurrent_forward, portable.recurrent_backward, [0, 1], ()),
-        (portable.recurrent_forward, portable.recurrent_backward, [0, 3], (128,)),
-        (portable.recurrent_forward, portable.recurrent_backward, [0, 1], (128,)),
+    for recurrent, edges, channels in (
+        (False, [0, 140, 150], ()),
+        (True, [0, 35, 40], ()),
+        (True, [0, 1], ()),
+        (True, [0, 3], (128,)),
+        (True, [0, 1], (128,)),
     ):
         gates, sequences = (1, 2, edges[-1]), len(edges) - 1
         inputs = Inputs(
@@ -32,47 +32,30 @@ def _example(backend: Backend, draw: Draw) -> list[Array]:
             log_decay=draw(*gates, *channels, low=-0.02, high=0, dtype=FLOAT32),
             initial_state=draw(sequences, 2, 128, 16, dtype=FLOAT32),
         )
-        options = Options(0.5, True, np.array(edges) if sequences > 1 else None, chunk_size=None)
+        boundaries = np.array(edges) if sequences > 1 else None
+        options = Options(0.5, True, boundaries, chunk_size=None, recurrent=recurrent)
         with stretches_of(1):
-            output, state, saved = forward(backend, inputs, options, True)
-        results += [output, state, *backward(backend, inputs, options, saved, inputs.value, state)]
+            output, state, saved = portable.scan_forward(backend, inputs, options, True)
+        grads = portable.scan_backward(backend, inputs, options, saved, inputs.value, state)
+        results += [output, state, *grads]
     return results
 
 
 family = Family(_example, covers=lambda inputs, *_: tokens.covers(inputs))
 
 
-@family.replaces(portable.recurrent_forward)
-def recurrent_forward(
-    backend: Backend, inputs: Inputs, options: Options, keep: bool
-) -> tuple[Array, Array, Any]:
-    return *tokens.forward(inputs, options), None
-
-
-@family.replaces(portable.recurrent_backward)
-def recurrent_backward(
-    backend: Backend,
-    inputs: Inputs,
-    options: Options,
-    saved: Any,
-    d_output: Array,
-    d_final_state: Array | None,
-) -> Inputs:
-    return tokens.backward(inputs, options, d_output, d_final_state)
-
-
-@family.replaces(portable.chunked_forward)
-def chunked_forward(
+@family.replaces(portable.scan_forward)
+def scan_forward(
     backend: Backend, inputs: Inputs, options: Options, keep: bool
 ) -> tuple[Array, Array, Any]:
     """The chunk size is always 64."""
-    if chunks.covers(inputs):
+    if chunks.covers(inputs, options):
         return chunks.forward(inputs, options, keep)
     return *tokens.forward(inputs, options), None
 
 
-@family.replaces(portable.chunked_backward)
-def chunked_backward(
+@family.replaces(portable.scan_backward)
+def scan_backward(
     backend: Backend,
     inputs: Inputs,
     options: Options,
@@ -80,6 +63,6 @@ def chunked_backward(
     d_output: Array,
     d_final_state: Array | None,
 ) -> Inputs:
-    if chunks.covers(inputs):
+    if chunks.covers(inputs, options):
         return chunks.backward(inputs, options, saved, d_output, d_final_state)
     return tokens.backward(inputs, options, d_output, d_final_state)

@@ -68,18 +68,19 @@ def softmax_gradient(
     labels: Array | None,
     label_scale: Array | None,
     out: Array,
+    log_coefficients: bool = False,
 ) -> None:
-    _gradient(
-        logits,
-        coefficients,
-        _COEFFICIENTS,
-        classes,
-        out,
-        peaks=peak,
-        scales=scale,
-        target_scales=None if coefficients is None else coefficient_scale,
-        labels=None if label_scale is None else labels,
-        label_scales=label_scale,
+    _launch(
+        "row_gradient",
+        {**_matrices(logits, coefficients), "out": out},
+        kind=_LOG_MASSES if log_coefficients else _COEFFICIENTS,
+        classes=classes,
+        width=logits.shape[1],
+        peaks=dense(peak),
+        scales=dense(scale),
+        target_scales=None if coefficients is None else dense(coefficient_scale),
+        labels=None if label_scale is None else dense(labels),
+        label_scales=dense(label_scale),
     )
 
 
@@ -98,32 +99,6 @@ def label_cross_entropy(
         values=values,
     )
     return values
-
-
-@family.replaces(portable.kl_gradient)
-def kl_gradient(
-    backend: Backend,
-    logits: Array,
-    targets: Array,
-    classes: int,
-    log_target: bool,
-    peak: Array,
-    scale: Array,
-    mass_scale: Array,
-    out: Array,
-) -> None:
-    _gradient(
-        logits,
-        targets,
-        _LOG_MASSES if log_target else _MASSES,
-        classes,
-        out,
-        peaks=peak,
-        scales=scale,
-        target_scales=mass_scale,
-        labels=None,
-        label_scales=None,
-    )
 
 
 @family.replaces(
@@ -162,19 +137,6 @@ def _statistics(logits: Array, targets: Array | None, kind: int, classes: int) -
     matrices = _matrices(logits, targets)
     _launch("row_statistics", matrices, kind=kind, classes=classes, statistics=statistics)
     return statistics
-
-
-def _gradient(
-    logits: Array, targets: Array | None, kind: int, classes: int, out: Array, **by_row: Array
-) -> None:
-    _launch(
-        "row_gradient",
-        {**_matrices(logits, targets), "out": out},
-        kind=kind,
-        classes=classes,
-        width=logits.shape[1],
-        **{name: dense(array) for name, array in by_row.items()},
-    )
 
 
 def _matrices(logits: Array, targets: Array | None) -> dict[str, Array]:

@@ -45,21 +45,25 @@ class Options(NamedTuple):
     l2norm: bool
     boundaries: HostArray | None
     chunk_size: int | None
+    recurrent: bool
+    """Whether to go token by token, and not by matrix products over chunks of tokens."""
 
 
 @kernel
-def recurrent_forward(
+def scan_forward(
     backend: Backend, inputs: Inputs, options: Options, keep: bool
 ) -> tuple[Array, Array, Any]:
     """The output, the final state and, with `keep`, whatever this backend's backward needs.
 
     There is at least one token.
     """
-    return _forward(backend, RecurrentForm, inputs, options, keep)
+    output = backend.empty(inputs.value.shape, inputs.value.dtype)
+    state = new_state(backend, inputs, options, inputs.initial_state)
+    return output, state, _scan(backend, inputs, options).forward(output, (state,), keep)
 
 
 @kernel
-def recurrent_backward(
+def scan_backward(
     backend: Backend,
     inputs: Inputs,
     options: Options,
@@ -67,27 +71,12 @@ def recurrent_backward(
     d_output: Array,
     d_final_state: Array | None,
 ) -> Inputs:
-    return _backward(backend, RecurrentForm, inputs, options, saved, d_output, d_final_state)
-
-
-@kernel
-def chunked_forward(
-    backend: Backend, inputs: Inputs, options: Options, keep: bool
-) -> tuple[Array, Array, Any]:
-    """As `recurrent_forward`, with matrix products over chunks of tokens."""
-    return _forward(backend, WYForm, inputs, options, keep)
-
-
-@kernel
-def chunked_backward(
-    backend: Backend,
-    inputs: Inputs,
-    options: Options,
-    saved: Any,
-    d_output: Array,
-    d_final_state: Array | None,
-) -> Inputs:
-    return _backward(backend, WYForm, inputs, options, saved, d_output, d_final_state)
+    d_state = new_state(backend, inputs, options, d_final_state)
+    grads = {
+        name: backend.empty(getattr(inputs, name).shape, d_state.dtype) for name in _TOKEN_FIELDS
+    }
+    _scan(backend, inputs, options).backward(saved, d_output, (d_state,), grads, {})
+    return Inputs(**grads, initial_state=d_state)
 
 
 def state_shape(inputs: Inputs, options: Options) -> tuple[int, int, int, int]:
@@ -104,33 +93,8 @@ def new_state(backend: Backend, inputs: Inputs, options: Options, given: Array |
     return backend.copy(given, dtype)
 
 
-def _forward(
-    backend: Backend, form: type[DeltaForm], inputs: Inputs, options: Options, keep: bool
-) -> tuple[Array, Array, list[State]]:
-    output = backend.empty(inputs.value.shape, inputs.value.dtype)
-    state = new_state(backend, inputs, options, inputs.initial_state)
-    return output, state, _scan(backend, form, inputs, options).forward(output, (state,), keep)
-
-
-def _backward(
-    backend: Backend,
-    form: type[DeltaForm],
-    inputs: Inputs,
-    options: Options,
-    saved: list[State],
-    d_output: Array,
-    d_final_state: Array | None,
-) -> Inputs:
-    d_state = new_state(backend, inputs, options, d_final_state)
-    grads = {
-        name: backend.empty(getattr(inputs, name).shape, d_state.dtype) for name in _TOKEN_FIELDS
-    }
-    _scan(backend, form, inputs, options).backward(saved, d_output, (d_state,), grads, {})
-    return Inputs(**grads, initial_state=d_state)
-
-
-def _scan(backend: Backend, form: type[DeltaForm], inputs: Inputs, options: Options) -> ChunkedScan:
-    chunk_at = partial(_Chunk, backend, form, inputs, options)
+def _scan(backend: Backend, inputs: Inputs, options: Options) -> ChunkedScan:
+    chunk_at = partial(_Chunk, backend, inputs, options)
     return ChunkedScan(backend, chunk_at, options.chunk_size or _CHUNK_SIZE, 2, options.boundaries)
 
 
@@ -138,13 +102,7 @@ class _Chunk:
     """Gives a form its operands: q and k normalised, scaled, and repeated for each value head."""
 
     def __init__(
-        self,
-        backend: Backend,
-        form: type[DeltaForm],
-        inputs: Inputs,
-        options: Options,
-        tokens: Tokens,
-        state: State,
+        self, backend: Backend, inputs: Inputs, options: Options, tokens: Tokens, state: State
     ) -> None:
         q, k, v, beta, g = (backend.widen(array[tokens]) for array in inputs[:5])
         self.options, self.query, self.key, self.gate_shape = options, q, k, g.shape
@@ -153,6 +111,7 @@ class _Chunk:
         group = v.shape[1] // k.shape[1]
         q, k = (backend.xp.repeat(x, group, axis=1) for x in (q * options.scale, k))
         g = g if inputs.decays_by_channel else g[..., None]
+        form: type[DeltaForm] = RecurrentForm if options.recurrent else WYForm
         self.form = form(backend, q, k, v, beta[..., None], g, *state)
 
     def forward(self) -> tuple[Array, State]:

@@ -74,17 +74,20 @@ def softmax_gradient(
     labels: Array | None,
     label_scale: Array | None,
     out: Array,
+    log_coefficients: bool = False,
 ) -> None:
     """out = scale·exp(z − peak) − coefficient_scale·a − label_scale·[c = label].
 
-    `peak` and the scales are [R], in the dtype to compute in, which the coefficients share. An
-    int64 label outside the real columns matches none. `out` is C-ordered, and may be `logits`.
+    `peak` and the scales are [R], in the dtype to compute in. The coefficients, in any float dtype,
+    are a or its logarithm; for a KL divergence, a is the masses. An int64 label outside the real
+    columns matches none. `out` is C-ordered, and may be `logits`.
     """
     xp = backend.xp
     gaps = peak[:, None] - backend.cast(logits[:, :classes], peak.dtype)
     grad = times(xp, scale[:, None], xp.exp(-gaps))
     if coefficients is not None:
-        grad -= times(xp, coefficient_scale[:, None], coefficients[..., :classes])
+        a = backend.cast(coefficients[..., :classes], peak.dtype)
+        grad -= times(xp, coefficient_scale[:, None], xp.exp(a) if log_coefficients else a)
     if labels is not None and label_scale is not None:
         grad -= xp.where(labels[:, None] == xp.arange(classes), label_scale[:, None], 0)
     out[:, :classes] = backend.cast(grad, out.dtype)
@@ -108,24 +111,6 @@ def label_cross_entropy(
             backend, logits, classes, level, scale, None, upstream, labels, upstream, out
         )
     return values.astype(dtype)
-
-
-@kernel
-def kl_gradient(
-    backend: Backend,
-    logits: Array,
-    targets: Array,
-    classes: int,
-    log_target: bool,
-    peak: Array,
-    scale: Array,
-    mass_scale: Array,
-    out: Array,
-) -> None:
-    """out = scale·exp(z − peak) − mass_scale·m. See `kl_statistics` and `softmax_gradient`."""
-    mass = backend.cast(targets[:, :classes], peak.dtype)
-    mass = backend.xp.exp(mass) if log_target else mass
-    softmax_gradient(backend, logits, classes, peak, scale, mass, mass_scale, None, None, out)
 
 
 @kernel

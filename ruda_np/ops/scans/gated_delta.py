@@ -20,7 +20,6 @@ class _GatedDeltaRule(Node):
     """Saves its inputs, and one state for every few dozen tokens."""
 
     options: Options
-    chunked: bool
 
     fresh_gradients = True
     takes_absent_gradients = True
@@ -29,8 +28,8 @@ class _GatedDeltaRule(Node):
         backend, given = self.backend, Inputs(*arrays)
         inputs, value, kept = self._in_work_dtype(given), given.value, None
         if value.size:
-            forward = kernels.chunked_forward if self.chunked else kernels.recurrent_forward
-            output, state, kept = forward(backend, inputs, self.options, any(self.needs_grad))
+            keep = any(self.needs_grad)
+            output, state, kept = kernels.scan_forward(backend, inputs, self.options, keep)
         else:
             output = backend.empty(value.shape, value.dtype)
             state = kernels.new_state(backend, inputs, self.options, given.initial_state)
@@ -43,8 +42,7 @@ class _GatedDeltaRule(Node):
         if inputs.value.size:
             if d_output is None:
                 d_output = backend.zeros(inputs.value.shape, inputs.value.dtype)
-            backward = kernels.chunked_backward if self.chunked else kernels.recurrent_backward
-            grads = backward(backend, inputs, self.options, kept, d_output, d_state)
+            grads = kernels.scan_backward(backend, inputs, self.options, kept, d_output, d_state)
         else:
             zeros = [None if x is None else backend.zeros(x.shape, x.dtype) for x in inputs]
             grads = Inputs._make(zeros if d_state is None else [*zeros[:5], backend.copy(d_state)])
@@ -89,9 +87,8 @@ def gated_delta_rule(
     The gates and the initial state may have any float dtype. The final state is float32, or
     float64 for a float64 query. For long sequences `chunk_gated_delta_rule` is faster.
     """
-    inputs = Inputs(query, key, value, beta, log_decay, initial_state)
-    options = _checked("gated_delta_rule", inputs, query_scale, l2norm, cu_seqlens, None)
-    return GatedDeltaResult(*_GatedDeltaRule(options, chunked=False).apply(*inputs))
+    op, inputs = "gated_delta_rule", Inputs(query, key, value, beta, log_decay, initial_state)
+    return _scan(op, inputs, query_scale, l2norm, cu_seqlens, None, recurrent=True)
 
 
 def chunk_gated_delta_rule(
@@ -113,21 +110,19 @@ def chunk_gated_delta_rule(
     1, and changes only speed and rounding. None lets the backend choose. An infinite or NaN input
     may spoil the earlier tokens of its own chunk.
     """
-    inputs = Inputs(query, key, value, beta, log_decay, initial_state)
-    options = _checked(
-        "chunk_gated_delta_rule", inputs, query_scale, l2norm, cu_seqlens, chunk_size
-    )
-    return GatedDeltaResult(*_GatedDeltaRule(options, chunked=True).apply(*inputs))
+    op, inputs = "chunk_gated_delta_rule", Inputs(query, key, value, beta, log_decay, initial_state)
+    return _scan(op, inputs, query_scale, l2norm, cu_seqlens, chunk_size, recurrent=False)
 
 
-def _checked(
+def _scan(
     op: str,
     inputs: Inputs,
     scale: float | None,
     l2norm: bool,
     cu_seqlens: Any,
     chunk_size: int | None,
-) -> Options:
+    recurrent: bool,
+) -> GatedDeltaResult:
     query, key, value, beta, log_decay, initial_state = inputs
     check.float_dtype(op, query=query)
     check.shape(op, "query", query, ("B", "H", "T", "K"))
@@ -170,4 +165,5 @@ def _checked(
         )
     if chunk_size is not None:
         chunk_size = check.integer(op, "chunk_size", chunk_size)
-    return Options(scale, bool(l2norm), boundaries, chunk_size)
+    options = Options(scale, bool(l2norm), boundaries, chunk_size, recurrent)
+    return GatedDeltaResult(*_GatedDeltaRule(options).apply(*inputs))
