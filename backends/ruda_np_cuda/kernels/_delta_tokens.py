@@ -29,7 +29,6 @@ class _Problem:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.sizes, self.state_shape = sizes_of(inputs), state_shape(inputs, options)
         self.sequences, self.segments = spans(len(inputs.key), edges_of(inputs, options), _SEGMENT)
-        self.query, self.key, self.value = map(with_dense_rows, inputs[:3])
         self.initial_state = dense(inputs.initial_state, FLOAT32)
         self.key_rows = _rows_of_a_lane(self.sizes.key_size, WARP_SIZE)
         # With 8 warps, KDA's terms of the widest keys would not fit 48 KB of shared memory.
@@ -38,17 +37,8 @@ class _Problem:
         self._definitions = _definitions(inputs, self.key_rows) | {
             "BACKWARD_WARPS": self.backward_warps
         }
-        self._common = {
-            "query": self.query,
-            "key": self.key,
-            "value": self.value,
-            "beta": inputs.beta,
-            "log_decay": _log_decay(inputs),
-            "sequences": self.sequences,
-            "sizes": self.sizes,
-            "query_scale": options.scale,
-            "l2norm": options.l2norm,
-        }
+        self._common = _operands(inputs, options) | {"sequences": self.sequences}
+        self.query, self.key, self.value = (self._common[n] for n in ("query", "key", "value"))
 
     def blocks(self, max_warps: int) -> tuple[tuple[int, int], int]:
         """The grid, and the threads of a block."""
@@ -82,8 +72,7 @@ def forward(inputs: Inputs, options: Options) -> tuple[Array, Array]:
 
 
 def _step(inputs: Inputs, options: Options) -> tuple[Array, Array]:
-    query, key, value = map(with_dense_rows, inputs[:3])
-    sizes, state = sizes_of(inputs), dense(inputs.initial_state, FLOAT32)
+    value, sizes, state = inputs.value, sizes_of(inputs), dense(inputs.initial_state, FLOAT32)
     if state is not None and state.data.ptr % VECTOR_BYTES:
         state = state.copy()
     output = cupy.empty(value.shape, value.dtype)
@@ -93,19 +82,26 @@ def _step(inputs: Inputs, options: Options) -> tuple[Array, Array]:
     launch(
         (len(value) * sizes.value_heads, ceil_div(sizes.value_size, _STEP_COLUMNS)),
         _STEP_THREADS,
-        query=query,
-        key=key,
-        value=value,
-        beta=inputs.beta,
-        log_decay=_log_decay(inputs),
-        sizes=sizes,
-        query_scale=options.scale,
-        l2norm=options.l2norm,
+        **_operands(inputs, options),
         initial_state=state,
         output=output,
         final_state=final_state,
     )
     return output, final_state
+
+
+def _operands(inputs: Inputs, options: Options) -> dict[str, Any]:
+    """The arguments that every kernel takes."""
+    return {
+        "query": with_dense_rows(inputs.query),
+        "key": with_dense_rows(inputs.key),
+        "value": with_dense_rows(inputs.value),
+        "beta": inputs.beta,
+        "log_decay": _log_decay(inputs),
+        "sizes": sizes_of(inputs),
+        "query_scale": options.scale,
+        "l2norm": options.l2norm,
+    }
 
 
 def _definitions(inputs: Inputs, key_rows: int) -> dict[str, Any]:
