@@ -25,6 +25,24 @@ _CACHE_LINE = 64
 _BAND = WIDE_VECTORS * WIDE_HEIGHT  # 12 or 24, which the lower tiles divide too
 
 
+def prefetcher(ahead: int = 0) -> Any:
+    """An intrinsic `(array, i)` that asks for the memory `ahead` bytes past element i."""
+
+    def fetch(_typing: Any, array: Any, i: Any) -> Any:
+        return types.none(array, types.intp), emit
+
+    def emit(context: Any, builder: Any, signature: Any, raws: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, raws[0]).data
+        at = builder.gep(data, [raws[1]])
+        prefetch(builder, cgutils.pointer_add(builder, at, ahead) if ahead else at)
+
+    return intrinsic(fetch)
+
+
+prefetch_element = prefetcher()
+"""Start loading an element into the cache. It may lie outside the array."""
+
+
 @intrinsic
 def _fetch_line(_typing: Any, tile: Any, i: Any, j: Any) -> Any:
     def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:

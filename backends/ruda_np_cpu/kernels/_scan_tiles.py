@@ -1,4 +1,4 @@
-"""Pieces of the chunked scans, on C-ordered tiles with rows zero-padded to whole vectors."""
+"""Work on C-ordered tiles with rows zero-padded to whole vectors, mostly for the chunked scans."""
 
 import math
 from typing import Any

@@ -92,6 +92,12 @@ def _describe(
     return count, -(-count // lanes(ends)) * lanes(ends)
 
 
+@inline
+def _column_tiles(x: Rows) -> tuple[Array, Array]:
+    """Room for the row of each column, and for the transpose of those."""
+    return scratch((_COLUMNS, x.width), x.dtype), scratch((x.width, _COLUMNS), x.dtype)
+
+
 @routine
 def _fetch_columns(x: Rows, columns: Array, count: int, rows: Array, transposed: Array) -> None:
     """The row of each column, zeros for the padding, and the transpose of both."""
@@ -154,14 +160,8 @@ def _forward(
 ) -> None:
     """An item is a block of columns. Online softmax: Milakov and Gimelshein, arXiv 1805.02867."""
     columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
-    q_rows, q_transposed = (
-        scratch((_COLUMNS, q.width), q.dtype),
-        scratch((q.width, _COLUMNS), q.dtype),
-    )
-    y_rows, y_transposed = (
-        scratch((_COLUMNS, v.width), q.dtype),
-        scratch((v.width, _COLUMNS), q.dtype),
-    )
+    q_rows, q_transposed = _column_tiles(q)
+    y_rows, y_transposed = _column_tiles(v)
     k_buffer, v_buffer = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
     scores, factors = scratch((_KEYS, _COLUMNS), q.dtype), scratch((_KEYS, _COLUMNS), q.dtype)
     peaks, totals = scratch(_COLUMNS, q.dtype), scratch(_COLUMNS, q.dtype)
@@ -241,14 +241,8 @@ def _backward(
 ) -> None:
     """An item is every n-th block of columns of a key head, with its own sums dk and dv."""
     columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
-    q_rows, q_transposed = (
-        scratch((_COLUMNS, q.width), q.dtype),
-        scratch((q.width, _COLUMNS), q.dtype),
-    )
-    g_rows, g_transposed = (
-        scratch((_COLUMNS, v.width), q.dtype),
-        scratch((v.width, _COLUMNS), q.dtype),
-    )
+    q_rows, q_transposed = _column_tiles(q)
+    g_rows, g_transposed = _column_tiles(v)
     k_buffer, v_buffer = scratch((_KEYS, k.width), q.dtype), scratch((_KEYS, v.width), q.dtype)
     scores, dscores = scratch((_KEYS, _COLUMNS), q.dtype), scratch((_KEYS, _COLUMNS), q.dtype)
     factors, dq_transposed = (

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from ruda_np.backend import BFLOAT16, FLOAT32, FLOAT64, Array, Backend, replaces
 from ruda_np.backend.portable import updates as portable
 from ruda_np.backend.portable.updates import AdamWStep, MomentumStep
+from ruda_np_cpu.kernels._fetching import prefetch_element
 from ruda_np_cpu.kernels._spans import forward_is_tuned
 from ruda_np_cpu.runtime import (
     SPAN,
@@ -32,8 +32,6 @@ from ruda_np_cpu.runtime import (
     vload,
     vstore,
 )
-from ruda_np_cpu.runtime.compiler import intrinsic
-from ruda_np_cpu.runtime.vectors import prefetch
 
 _PREFETCH_DISTANCE = 512
 """In elements. A processor's own prefetching stops at the end of each page."""
@@ -48,19 +46,10 @@ def _bits(array: Array | None) -> Array | None:
     return array.view(np.uint16 if array.dtype == BFLOAT16 else np.int16)
 
 
-@intrinsic
-def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        data = context.make_array(array)(context, builder, values[0]).data
-        prefetch(builder, builder.gep(data, [values[1]]))
-
-    return types.none(array, types.intp), emit
-
-
 @inline
 def _next(array: Array, j: int, count: int | None) -> Any:
     """The vector at `j`, in a pass over the array."""
-    _prefetch(array, j + _PREFETCH_DISTANCE)
+    prefetch_element(array, j + _PREFETCH_DISTANCE)
     return vload(array, j, count)
 
 
@@ -75,7 +64,7 @@ def _cover(start: int, stop: int, array: Array) -> tuple[int, int, int]:
 def _set_weight(weight: Array, working: Array, theta: Any, j: int, count: int | None) -> None:
     vstore(weight, j, theta, count)
     if working is not None:
-        _prefetch(working, j + _PREFETCH_DISTANCE)
+        prefetch_element(working, j + _PREFETCH_DISTANCE)
         vstore(working, j, theta, count)
 
 
@@ -151,7 +140,7 @@ def _momentum_vector(
     g = _next(grad, j, count)
     m = decay * _next(momentum, j, count) + inflow * g
     vstore(momentum, j, m, count)
-    _prefetch(direction, j + _PREFETCH_DISTANCE)
+    prefetch_element(direction, j + _PREFETCH_DISTANCE)
     vstore(direction, j, ahead * m + direct * g, count)
 
 

@@ -4,10 +4,9 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.core import cgutils
 
 from ruda_np.backend import Array
+from ruda_np_cpu.kernels._fetching import prefetcher
 from ruda_np_cpu.matmul.in_vectors import GRAIN
 from ruda_np_cpu.matmul.tasks import task_shape
 from ruda_np_cpu.runtime import (
@@ -26,14 +25,13 @@ from ruda_np_cpu.runtime import (
     vsum,
     write_tile,
 )
-from ruda_np_cpu.runtime.compiler import intrinsic
 from ruda_np_cpu.runtime.launch import streaming_cost
 from ruda_np_cpu.runtime.rows import AS_BFLOAT16, NATIVE, as_single, stored
-from ruda_np_cpu.runtime.vectors import prefetch
 
 MAX_ROWS = 6
 _DOT_BLOCK, _AHEAD = 48, 1024
 _ROW_BLOCK, _MAX_ROW_WIDTH = 8, 1024
+_fetch_ahead = prefetcher(_AHEAD)
 
 
 def multiply(a: Rows, b: Rows, b_transposed: bool, out: Rows, m: int, accumulate: bool) -> None:
@@ -56,17 +54,6 @@ def times_row(a: Array, b: Array) -> Array:
     (k, n), out = b.shape, np.empty((1, b.shape[1]), a.dtype)
     _dot_rows.run(*_work_of(k, n), Rows(a), Rows(b.T), Rows(out), 1, False)
     return out
-
-
-@intrinsic
-def _fetch_ahead(_typing: Any, row: Any, i: Any) -> Any:
-    """Ask for the memory `_AHEAD` bytes past element i."""
-
-    def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
-        at = builder.gep(context.make_array(row)(context, builder, raws[0]).data, [raws[1]])
-        prefetch(builder, cgutils.pointer_add(builder, at, _AHEAD), level=1)
-
-    return types.none(row, types.intp), emit
 
 
 @inline

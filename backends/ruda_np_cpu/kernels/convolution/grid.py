@@ -9,18 +9,14 @@ Shifting in place of im2col is the idea of kn2row (Vasudevan et al., arXiv 1704.
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from ruda_np.backend import Array, HostArray
 from ruda_np.backend.portable.windows import Axis, Pair, Windows
+from ruda_np_cpu.kernels._fetching import prefetch_element
 from ruda_np_cpu.runtime import inline, lanes, routine, scratch, vload, vstore
-from ruda_np_cpu.runtime.compiler import intrinsic
-from ruda_np_cpu.runtime.expressions import I32, call_llvm
 
 
 class Grid(NamedTuple):
@@ -100,25 +96,11 @@ def find_runs(side: Side, first: int, last: int) -> Array:
     return runs[:count]
 
 
-@intrinsic
-def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
-    """Start loading an element into the cache. It may lie outside the array."""
-
-    def emit(context: Any, builder: Any, _signature: Any, raws: Any) -> None:
-        data = context.make_array(array)(context, builder, raws[0]).data
-        address = builder.bitcast(builder.gep(data, [raws[1]]), cgutils.voidptr_t)
-        for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
-        operands = [address, for_reading, into_every_level, as_data]
-        call_llvm(builder, "prefetch", ir.VoidType(), operands, [address.type])
-
-    return types.none(array, types.intp), emit
-
-
 @inline
 def _prefetch_run(array: Array, first: int, count: int) -> None:
     """A block is too short a piece of each channel for the hardware to see the next one coming."""
     for pixel in range(first, first + count, lanes(array)):
-        _prefetch(array, pixel)
+        prefetch_element(array, pixel)
 
 
 @routine

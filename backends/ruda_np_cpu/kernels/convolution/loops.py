@@ -2,6 +2,7 @@
 
 from ruda_np.backend import Array
 from ruda_np.backend.portable.windows import Pair
+from ruda_np_cpu.kernels._scan_tiles import clear
 from ruda_np_cpu.kernels.convolution.grid import Side, copy_in, copy_out, find_runs
 from ruda_np_cpu.kernels.convolution.plans import CACHE_BYTES, Plan
 from ruda_np_cpu.kernels.convolution.tiles import (
@@ -24,13 +25,6 @@ from ruda_np_cpu.runtime import block_range, inline, lanes, parallel, routine, s
 @inline
 def _buffer(side: Side, channels: int, model: Array) -> Array:
     return scratch((channels, len(side.phases) * side.pitch), model.dtype)
-
-
-@routine
-def _clear(buffer: Array) -> None:
-    for i in range(len(buffer)):
-        for j in range(buffer.shape[1]):
-            buffer[i, j] = 0
 
 
 @inline
@@ -86,7 +80,7 @@ def apply_filters(
     for part in range(start // units, (stop - 1) // units + 1):
         first, last = part * plan.block, min((part + 1) * plan.block, plan.cells)
         reads, writes = find_runs(source, first, last), find_runs(target, first, last)
-        _clear(pixels)
+        clear(pixels)
         for unit in _units_of(part, start, stop, units):
             group = unit // plan.slabs
             copy_in(pixels, x, source, reads, group * inputs, inputs)
@@ -139,8 +133,8 @@ def add_correlations(
             first, last = block * plan.block, min((block + 1) * plan.block, plan.cells)
             image_runs = find_runs(source, first, last)
             feature_runs = find_runs(target, first, last)
-            _clear(pixels)
-            _clear(values)
+            clear(pixels)
+            clear(values)
             for unit in _units_of(part, start, stop, units):
                 group = unit // plan.slabs
                 copy_in(values, features, target, feature_runs, group * outputs, outputs)
