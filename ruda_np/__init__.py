@@ -5,8 +5,9 @@ from types import ModuleType
 
 from ml_dtypes import bfloat16
 
-from ruda_np import ops
+from ruda_np import arrays, ops  # noqa: F401  (`arrays` completes Tensor)
 from ruda_np.autograd import (
+    GradientWarning,
     Node,
     Parameter,
     Tape,
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
+    "GradientWarning",
     "Node",
     "Parameter",
     "Tape",

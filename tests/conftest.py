@@ -17,6 +17,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::ruda_np.GradientWarning")
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--family",

@@ -1,13 +1,21 @@
 """Where gradients gather during a backward pass."""
 
-from typing import TypeAlias
+import weakref
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ruda_np.autograd.lazy_gradients import LazyGradient
+from ruda_np.autograd.recording import current_tape, warn_of_escape
 from ruda_np.autograd.tensor import _NDARRAY, Tensor
 from ruda_np.backend import Array, Backend, DType, Shape, backend_of, work_dtype
 from ruda_np.backend.portable.sums import add_into, wide_sum
+
+if TYPE_CHECKING:
+    from ruda_np.autograd.tape import Tape
+
+Owner: TypeAlias = "weakref.ref[Tape]"
+"""The tape that made a value, which that value does not keep alive."""
 
 # Below this many elements, `+` is done sooner than a kernel could be chosen.
 _SMALL = 4096
@@ -21,7 +29,7 @@ class Slot:
 
     __slots__ = ("dtype", "grad", "owner", "owns_grad", "shape", "uses")
 
-    owner: object
+    owner: Owner
     shape: Shape
     dtype: DType
     grad: Array | None
@@ -49,6 +57,12 @@ class Slot:
         else:
             self.grad, self.owns_grad = wide_sum(backend, total, grad), True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy of a tensor is on no tape."""
+        if (tape := current_tape()) and tape._identity is self.owner:
+            warn_of_escape("{call} copies a tensor that the tape is recording", "use .clone()")
+        return type(None), ()
+
     def take(self, may_be_wide: bool) -> Array | None:
         """Hand over the sum, rounded to the value's dtype unless it may be wider."""
         grad, self.grad = self.grad, None
@@ -71,7 +85,8 @@ class Leaf:
         leaf = self.tensor
         if not leaf._requires_grad:
             return
-        total = leaf.grad
+        if isinstance(total := leaf.grad, Tensor):  # as PyTorch's users set it
+            total = leaf.grad = backend.copy(total.data)
         if type(grad) is not _NDARRAY and isinstance(grad := _as_array(grad), LazyGradient):
             if total is None:
                 leaf.grad = grad.materialize(backend, leaf.grad_dtype)

@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ruda_np.autograd.gradients import Slot, Target
+from ruda_np.autograd.gradients import Owner, Slot, Target
 from ruda_np.autograd.parameter import Parameter
 from ruda_np.autograd.quiet import ERROR_SETTINGS, IGNORE_ALL
 from ruda_np.autograd.record import Record
-from ruda_np.autograd.tape import open_tapes
+from ruda_np.autograd.recording import open_tapes
 from ruda_np.autograd.tensor import _NDARRAY, Operand, Tensor
 from ruda_np.backend import Array, Backend, backend_of, host_backend
 from ruda_np.backend.dtypes import FLOATS
@@ -96,6 +96,7 @@ class Node:
         arrays: list[Array] = []
         targets: list[Target] = []
         as_tensors, on_host = False, True
+        writable: tuple[Array, ...] = ()  # by the user, and with no version to tell
         value: Any
         for value in inputs:
             array = value
@@ -113,6 +114,8 @@ class Node:
                     targets.append(slot)
                 else:
                     targets.append(None if array is value else tape._target_of(value))
+                    if type(array) is _NDARRAY and not isinstance(value, Parameter):
+                        writable += (array,)
         self.backend = host_backend() if on_host else self._common_backend(arrays)
         count = len(arrays)
         if not targets:
@@ -148,6 +151,8 @@ class Node:
         record.node, record.targets, record.released = self, targets, None
         if tape._unsharded is not None:
             record.released = tape._unsharded.release_from(self)
+        if writable or tape._overwrites.handed_out:
+            tape._overwrites.note_node(self, writable, len(tape._entries))
         tape._entries.append(record)
         return output
 
@@ -159,7 +164,7 @@ class Node:
         self.needs_grad = [target is not None for target in targets]
         return True in self.needs_grad
 
-    def _with_slots(self, result: Any, owner: object) -> tuple[Any, list[Slot | None]]:
+    def _with_slots(self, result: Any, owner: Owner) -> tuple[Any, list[Slot | None]]:
         """The result as Tensors, and a slot for each of them that can have a gradient."""
         is_tuple = isinstance(result, tuple)
         outputs = tuple(map(_constant, result)) if is_tuple else (_constant(result),)

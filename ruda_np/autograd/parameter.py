@@ -1,5 +1,6 @@
 """Parameter: a trainable leaf that knows its role, counts its updates and may be deferred."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from ruda_np.autograd.tensor import Tensor, data_of
+from ruda_np.autograd.recording import warn
+from ruda_np.autograd.tensor import Tensor, _for_new_leaf, data_of
 from ruda_np.backend import (
     Array,
     DType,
@@ -49,6 +51,18 @@ class _Deferred:
         # A slice would keep the whole tensor alive.
         return values if values.base is None else values.copy()
 
+    def __deepcopy__(self, _: object) -> "_Deferred":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A source may be a closure or an open file, so a pickle holds the values."""
+        source = functools.partial(_copy_of_part, self.read(0, math.prod(self.shape)))
+        return _Deferred, (self.shape, self.dtype, self.device, source)
+
+
+def _copy_of_part(values: HostArray, start: int, stop: int) -> HostArray:
+    return values[start:stop].copy()
+
 
 class Parameter(Tensor):
     """A trainable leaf. It holds a C-ordered copy of `data`.
@@ -74,8 +88,8 @@ class Parameter(Tensor):
         self.name = name
         self.version = 0
         self.placement: Placement | None = None
-        backend = backend_of(data_of(data))
-        super().__init__(backend.copy(backend.asarray(data_of(data))), requires_grad=requires_grad)
+        array = _for_new_leaf(data)
+        super().__init__(backend_of(array).copy(array), requires_grad=requires_grad)
         self.role = role
 
     @classmethod
@@ -192,8 +206,15 @@ class Parameter(Tensor):
         return self._deferred.device if self._deferred else super().device
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def ndim(self) -> int:
+        """That of this rank's part, which under `fully_shard` is flat."""
+        if len(self.shape) != len(self.whole_shape):
+            warn(
+                "{call} reads the ndim of a parameter that fully_shard has made a flat slice, so "
+                "it is 1 for every weight; use len(p.whole_shape) or p.role, or choose the "
+                "optimizer's groups before sharding"
+            )
+        return len(self.shape)
 
     @property
     def grad_dtype(self) -> DType:

@@ -7,9 +7,13 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import ParamSpec, TypeVar
 
+import numpy as np
+
 from ruda_np.autograd.record import Record
+from ruda_np.autograd.recording import current_tape
 from ruda_np.autograd.seeds import get_random_state, set_random_state
-from ruda_np.autograd.tape import TapeError, current_tape
+from ruda_np.autograd.tape import TapeError
+from ruda_np.autograd.tensor import Tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,6 +41,10 @@ def recompute(
     first_entry, random_state, context = len(tape._entries), get_random_state(), copy_context()
     result = function(*args, **kwargs)
     records = tape._records_since(first_entry)
+    for value in (*args, *kwargs.values()):  # The second call reads them, saved or not.
+        array = value._data if type(value) is Tensor else value
+        if type(array) is np.ndarray:
+            tape._overwrites.watch(array, range(first_entry, len(tape._entries)))
 
     def run_again() -> list[Record]:
         _replaying.set(True)

@@ -3,7 +3,7 @@
 This is reverse-mode differentiation (Baydin et al., arXiv:1502.05767).
 """
 
-import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -11,29 +11,18 @@ from typing import Any, Self
 import numpy as np
 
 from ruda_np.autograd.gradients import Leaf, Target
+from ruda_np.autograd.overwrites import Overwrites
 from ruda_np.autograd.parameter import Parameter
 from ruda_np.autograd.record import Hook, Record
+from ruda_np.autograd.recording import open_tapes
 from ruda_np.autograd.tensor import Tensor, data_of
 from ruda_np.autograd.unsharded import UnshardedWeights
 from ruda_np.backend import Array, backend_of, to_backend
+from ruda_np.common.checks import kind_of
 
 
 class TapeError(RuntimeError):
     """A tape cannot do what was asked. No gradient has changed."""
-
-
-class _OpenTapes(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[Tape | None] = []
-        """Innermost last. None stands for a `no_grad` block."""
-
-
-open_tapes = _OpenTapes()
-
-
-def current_tape() -> "Tape | None":
-    """The tape that receives this thread's nodes."""
-    return open_tapes.stack[-1] if open_tapes.stack else None
 
 
 @contextmanager
@@ -59,7 +48,8 @@ class Tape:
 
     def __init__(self, *, leaves: Sequence[Tensor] | None = None) -> None:
         self._entries: list[Record | Hook] = []
-        self._identity = object()
+        self._identity = weakref.ref(self)
+        self._overwrites = Overwrites()
         self._wanted = None if leaves is None else {id(leaf): leaf for leaf in leaves}
         self._leaves: dict[int, Leaf] = {}
         self._unsharded: UnshardedWeights | None = None
@@ -90,7 +80,7 @@ class Tape:
         self._require_unconsumed()
         if not isinstance(root, Tensor):
             raise TapeError(
-                f"root is a {type(root).__name__}, expected a Tensor; ops record nothing when "
+                f"root is a {kind_of(root)}, expected a Tensor; ops record nothing when "
                 "given only plain arrays, so wrap the inputs with rn.tensor or rn.Parameter"
             )
         if seed is None and root.size != 1:
@@ -116,7 +106,15 @@ class Tape:
                     f"{parameter._describe()} changed between forward and backward (version "
                     f"{version}, now {parameter.version}); call backward before updating it"
                 )
+        roots = [root._slot for root, _ in seeded_roots]
+        if spoiled := self._overwrites.first_spoiled(self._entries, roots):
+            raise TapeError(
+                f"an array of shape {list(spoiled[1].shape)} that {spoiled[0].__name__.strip('_')} "
+                "saved for backward was overwritten after the forward pass, expected it to stay as "
+                "it was; give the op a copy, or change a copy"
+            )
         self._consumed = True
+        self._overwrites = Overwrites()
         self._leaves.clear()
         self._unsharded = None
         with np.errstate(all="ignore"), no_grad():
@@ -132,6 +130,18 @@ class Tape:
     def _made(self, value: Tensor) -> bool:
         """Whether a node on this tape produced the value."""
         return value._slot is not None and value._slot.owner is self._identity
+
+    def _records(self, value: object) -> bool:
+        if not isinstance(value, Tensor) or not value._requires_grad:
+            return False
+        if value._slot is not None:
+            return value._slot.owner is self._identity
+        return self._wanted is None or id(value) in self._wanted
+
+    def _note_handed_out(self, array: Array) -> None:
+        """The user now has the memory of a result, and may write to it."""
+        if not self._consumed and type(array) is np.ndarray:
+            self._overwrites.note_handed_out(array, len(self._entries))
 
     # The hooks that FSDP uses.
 

@@ -1,10 +1,13 @@
 """Tensor: an array, and its place on a tape."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from ruda_np.autograd.methods import TensorMethods
+from ruda_np.autograd.recording import is_recorded, warn_of_escape
 from ruda_np.backend import (
     FLOAT_NAMES,
     Array,
@@ -25,12 +28,8 @@ if TYPE_CHECKING:
 
 _NDARRAY = np.ndarray  # NumPy's module has a `__getattr__`, which makes its names slow to read.
 
-_Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
-_Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
-_Method: TypeAlias = Callable[..., "Tensor"]
 
-
-class Tensor:
+class Tensor(TensorMethods):
     """An array whose use is recorded while a tape is open.
 
     `Tensor(array)` shares the array's memory; `rn.tensor` copies. Only a leaf, which is a tensor
@@ -43,7 +42,7 @@ class Tensor:
     __array_priority__ = 1000
 
     def __init__(self, data: Array, *, requires_grad: bool = False) -> None:
-        self._data = data if type(data) is _NDARRAY else _as_array(data)
+        self._data = data if type(data) is _NDARRAY else _for_new_leaf(data)
         self._requires_grad = False
         self.grad: Array | None = None
         self._slot: Slot | None = None
@@ -53,6 +52,8 @@ class Tensor:
     @property
     def data(self) -> Array:
         """The backend's array."""
+        if self._slot is not None and (tape := self._slot.owner()):
+            tape._note_handed_out(self._data)
         return self._data
 
     @data.setter
@@ -99,8 +100,10 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
-        return self._data.size
+    def size(self) -> "_Size":
+        size = _Size(math.prod(shape := self.shape))
+        size.shape = shape
+        return size
 
     def numpy(self) -> HostArray:
         """The values as a NumPy array, which shares this tensor's memory on the CPU."""
@@ -112,14 +115,21 @@ class Tensor:
             raise ValueError(
                 f"the tensor has shape {self.shape}, expected one element; use .numpy() instead"
             )
-        return self.numpy().item()
+        return to_host(data_of(self)).item()
 
     def tolist(self) -> Any:
-        return self.numpy().tolist()
+        return to_host(data_of(self)).tolist()
 
     def detach(self) -> "Tensor":
         """The same memory, with no gradient."""
         return Tensor(self.data)
+
+    def backward(self, *_: Any, **__: Any) -> NoReturn:
+        """Not here, but on the tape."""
+        raise AttributeError(
+            "a Tensor has no backward of its own, since ops are recorded only on a tape; compute "
+            "the loss inside `with rn.Tape() as tape:`, and then call tape.backward(loss)"
+        )
 
     def __len__(self) -> int:
         if not self.shape:
@@ -133,27 +143,62 @@ class Tensor:
         return bool(self.item())
 
     def __float__(self) -> float:
+        if is_recorded(self):
+            warn_of_escape(
+                "{call} turns a tensor that the tape is recording into a Python float",
+                "use NumPy's functions in place of math's, or .item() for a log",
+            )
         return float(self.item())
 
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(
+                f"the tensor has shape {self.shape} and dtype {self.dtype}, expected one integer"
+            )
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.size != 1:
+            raise TypeError(
+                f"the tensor has shape {self.shape}, expected one element for the format {spec!r}; "
+                "format the elements of .tolist()"
+            )
+        return format(self.item(), spec) if spec else str(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if self.device != "cpu":
             raise TypeError(f"the tensor is on {self.device}; copy it to the host with .numpy()")
+        if is_recorded(self):
+            warn_of_escape(
+                "{call} converts a tensor that the tape is recording to a plain array",
+                "build arrays with np.stack, np.concatenate or np.where",
+            )
         return np.array(self.data, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        if isinstance(self.data, np.ndarray):
-            return export_host_array(self.data, **options)
-        return self.data.__dlpack__(**options)
+        if is_recorded(self):
+            warn_of_escape("{call} exports a tensor that the tape is recording")
+        array = self.data
+        # PyTorch aborts the process on a negative stride, and NumPy exports no read-only array.
+        is_host = isinstance(array, np.ndarray)
+        if min(array.strides, default=0) < 0 or (is_host and not array.flags.writeable):
+            if options.get("copy") is False:
+                raise BufferError("the tensor is reversed or read-only, so its export needs a copy")
+            array = backend_of(array).copy(array)
+        return export_host_array(array, **options) if is_host else array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.data.__dlpack_device__()
+        return data_of(self).__dlpack_device__()
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        parts = [np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")]
+        parts = [np.array2string(to_host(data_of(self)), separator=", ", prefix=f"{name}(")]
         parts.append(f"dtype={self.dtype}")
         if self.device != "cpu":
             parts.append(f"device={self.device!r}")
@@ -161,38 +206,17 @@ class Tensor:
             parts.append("requires_grad=True")
         return f"{name}({', '.join(parts)})"
 
-    # `ruda_np.ops` installs these.
-    __neg__: ClassVar[_Unary]
-    __abs__: ClassVar[_Unary]
-    __add__: ClassVar[_Binary]
-    __radd__: ClassVar[_Binary]
-    __sub__: ClassVar[_Binary]
-    __rsub__: ClassVar[_Binary]
-    __mul__: ClassVar[_Binary]
-    __rmul__: ClassVar[_Binary]
-    __truediv__: ClassVar[_Binary]
-    __rtruediv__: ClassVar[_Binary]
-    __pow__: ClassVar[_Binary]
-    __rpow__: ClassVar[_Binary]
-    __matmul__: ClassVar[_Binary]
-    __rmatmul__: ClassVar[_Binary]
-    __getitem__: ClassVar[_Binary]
-    __lt__: ClassVar[_Binary]
-    __le__: ClassVar[_Binary]
-    __gt__: ClassVar[_Binary]
-    __ge__: ClassVar[_Binary]
-    to: ClassVar[_Method]
-    reshape: ClassVar[_Method]
-    flatten: ClassVar[_Method]
-    squeeze: ClassVar[_Method]
-    unsqueeze: ClassVar[_Method]
-    transpose: ClassVar[_Method]
-    permute: ClassVar[_Method]
-    sum: ClassVar[_Method]
-    mean: ClassVar[_Method]
-    max: ClassVar[_Method]
-    min: ClassVar[_Method]
-    T: "Tensor"
+
+class _Size(int):
+    """NumPy's `x.size`, which PyTorch's users may call: `x.size()` is the shape."""
+
+    shape: Shape
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
 
 
 Operand: TypeAlias = Tensor | Array
@@ -201,12 +225,27 @@ Operand: TypeAlias = Tensor | Array
 
 def data_of(value: Operand) -> Array:
     """The array of a Tensor; anything else as it is."""
+    if type(value) is Tensor:  # whose `data` would take it that the user has the array
+        return value._data
     return value.data if isinstance(value, Tensor) else value
 
 
 def _as_array(data: Any) -> Array:
-    data = data_of(data)
+    data = data.data if isinstance(data, Tensor) else data
     return backend_of(data).asarray(data)
+
+
+def _warn_of_new_leaf(data: Any) -> None:
+    if is_recorded(data):
+        warn_of_escape(
+            "{call} makes a new leaf from a tensor that the tape is recording",
+            "use the tensor itself or its .clone()",
+        )
+
+
+def _for_new_leaf(data: Any) -> Array:
+    _warn_of_new_leaf(data)
+    return _as_array(data)
 
 
 def tensor(
@@ -216,6 +255,7 @@ def tensor(
 
     Without `dtype`, NumPy's rule decides, so Python floats give float64.
     """
+    _warn_of_new_leaf(data)
     backend = backend_for(device)
     array = to_backend(data_of(data), backend, dtype)
     if not is_float(array.dtype) and array.dtype.kind not in "biu":

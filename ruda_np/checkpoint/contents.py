@@ -5,6 +5,7 @@ from ruda_np.checkpoint.errors import CheckpointError
 from ruda_np.comm import Communicator, Partition, Placement, placement_of, world
 from ruda_np.comm.communicator import require_communicator
 from ruda_np.comm.placement import sharded_form
+from ruda_np.common.checks import kind_of
 from ruda_np.nn import Module
 from ruda_np.optim import Optimizer
 
@@ -12,7 +13,7 @@ from ruda_np.optim import Optimizer
 def named_tensors(model: Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers. A tied one comes once, under its first name."""
     if not isinstance(model, Module):
-        raise CheckpointError(f"model is a {type(model).__name__}, expected an nn.Module")
+        raise CheckpointError(f"model is a {kind_of(model)}, expected an nn.Module")
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model._named_state().items():
         first_names.setdefault(id(tensor), (name, sharded_form(tensor)))
@@ -22,7 +23,7 @@ def named_tensors(model: Module) -> dict[str, Tensor]:
 def optimized(optimizer: Optimizer, tensors: dict[str, Tensor]) -> dict[str, Parameter]:
     """The optimizer's parameters, in its order, by their names in the model."""
     if not isinstance(optimizer, Optimizer):
-        raise CheckpointError(f"optimizer is a {type(optimizer).__name__}, expected an optimizer")
+        raise CheckpointError(f"optimizer is a {kind_of(optimizer)}, expected an optimizer")
     names = {id(tensor): name for name, tensor in tensors.items()}
     for parameter in optimizer.parameters:
         if id(parameter) not in names:

@@ -20,6 +20,7 @@ from ruda_np.checkpoint.manifest import Manifest, StoredOptimizer, StoredState, 
 from ruda_np.checkpoint.shards import DTYPE_NAMES, Shard, require_present, write_shard
 from ruda_np.comm import Communicator
 from ruda_np.common import files
+from ruda_np.common.checks import kind_of
 from ruda_np.nn import Module
 from ruda_np.optim import Optimizer
 
@@ -97,7 +98,7 @@ def _as_json(extra: Any) -> Any:
     def convert(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        raise TypeError(f"it holds a {type(value).__name__}")
+        raise TypeError(f"it holds a {kind_of(value)}")
 
     try:
         return json.loads(json.dumps(extra, default=convert))

@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from ruda_np.autograd import Operand, data_of
+from ruda_np.autograd import Operand, data_of, is_recorded
+from ruda_np.autograd.recording import warn_of_escape
 from ruda_np.backend import Array, Backend, backend_of, is_float
 from ruda_np.backend.transport import Reduction, Wait
 from ruda_np.comm import faults
 from ruda_np.comm.partition import even_intervals
 from ruda_np.comm.process_group import Collective, ProcessGroup
 from ruda_np.common import checks
+from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 
 
@@ -197,12 +199,17 @@ class Communicator(ProcessGroup):
 def require_communicator(caller: str, comm: object) -> None:
     if not isinstance(comm, Communicator):
         raise ValueError(
-            f"{caller}: comm is a {type(comm).__name__}, expected a Communicator, such as "
+            f"{caller}: comm is a {kind_of(comm)}, expected a Communicator, such as "
             "dist.world(), mesh.data, mesh.tensor or dist.Communicator(mpi_comm)"
         )
 
 
 def _checked_array(value: Operand, *, summed: bool = False) -> tuple[Backend, Array]:
+    if is_recorded(value):
+        warn_of_escape(
+            "{call} gives a communicator a tensor that the tape is recording",
+            "use dist.reduce_from_region or dist.gather_from_region",
+        )
     backend = backend_of(data_of(value))
     array = backend.asarray(data_of(value))
     if not is_float(array.dtype) and array.dtype.kind not in ("iu" if summed else "biu"):

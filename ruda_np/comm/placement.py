@@ -8,6 +8,7 @@ from ruda_np.autograd import Operand, Parameter, Tensor, data_of
 from ruda_np.backend import Array, Shape, backend_of
 from ruda_np.comm.communicator import Communicator
 from ruda_np.comm.partition import Partition
+from ruda_np.common.checks import kind_of
 
 TensorT = TypeVar("TensorT", bound=Tensor)
 
@@ -96,5 +97,5 @@ def divide(parameter: Parameter, partition: Partition, part: int) -> None:
 def _array(caller: str, name: str, value: Operand) -> Array:
     array = data_of(value)
     if not hasattr(array, "shape"):
-        raise ValueError(f"{caller}: {name} is a {type(value).__name__}, expected an array")
+        raise ValueError(f"{caller}: {name} is a {kind_of(value)}, expected an array")
     return array

@@ -14,6 +14,7 @@ from ruda_np.backend import Array, Backend, DType, Shape, backend_of, get_backen
 from ruda_np.backend.transport import MpiTransport, Transport, Wait, transport_for
 from ruda_np.comm import faults
 from ruda_np.comm.watchdog import CollectiveLog, Watchdog
+from ruda_np.common.checks import kind_of
 
 if TYPE_CHECKING:
     from ruda_np.comm.mesh import Mesh
@@ -187,7 +188,7 @@ def _other_parts(parts: Sequence[Array]) -> str | None:
 
 def _require_mpi_communicator(mpi_comm: Any) -> None:
     if not hasattr(mpi_comm, "Dup"):
-        found = f"a {type(mpi_comm).__name__}"
+        found = f"a {kind_of(mpi_comm)}"
     elif not mpi_comm:
         found = "COMM_NULL, so this rank is in no such group"
     elif mpi_comm.Is_inter():

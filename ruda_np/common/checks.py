@@ -26,6 +26,13 @@ def brief(value: object) -> str:
     return _BRIEF.repr(value)
 
 
+def kind_of(value: object) -> str:
+    """A value's class for a message. Other libraries have a Tensor and a Linear too."""
+    package = type(value).__module__.partition(".")[0]
+    prefix = f"{package}." if package in ("torch", "jax", "jaxlib", "tensorflow", "mlx") else ""
+    return prefix + type(value).__name__
+
+
 def listing(names: Collection[object], most: int = 6) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - most} more" if len(names) > most else ""

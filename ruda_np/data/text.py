@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ruda_np.comm import Communicator, world
-from ruda_np.common.checks import integer, number
+from ruda_np.common.checks import integer, kind_of, number
 from ruda_np.data.batches import Windows, split, whole
 from ruda_np.data.corpus import Corpus, open_corpus
 
@@ -41,7 +41,7 @@ def load_text(
     held_out = number(at_least=0, below=1)("load_text", "held_out", held_out)
     if not hasattr(tokenizer, "encode_batch") or not hasattr(tokenizer, "fingerprint"):
         raise ValueError(
-            f"load_text: tokenizer is a {type(tokenizer).__name__}, expected a models.Tokenizer, "
+            f"load_text: tokenizer is a {kind_of(tokenizer)}, expected a models.Tokenizer, "
             "such as models.ByteTokenizer() or models.load_tokenizer(name)"
         )
     patterns, comm = _names(data), comm or world()

@@ -29,6 +29,10 @@ PIXELS = ("N", "C", "height", "width")
 _IGNORE_INDEX = optional(Constraint("an integer", is_integer, int))
 
 
+def form_of(logits: Operand) -> Sequence[str]:
+    return {3: TOKENS, 4: PIXELS}.get(getattr(logits, "ndim", 2), ROWS)
+
+
 def terms_shape(op: str, axes: Sequence[str], **operands: Operand) -> Shape:
     """Check float operands of one shape, with at least one class. Their dtypes may differ."""
     first_name, first = next(iter(operands.items()))

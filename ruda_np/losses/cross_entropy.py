@@ -43,6 +43,13 @@ class _CrossEntropy:
         if class_weights is not None:
             self._class_weights = arguments.host_weights(op, "class_weights", class_weights)
 
+    def _of_any_form(
+        self, logits: Operand, labels: Any, visible: Any, comm: Communicator | None
+    ) -> LossTerms:
+        is_soft = np.shape(labels) == np.shape(logits)
+        terms = self._soft if is_soft else self._hard
+        return terms(arguments.form_of(logits), logits, labels, visible, comm)
+
     def _hard(
         self,
         axes: Sequence[str],
@@ -130,6 +137,10 @@ class CrossEntropyLoss(_CrossEntropy):
         super().__init__(label_smoothing, ignore_index, class_weights, pad_tokens)
         self._takes_logits = logits
 
+    def __call__(self, logits: Operand, labels: Any, visible: Any = None) -> Operand:
+        """The mean of the terms of rows, tokens or pixels, by the number of the logits' axes."""
+        return self._of_any_form(logits, labels, visible, None).mean()
+
     def forward_terms(self, logits: Operand, labels: Any, visible: Any = None) -> LossTerms:
         """logits [R, C], labels [R] → terms [R]."""
         return self._hard(ROWS, logits, labels, visible)
@@ -179,6 +190,12 @@ class VocabParallelCrossEntropy(_CrossEntropy):
     ) -> None:
         super().__init__(label_smoothing, ignore_index, class_weights)
         self._layout = layout
+
+    def __call__(
+        self, logits: Operand, labels: Any, comm: Communicator, visible: Any = None
+    ) -> Operand:
+        """The mean of the terms of rows or tokens, by the number of the logits' axes."""
+        return self._of_any_form(logits, labels, visible, comm).mean()
 
     def forward_terms(
         self, logits: Operand, labels: Any, comm: Communicator, visible: Any = None

@@ -129,6 +129,9 @@ def linear_distillation(
         vocabulary = Vocabulary.of(op, width, layout, comm)
         limit = chunk_limit(op, token_chunk_size, vocabulary, student_hidden)
         valid = arguments.mask(op, "visible", visible, shape, get_backend("portable"))
+    check.constants(
+        op, teacher_hidden=teacher_hidden, teacher_weight=teacher_weight, teacher_bias=teacher_bias
+    )
     vocabulary.check_replicated(op, visible=valid, options=(*options, limit))
 
     chunks = Chunks(vocabulary, valid.reshape(-1).nonzero()[0], valid, limit)

@@ -77,6 +77,11 @@ class KLDivLoss:
     def __init__(self, log_target: bool = False) -> None:
         self.log_target = FLAG("KLDivLoss", "log_target", log_target)
 
+    def __call__(self, predictions: Operand, targets: Operand, visible: Any = None) -> Operand:
+        """The mean of the terms of rows, tokens or pixels. For rows, PyTorch's "batchmean"."""
+        axes = arguments.form_of(predictions)
+        return self._terms(KLFromLogProbabilities, axes, predictions, targets, visible).mean()
+
     forward_terms = _dense(ROWS)
     forward_token_terms = _dense(TOKENS)
     forward_pixel_terms = _dense(PIXELS)

@@ -40,6 +40,7 @@ class LossTerms:
         weights = ones = backend.cast(valid, dtype)
         if normalizers is not None:
             check.shape("LossTerms", "normalizers", normalizers, values.shape)
+            check.constants("LossTerms", normalizers=normalizers)
             weights = backend.xp.where(valid, to_backend(data_of(normalizers), backend, dtype), 0)
         self.values: Operand = _Weighted(ones).apply(values)
         self.normalizers: Operand = self._like_values(weights)

@@ -17,6 +17,7 @@ from ruda_np.autograd import Operand, data_of
 from ruda_np.backend import FLOAT64, Array, Backend, DType, Shape, backend_of, to_host
 from ruda_np.backend.portable.logit_rows import reference_level, times
 from ruda_np.comm import Communicator
+from ruda_np.common.checks import kind_of
 from ruda_np.losses.layout import VocabParallelLossLayout
 
 _NO_PEAKS = np.empty(0, FLOAT64)
@@ -80,7 +81,7 @@ class Vocabulary:
             return cls(VocabParallelLossLayout([width], width), None, 0, width)
         if not isinstance(layout, VocabParallelLossLayout) or not isinstance(comm, Communicator):
             raise ValueError(
-                f"{op}: layout is a {type(layout).__name__} and comm is a {type(comm).__name__}, "
+                f"{op}: layout is a {kind_of(layout)} and comm is a {kind_of(comm)}, "
                 "expected a VocabParallelLossLayout and a Communicator"
             )
         if comm.size != layout.world_size:

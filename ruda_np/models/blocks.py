@@ -4,6 +4,7 @@ from typing import Any
 
 from ruda_np import nn
 from ruda_np.autograd import Tensor
+from ruda_np.common.checks import kind_of
 from ruda_np.models.configs import ACTIVATIONS, ATTENTION, DecoderConfig
 from ruda_np.nn.mixers.calling import call_mixer
 from ruda_np.nn.residual import add_and_normalize
@@ -87,7 +88,7 @@ def new_block_cache(block: nn.Module, layer_type: str, capacity: int) -> nn.Cach
     cache = mixer.new_cache(1, capacity)
     if not isinstance(cache, nn.Cache):
         raise ValueError(
-            f"{type(mixer).__name__}.new_cache gave a {type(cache).__name__}, expected an "
+            f"{type(mixer).__name__}.new_cache gave a {kind_of(cache)}, expected an "
             "nn.Cache, such as nn.StateCache(state=None)"
         )
     return cache

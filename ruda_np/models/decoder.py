@@ -10,6 +10,7 @@ from ruda_np import losses, nn, ops
 from ruda_np.autograd import Parameter, Tensor, recompute
 from ruda_np.backend import DTypeLike, HostArray
 from ruda_np.comm import Communicator
+from ruda_np.common.checks import kind_of
 from ruda_np.models.base import Transformer
 from ruda_np.models.blocks import DecoderBlock, is_untouched, new_block_cache, takes_context
 from ruda_np.models.configs import DecoderConfig
@@ -220,7 +221,7 @@ class Decoder(Transformer):
         return (result, extras) if auxiliary else result
 
     def _check_cache(self, cache: object) -> None:
-        found = f"a {type(cache).__name__}"
+        found = f"a {kind_of(cache)}"
         if isinstance(cache, DecoderCache):
             if cache._layer_types is self.config.layer_types:
                 return

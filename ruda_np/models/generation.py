@@ -11,7 +11,7 @@ import numpy as np
 from ruda_np import nn
 from ruda_np.autograd import no_grad
 from ruda_np.backend import HostArray, backend_of
-from ruda_np.common.checks import brief, is_integer
+from ruda_np.common.checks import brief, is_integer, kind_of
 from ruda_np.common.json_files import JsonObject
 from ruda_np.models.decoder import Decoder, DecoderCache
 from ruda_np.models.hf.origin import GENERATION_FILE
@@ -101,7 +101,7 @@ def generate_batch(
     count = check.integer(where, "max_new_tokens", max_new_tokens, minimum=0)
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise ValueError(
-            f"{where}: prompts is a {type(prompts).__name__}, expected a list of sequences of ids"
+            f"{where}: prompts is a {kind_of(prompts)}, expected a list of sequences of ids"
         )
     rows = [
         _checked_prompt(where, f"prompts[{n}]", model, prompt, count)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from ruda_np import distributed as dist
 from ruda_np.autograd import Tensor
+from ruda_np.common.checks import kind_of
 from ruda_np.distributed.tensor import linear, vocabulary
 from ruda_np.losses import VocabParallelLossLayout
 from ruda_np.models.decoder import Decoder, LanguageHead
@@ -22,7 +23,7 @@ def parallelize(model: ModelT, mesh: dist.Mesh, **options: Any) -> ModelT:
     """
     if not isinstance(mesh, dist.Mesh):
         raise ValueError(
-            f"parallelize: mesh is a {type(mesh).__name__}, expected a Mesh, such as "
+            f"parallelize: mesh is a {kind_of(mesh)}, expected a Mesh, such as "
             "dist.Mesh(dist.world(), tensor=2)"
         )
     if mesh.tensor.size > 1:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ruda_np import nn
 from ruda_np.autograd import Parameter
+from ruda_np.common.checks import kind_of
 
 
 def muon_split(model: nn.Module) -> tuple[list[Parameter], list[Parameter]]:
@@ -14,7 +15,7 @@ def muon_split(model: nn.Module) -> tuple[list[Parameter], list[Parameter]]:
     gates, norms, biases, convolutions and the stacks of experts.
     """
     if not isinstance(model, nn.Module):
-        raise ValueError(f"muon_split: model is a {type(model).__name__}, expected an nn.Module")
+        raise ValueError(f"muon_split: model is a {kind_of(model)}, expected an nn.Module")
     blocks = getattr(model, "blocks", None)
     matrices = set(_matrices(blocks if isinstance(blocks, nn.Module) else model))
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

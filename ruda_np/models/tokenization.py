@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np.backend import HostArray
+from ruda_np.common.checks import kind_of
 from ruda_np.common.extras import import_extra
 from ruda_np.common.json_files import JsonObject
 from ruda_np.models.hf.origin import TOKENIZER_FILE
@@ -233,7 +234,7 @@ def _checked(texts: Sequence[str]) -> list[str]:
     texts = list(texts)
     for text in texts:
         if not isinstance(text, str):
-            raise ValueError(f"the text to encode is a {type(text).__name__}, expected a str")
+            raise ValueError(f"the text to encode is a {kind_of(text)}, expected a str")
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -1,15 +1,25 @@
 """Modules: layers that own their parameters."""
 
+from ruda_np.autograd import Parameter
 from ruda_np.nn import init
 from ruda_np.nn.activations import ELU, GELU, LeakyReLU, Mish, ReLU, Sigmoid, SiLU, Softplus, Tanh
 from ruda_np.nn.balancing import Routing, balance_loss, expert_counts
 from ruda_np.nn.caches import Cache, GatedDeltaCache, KeyValueCache, StateCache
-from ruda_np.nn.containers import ModuleList, Sequential
+from ruda_np.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from ruda_np.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from ruda_np.nn.embedding import Embedding
 from ruda_np.nn.heads import AdaptedTransformerHead, SequenceLogits, TransformerHead
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.lora import LoRALinear, attach_lora, merge_lora
+from ruda_np.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
 from ruda_np.nn.mixers.attention import Attention, Rotary
 from ruda_np.nn.mixers.base import Mixer, register_mixer, registered_mixers
 from ruda_np.nn.mixers.gated_delta import GatedDeltaNet
@@ -20,11 +30,19 @@ from ruda_np.nn.mlp import MLP, GatedMLP
 from ruda_np.nn.module import Module
 from ruda_np.nn.moe import MoE
 from ruda_np.nn.multihead import MultiheadAttention
-from ruda_np.nn.norms import BatchNorm2d, ChannelNorm, GatedRMSNorm, LayerNorm, RMSNorm
+from ruda_np.nn.norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    ChannelNorm,
+    GatedRMSNorm,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+)
 from ruda_np.nn.packing import PackedSequenceLayout
 from ruda_np.nn.plain import Dropout, Flatten, Identity
 from ruda_np.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d, Upsample
-from ruda_np.nn.recurrent import GRU, RNN, GRUCell, RNNCell
+from ruda_np.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from ruda_np.nn.sequences import SequenceContext
 from ruda_np.nn.short_convolution import ShortConv
 from ruda_np.nn.tensor_plans import Segment, TensorPlan, TensorShare
@@ -35,12 +53,16 @@ __all__ = [
     "GELU",
     "GRU",
     "KDA",
+    "LSTM",
     "MLP",
     "RNN",
     "AdaptedTransformerHead",
     "AdaptiveAvgPool2d",
     "Attention",
     "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
     "BatchNorm2d",
     "Cache",
     "ChannelNorm",
@@ -48,6 +70,7 @@ __all__ = [
     "Conv2d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "Flatten",
@@ -56,12 +79,16 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "GatedRMSNorm",
+    "GroupNorm",
     "Identity",
     "KeyValueCache",
+    "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LoRALinear",
+    "MSELoss",
     "Mamba2",
     "Mamba3",
     "MaxPool2d",
@@ -69,9 +96,13 @@ __all__ = [
     "Mixer",
     "MoE",
     "Module",
+    "ModuleDict",
     "ModuleList",
     "MultiheadAttention",
+    "NLLLoss",
     "PackedSequenceLayout",
+    "Parameter",
+    "ParameterList",
     "RMSNorm",
     "RNNCell",
     "ReLU",
@@ -84,6 +115,7 @@ __all__ = [
     "ShortConv",
     "SiLU",
     "Sigmoid",
+    "SmoothL1Loss",
     "Softplus",
     "StateCache",
     "Tanh",

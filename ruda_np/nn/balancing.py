@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.autograd import Tensor
+from ruda_np.autograd import Tensor, data_of
 from ruda_np.backend import HostArray, backend_of
 from ruda_np.comm import Communicator
 from ruda_np.ops import checks as check
@@ -76,4 +76,4 @@ def balance_loss(
     else:
         weights = counts / np.maximum(tokens, 1) ** 2 / layers
     sums = ops.stack([routing.probability_sums for routing in routings])
-    return (sums * backend_of(sums.data).asarray(experts * weights, sums.dtype)).sum()
+    return (sums * backend_of(data_of(sums)).asarray(experts * weights, sums.dtype)).sum()

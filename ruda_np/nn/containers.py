@@ -1,8 +1,10 @@
-"""Modules that hold other modules in order."""
+"""Modules that hold other modules, or parameters."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, overload
 
+from ruda_np.autograd import Parameter, trees
+from ruda_np.common.checks import kind_of, listing
 from ruda_np.nn.module import Module
 
 
@@ -88,3 +90,88 @@ class Sequential(ModuleList):
         for module in self:
             x = module(x)
         return x
+
+
+class ModuleDict(Module):
+    """Modules by name, in the order of their insertion. Each is an attribute too."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
+        self.update(modules or ())
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for name, module in dict(modules).items():
+            self[name] = module
+
+    def keys(self) -> KeysView[str]:
+        return dict(self.named_children()).keys()
+
+    def values(self) -> ValuesView[Any]:
+        return dict(self.named_children()).values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return dict(self.named_children()).items()
+
+    def pop(self, key: str) -> Any:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(f"ModuleDict has no module {key!r}; it has {listing(self.keys())}")
+        return vars(self)[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        self.add_module(key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __contains__(self, key: str) -> bool:
+        return isinstance(vars(self).get(key), Module)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+
+class ParameterList(Module):
+    """A list of parameters, named "0", "1" and so on. Arrays and Tensors become Parameters."""
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+    def append(self, value: Any) -> Self:
+        setattr(self, str(len(self)), _as_parameter(value))
+        return self
+
+    def extend(self, values: Iterable[Any]) -> Self:
+        for value in list(values):
+            self.append(value)
+        return self
+
+    def __iadd__(self, values: Iterable[Any]) -> Self:
+        return self.extend(values)
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return (value for value in vars(self).values() if isinstance(value, Parameter))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return list(self)[index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        setattr(self, str(range(len(self))[index]), _as_parameter(value))
+
+    def extra_repr(self) -> str:
+        return ", ".join(str(list(parameter.whole_shape)) for parameter in self)
+
+
+def _as_parameter(value: Any) -> Parameter:
+    if not trees.is_array(value):
+        raise ValueError(f"ParameterList: an item is a {kind_of(value)}, expected a Parameter")
+    return value if isinstance(value, Parameter) else Parameter(value)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
 from ruda_np.backend import DTypeLike
+from ruda_np.common.checks import kind_of
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.lora import LoRALinear
 from ruda_np.nn.module import Module
@@ -56,7 +57,7 @@ class TransformerHead(Module):
         found = list(tied_to.whole_shape) if isinstance(tied_to, Parameter) else None
         if found != [classes, hidden_width]:
             raise ValueError(
-                f"TransformerHead: tied_to is a {type(tied_to).__name__}{found or ''}, expected a "
+                f"TransformerHead: tied_to is a {kind_of(tied_to)}{found or ''}, expected a "
                 f"Parameter[{classes}, {hidden_width}], such as an Embedding's weight"
             )
         self.projection = Linear(
@@ -118,7 +119,7 @@ class AdaptedTransformerHead(TransformerHead):
         base = getattr(head, "projection", None)
         if not isinstance(base, Linear):
             raise ValueError(
-                f"AdaptedTransformerHead: head is a {type(head).__name__}, expected a "
+                f"AdaptedTransformerHead: head is a {kind_of(head)}, expected a "
                 "TransformerHead without an adapter"
             )
         self.norm, self.dropout, self.training = head.norm, head.dropout, head.training

@@ -10,6 +10,7 @@ from typing import TypeVar
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
 from ruda_np.backend import DTypeLike, backend_for, work_dtype
+from ruda_np.common.checks import kind_of
 from ruda_np.nn import init
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.module import Module
@@ -39,7 +40,7 @@ class LoRALinear(Module):
         dtype: DTypeLike | None = None,
     ) -> None:
         if not isinstance(base, Linear):
-            raise ValueError(f"LoRALinear: base is a {type(base).__name__}, expected a Linear")
+            raise ValueError(f"LoRALinear: base is a {kind_of(base)}, expected a Linear")
         _require_whole("LoRALinear", base.weight, "attach adapters before dividing the model")
         self.rank = check.integer("LoRALinear", "rank", rank)
         self.alpha = check.finite("LoRALinear", "alpha", alpha)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from ruda_np.autograd import Parameter, Tensor, data_of
+from ruda_np.autograd.recording import warn
 from ruda_np.backend import (
     Array,
     DTypeLike,
@@ -18,9 +19,12 @@ from ruda_np.backend import (
     to_host,
 )
 from ruda_np.comm import labels
+from ruda_np.common.checks import kind_of
+from ruda_np.nn.unregistered import CONTAINERS, items_in
 from ruda_np.ops.conversion import dtype_and_device
 
 _CallWrapper: TypeAlias = Callable[..., Any]
+_HIDING = (Tensor, *CONTAINERS)
 
 
 class _KeyReport(NamedTuple):
@@ -63,7 +67,7 @@ class Module:
         layer, replaced = type(self).__name__, vars(self).get(name)
         if isinstance(replaced, Parameter) and not isinstance(value, Parameter | None):
             raise ValueError(
-                f"{layer}.{name} is given a {type(value).__name__}, which would be neither trained "
+                f"{layer}.{name} is given a {kind_of(value)}, which would be neither trained "
                 f"nor saved; expected an rn.Parameter or None, or set {name}.data"
             )
         if isinstance(value, list) and any(isinstance(item, Module) for item in value):
@@ -75,7 +79,7 @@ class Module:
         if isinstance(value, Parameter):
             value.name = value.name or name
         elif isinstance(value, Module):
-            for path, parameter in value.named_parameters(name):
+            for path, parameter in _unique(value._all_parameters(name, True)):
                 parameter.name = path
         elif name in self._buffers and not isinstance(value, Tensor | None):
             value = Tensor(value)
@@ -85,9 +89,7 @@ class Module:
         """Assign a module under a name that need not be an identifier."""
         layer = type(self).__name__
         if not isinstance(module, Module):
-            raise ValueError(
-                f"{layer}: item {name} is a {type(module).__name__}, expected a Module"
-            )
+            raise ValueError(f"{layer}: item {name} is a {kind_of(module)}, expected a Module")
         self._check_name(name)
         setattr(self, name, module)
 
@@ -136,13 +138,32 @@ class Module:
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Parameters by dotted name. A tied one comes once, under its first name."""
-        named = (
-            (_join(path, name), value)
-            for path, module in self._owners(prefix, recurse)
-            for name, value in vars(module).items()
-            if isinstance(value, Parameter)
-        )
+        named = self._all_parameters(prefix, recurse, warns=recurse)
         return _unique(named) if remove_duplicate else named
+
+    def _all_parameters(
+        self, prefix: str, recurse: bool, *, warns: bool = False
+    ) -> Iterator[tuple[str, Parameter]]:
+        for path, module in self._owners(prefix, recurse):
+            for name, value in vars(module).items():
+                if isinstance(value, Parameter):
+                    yield _join(path, name), value
+                elif warns and isinstance(value, _HIDING) and self._misses(value):
+                    warn(
+                        f"{type(module).__name__}.{name} is a {kind_of(value)}, and the "
+                        "weights in it are neither trained nor saved; use nn.ModuleList, "
+                        "nn.ModuleDict, nn.ParameterList or rn.Parameter, or freeze them"
+                    )
+
+    def _misses(self, value: Any) -> bool:
+        """Whether an attribute holds a trainable leaf that is none of this module's parameters."""
+        held = [
+            leaf
+            for item in ([value] if isinstance(value, Tensor) else items_in(value))
+            for leaf in _leaves_of(item)
+            if leaf.requires_grad
+        ]
+        return bool(held) and not {*held} <= {*_leaves_of(self)}
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
@@ -269,6 +290,14 @@ class Module:
             return f"{type(self).__name__}({self.extra_repr()})"
         body = "\n".join(filter(None, [self.extra_repr(), *lines])).replace("\n", "\n  ")
         return f"{type(self).__name__}(\n  {body}\n)"
+
+
+def _leaves_of(item: Any) -> list[Tensor]:
+    if isinstance(item, Module):
+        leaves: list[Tensor] = [parameter for _, parameter in item._all_parameters("", True)]
+    else:
+        leaves = [item] if isinstance(item, Tensor) and item._slot is None else []
+    return [getattr(leaf, "shard", leaf) for leaf in leaves]  # which a gathered weight stands for
 
 
 def _join(path: str, name: str) -> str:

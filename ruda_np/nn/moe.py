@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ruda_np import ops
-from ruda_np.autograd import Operand, Tensor
+from ruda_np.autograd import Operand, Tensor, data_of
 from ruda_np.backend import DTypeLike, HostArray, backend_of, to_host, work_dtype
 from ruda_np.nn import init
 from ruda_np.nn.balancing import Routing, balance_loss
@@ -91,7 +91,7 @@ class MoE(Module):
         tokens = ops.reshape(x, (x.size // self.hidden_size, self.hidden_size))
         # In half precision, close probabilities would round to ties.
         probs = ops.softmax(self.gate(tokens).to(work_dtype(x.dtype)))
-        chosen = ops.top_k(probs, self.top_k).indices.numpy()
+        chosen = to_host(ops.top_k(data_of(probs), self.top_k).indices)
         weigh = ops.moe_route_weights if self.renormalize else ops.gather_last_dim
         weights = weigh(probs, chosen).to(x.dtype)
 
@@ -103,7 +103,7 @@ class MoE(Module):
         y = ops.reshape(y, x.shape)
         if not (return_balance_loss or return_routing or self._listener):
             return y
-        nothing = Tensor(backend_of(probs.data).zeros((self.num_experts,), probs.dtype))
+        nothing = Tensor(backend_of(data_of(probs)).zeros((self.num_experts,), probs.dtype))
         routing = Routing(to_host(plan.counts), probs.sum(0) if x.size else nothing, self.top_k)
         if self._listener:
             self._listener(routing)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.autograd import Operand, Parameter, Tensor
+from ruda_np.autograd import Operand, Parameter, Tensor, data_of
 from ruda_np.backend import DTypeLike, backend_of, is_float, to_backend
 from ruda_np.nn import init
 from ruda_np.nn.head_views import head_major, token_major
@@ -155,4 +155,4 @@ def _weights(q: Tensor, k: Tensor, is_causal: bool, *masks: Tensor | None) -> Te
             hidden = hidden | mask.numpy()
         elif mask is not None:
             scores = scores + mask.to(q.dtype, q.device)
-    return ops.softmax_scaled_masked(scores, to_backend(~hidden, backend_of(q.data)), 1.0)
+    return ops.softmax_scaled_masked(scores, to_backend(~hidden, backend_of(data_of(q))), 1.0)

@@ -5,6 +5,7 @@ BatchNorm of Ioffe and Szegedy (arXiv 1502.03167).
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -153,14 +154,37 @@ class ChannelNorm(_Norm):
         return ops.channel_norm(x, self.weight, self.bias, self.eps, self.relu)
 
 
-class BatchNorm2d(_Norm):
-    """`ops.batch_norm2d`, with running statistics for evaluation.
+class GroupNorm(_Norm):
+    """`ops.group_norm` over groups of the channels of [N, C, ...]."""
 
-    Each rank takes statistics over its own part of the batch. `unbiased_running_var=True` tracks
-    the variance as PyTorch does. With `momentum=None` all batches weigh the same, and without
-    `track_running_stats` evaluation too uses the batch's own statistics.
-    """
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        self.num_groups = check.integer("GroupNorm", "num_groups", num_groups)
+        self.num_channels = check.integer("GroupNorm", "num_channels", num_channels)
+        if num_channels % num_groups:
+            raise ValueError(
+                f"GroupNorm: num_groups is {num_groups}, expected a divisor of num_channels, "
+                f"{num_channels}"
+            )
+        super().__init__((self.num_channels,), eps, 1.0 if affine else None, bias, dtype, device)
 
+    def forward(self, x: Operand) -> Tensor:
+        return ops.group_norm(x, self.num_groups, self._weight_for(x), self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, {super().extra_repr()}"
+
+
+class _BatchNorm(_Norm):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -178,10 +202,10 @@ class BatchNorm2d(_Norm):
         dtype: DTypeLike = "float32",
         device: str = "cpu",
     ) -> None:
-        self.num_features = check.integer("BatchNorm2d", "num_features", num_features)
+        self.num_features = check.integer(type(self).__name__, "num_features", num_features)
         super().__init__((self.num_features,), eps, 1.0 if affine else None, bias, dtype, device)
         if momentum is not None:
-            momentum = check.fraction("BatchNorm2d", "momentum", momentum)
+            momentum = check.fraction(type(self).__name__, "momentum", momentum)
         self.momentum, self.unbiased_running_var = momentum, unbiased_running_var
         for name, start in {
             "running_mean": tensor(np.zeros(num_features), dtype=dtype, device=device),
@@ -208,3 +232,40 @@ class BatchNorm2d(_Norm):
         if batches is not None and self.training and y.size and not is_replaying():
             batches.data += 1
         return y
+
+
+class BatchNorm2d(_BatchNorm):
+    """`ops.batch_norm2d`, with running statistics for evaluation.
+
+    Each rank takes statistics over its own part of the batch. `unbiased_running_var=True` tracks
+    the variance as PyTorch does. With `momentum=None` all batches weigh the same, and without
+    `track_running_stats` evaluation too uses the batch's own statistics.
+    """
+
+
+class BatchNorm1d(_BatchNorm):
+    """`BatchNorm2d` for [N, C] or [N, C, L], but it tracks the variance as PyTorch does."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        bias: bool = True,
+        unbiased_running_var: bool = True,
+        dtype: DTypeLike = "float32",
+        device: str = "cpu",
+    ) -> None:
+        given = num_features, eps, momentum, affine, track_running_stats
+        super().__init__(
+            *given, bias=bias, unbiased_running_var=unbiased_running_var, dtype=dtype, device=device
+        )
+
+    def forward(self, x: Operand) -> Tensor:
+        check.float_dtype("BatchNorm1d", x=x)
+        check.shape("BatchNorm1d", "x", x, ("N", self.num_features, *["L"] * (x.ndim > 2)))
+        images = ops.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]), 1))
+        return super().forward(images).reshape(x.shape)

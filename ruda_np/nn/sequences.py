@@ -9,6 +9,7 @@ import numpy as np
 from ruda_np import ops
 from ruda_np.autograd import Operand, data_of
 from ruda_np.backend import Array, HostArray, backend_of, to_host
+from ruda_np.common.checks import kind_of
 from ruda_np.nn.caches import Cache, GatedDeltaCache, KeyValueCache
 from ruda_np.nn.packing import PackedSequenceLayout
 from ruda_np.ops import checks as check
@@ -51,7 +52,7 @@ class SequenceContext:
         self, layer: str, shape: Sequence[int], cu_seqlens: Any, cache: Cache | None
     ) -> None:
         if cache is not None and not isinstance(cache, Cache):
-            raise ValueError(f"{layer}: cache is a {type(cache).__name__}, expected a Cache")
+            raise ValueError(f"{layer}: cache is a {kind_of(cache)}, expected a Cache")
         batch, self._count = shape[:2]
         self.cu_seqlens, self.past = None, (0,) * batch
         if cache is not None and cache.length:

@@ -6,6 +6,7 @@ from typing import Any
 from ruda_np import ops
 from ruda_np.autograd import Tensor
 from ruda_np.backend import DTypeLike, as_float_dtype
+from ruda_np.common.checks import kind_of
 from ruda_np.nn.embedding import Embedding
 from ruda_np.nn.module import Module
 from ruda_np.nn.plain import Dropout
@@ -32,7 +33,7 @@ class TransformerEmbeddings(Module):
         dropout: float = 0.0,
     ) -> None:
         if not isinstance(token, Embedding):
-            raise ValueError(f"{_LAYER}: token is a {type(token).__name__}, expected an Embedding")
+            raise ValueError(f"{_LAYER}: token is a {kind_of(token)}, expected an Embedding")
         width = token.embedding_dim
         for name, found in {
             "position": getattr(position, "embedding_dim", width),

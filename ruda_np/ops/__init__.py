@@ -1,11 +1,16 @@
 """Differentiable functions on Tensors or plain arrays, each with a hand-written backward."""
 
-from ruda_np.ops import operators  # noqa: F401  (installs Tensor's operators)
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from ruda_np.autograd import Tensor
 from ruda_np.ops.activations.dropout import dropout
 from ruda_np.ops.activations.pointwise import (
     elu,
     gelu,
     leaky_relu,
+    logsigmoid,
     mish,
     relu,
     sigmoid,
@@ -23,6 +28,7 @@ from ruda_np.ops.attention.rotary import rope
 from ruda_np.ops.convolution.short_conv import ShortConvResult, short_conv
 from ruda_np.ops.convolution.spatial import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from ruda_np.ops.elementwise.arithmetic import add, div, mul, pow, scale, sub, where
+from ruda_np.ops.elementwise.bounds import clamp, maximum, minimum
 from ruda_np.ops.elementwise.cast import cast, copy
 from ruda_np.ops.elementwise.elementary import (
     abs,
@@ -36,6 +42,7 @@ from ruda_np.ops.elementwise.elementary import (
     sqrt,
 )
 from ruda_np.ops.indexing import embedding, gather, gather_last_dim, index
+from ruda_np.ops.linear_algebra.einsum import einsum
 from ruda_np.ops.linear_algebra.linear import linear
 from ruda_np.ops.linear_algebra.matmul import bmm, bmm_nt, bmm_tn, matmul, matmul_nt
 from ruda_np.ops.losses.flow_matching import (
@@ -48,6 +55,7 @@ from ruda_np.ops.losses.flow_matching import (
 )
 from ruda_np.ops.losses.means import (
     bce,
+    binary_cross_entropy_with_logits,
     cross_entropy,
     l1,
     masked_cross_entropy,
@@ -55,6 +63,7 @@ from ruda_np.ops.losses.means import (
     ppo_clipped_policy,
     smooth_l1,
 )
+from ruda_np.ops.lstm import LSTMResult, lstm_scan
 from ruda_np.ops.moe.experts import grouped_gemm_m, grouped_linear_m
 from ruda_np.ops.moe.routing import (
     ExpertPlan,
@@ -65,7 +74,7 @@ from ruda_np.ops.moe.routing import (
     moe_route_weights,
     top_k,
 )
-from ruda_np.ops.norms.channels import batch_norm2d, channel_norm
+from ruda_np.ops.norms.channels import batch_norm2d, channel_norm, group_norm
 from ruda_np.ops.norms.rows import (
     NormalizedSum,
     add_layer_norm,
@@ -78,7 +87,7 @@ from ruda_np.ops.pooling.max_pool import MaxPoolResult, max_pool2d
 from ruda_np.ops.pooling.resampling import adaptive_avg_pool2d, avg_pool2d, upsample2d
 from ruda_np.ops.pooling.sequences import PooledSequences, pool_packed, pool_sequence
 from ruda_np.ops.recurrent import gru_cell, gru_scan, rnn_cell, rnn_scan
-from ruda_np.ops.reductions import cumsum, max, mean, min, sum
+from ruda_np.ops.reductions import cumsum, logsumexp, max, mean, min, sum
 from ruda_np.ops.scans.delta_gating import DeltaGates, delta_gates
 from ruda_np.ops.scans.gated_delta import GatedDeltaResult, chunk_gated_delta_rule, gated_delta_rule
 from ruda_np.ops.scans.mamba3 import (
@@ -90,7 +99,9 @@ from ruda_np.ops.scans.mamba3 import (
     mamba3_siso_step,
 )
 from ruda_np.ops.scans.mamba3_inputs import Mamba3Config, Mamba3Inputs, mamba3_preprocess
+from ruda_np.ops.scattering import one_hot, scatter_add
 from ruda_np.ops.shapes.split_concat import concat, pad, repeat_interleave, slice, split, stack
+from ruda_np.ops.shapes.triangles import tril, triu
 from ruda_np.ops.shapes.views import (
     flatten,
     merge_heads,
@@ -107,6 +118,7 @@ __all__ = [
     "ExpertPlan",
     "FlowMatch",
     "GatedDeltaResult",
+    "LSTMResult",
     "Mamba3Config",
     "Mamba3Inputs",
     "Mamba3Result",
@@ -124,12 +136,14 @@ __all__ = [
     "avg_pool2d",
     "batch_norm2d",
     "bce",
+    "binary_cross_entropy_with_logits",
     "bmm",
     "bmm_nt",
     "bmm_tn",
     "cast",
     "channel_norm",
     "chunk_gated_delta_rule",
+    "clamp",
     "clamp_max",
     "clamp_min",
     "concat",
@@ -144,6 +158,7 @@ __all__ = [
     "delta_gates",
     "div",
     "dropout",
+    "einsum",
     "elu",
     "embedding",
     "exp",
@@ -158,6 +173,7 @@ __all__ = [
     "gather",
     "gather_last_dim",
     "gelu",
+    "group_norm",
     "grouped_gemm_m",
     "grouped_linear_m",
     "gru_cell",
@@ -169,6 +185,9 @@ __all__ = [
     "linear",
     "log",
     "log_softmax",
+    "logsigmoid",
+    "logsumexp",
+    "lstm_scan",
     "mamba3_mimo",
     "mamba3_mimo_step",
     "mamba3_preprocess",
@@ -179,9 +198,11 @@ __all__ = [
     "matmul_nt",
     "max",
     "max_pool2d",
+    "maximum",
     "mean",
     "merge_heads",
     "min",
+    "minimum",
     "mish",
     "moe_combine",
     "moe_expert_plan",
@@ -189,6 +210,7 @@ __all__ = [
     "moe_route_weights",
     "mse",
     "mul",
+    "one_hot",
     "pad",
     "permute",
     "pool_packed",
@@ -206,6 +228,7 @@ __all__ = [
     "rope",
     "scale",
     "scaled_dot_product_attention",
+    "scatter_add",
     "short_conv",
     "sigmoid",
     "sigmoid_gate",
@@ -228,7 +251,34 @@ __all__ = [
     "tanh",
     "top_k",
     "transpose",
+    "tril",
+    "triu",
     "unsqueeze",
     "upsample2d",
     "where",
 ]
+
+_PYTORCH_NAMES = {
+    "batch_norm": "batch_norm2d",
+    "binary_cross_entropy": "bce",
+    "cat": "concat",
+    "clip": "clamp",
+    "clone": "copy",
+    "interpolate": "upsample2d",
+    "l1_loss": "l1",
+    "mse_loss": "mse",
+    "smooth_l1_loss": "smooth_l1",
+    "topk": "top_k",
+}
+
+if not TYPE_CHECKING:  # for which it would make every name exist
+
+    def __getattr__(name: str) -> NoReturn:
+        hint = ""
+        if name in _PYTORCH_NAMES:
+            hint = f"; it is called ops.{_PYTORCH_NAMES[name]}"
+        elif not name.startswith("_") and hasattr(Tensor, name):
+            hint = f"; use the method, x.{name}"
+        elif not name.startswith("_") and hasattr(np, name):
+            hint = f"; use np.{name}"
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ruda_np.autograd import Operand, Tensor, data_of
+from ruda_np.autograd import Operand, Tensor, data_of, is_recorded
+from ruda_np.autograd.recording import warn_of_escape
 from ruda_np.backend import (
     FLOAT_NAMES,
     Array,
@@ -51,9 +52,16 @@ def _refuse_operand(op: str, name: str, operand: object) -> NoReturn:
     if operand is None:
         raise ValueError(f"{op}: {name} is None, expected a Tensor or an array")
     raise ValueError(
-        f"{op}: {name} is a {type(operand).__name__}, expected a Tensor or an array; "
+        f"{op}: {name} is a {checks.kind_of(operand)}, expected an rn.Tensor or an array; "
         "wrap it with rn.tensor"
     )
+
+
+def constants(op: str, **operands: object) -> None:
+    """Warn of an operand that the tape is recording, but to which the op gives no gradient."""
+    for name, operand in operands.items():
+        if is_recorded(operand):
+            warn_of_escape(f"{op} takes {name} as a constant")
 
 
 def given(**optional: Operand | None) -> dict[str, Operand]:
@@ -123,6 +131,8 @@ def option(op: str, name: str, value: str, choices: Collection[str]) -> None:
 
 def host_array(op: str, name: str, values: Any) -> HostArray:
     """A list, an array or a Tensor as an array on the host, which may share its memory."""
+    if isinstance(values, Tensor):
+        constants(op, **{name: values})
     try:
         return to_host(data_of(values))
     except ValueError:
@@ -136,7 +146,7 @@ def host_array(op: str, name: str, values: Any) -> HostArray:
 
 def host_integers(op: str, name: str, values: Any) -> HostArray:
     """Integers given as a list, an array or a Tensor, as a new int64 array on the host."""
-    array = host_array(op, name, values)
+    array = host_array(op, name, data_of(values))
     if array.dtype.kind not in "iu" and array.size:
         raise ValueError(f"{op}: {name} has dtype {array.dtype}, expected integers")
     return array.astype("int64")

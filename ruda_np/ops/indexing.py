@@ -80,6 +80,13 @@ def _device_key(key: tuple[Any, ...], x: Operand) -> tuple[Any, ...]:
     return tuple(moved)
 
 
+def array_key(key: Any, x: Operand) -> tuple[Any, ...]:
+    """A key that x's array takes, with its own copy of each array in it."""
+    key = key if isinstance(key, tuple) else (key,)
+    key = tuple([_host_index(part) if _is_array(part) else part for part in key])
+    return key if isinstance(data_of(x), np.ndarray) else _device_key(key, x)
+
+
 def index(x: Operand, key: Any) -> Operand:
     """x[key] by NumPy's rules: integers, slices, None, `...`, integer arrays and masks.
 
@@ -89,13 +96,8 @@ def index(x: Operand, key: Any) -> Operand:
         operands.any_dtype("index", "x", x)
     if type(key) is int or (type(key) is slice and isinstance(data_of(x), np.ndarray)):
         return _Index((key,), False).apply(x)
-    key = key if isinstance(key, tuple) else (key,)
-    has_arrays = any(map(_is_array, key))
-    if has_arrays:
-        key = tuple(_host_index(part) if _is_array(part) else part for part in key)
-    if not isinstance(data_of(x), np.ndarray):
-        key = _device_key(key, x)
-    return _Index(key, has_arrays).apply(x)
+    key = array_key(key, x)
+    return _Index(key, any(map(_is_array, key))).apply(x)
 
 
 @dataclass
@@ -170,7 +172,7 @@ def gather(table: Operand, indices: Any) -> Operand:
     return _like(indices, _TakeRows(ids.reshape(-1), (ids.size,)).apply(table))
 
 
-class _GatherLastDim(Node):
+class GatherLastDim(Node):
     """Saves the indices."""
 
     fresh_gradients = True
@@ -190,4 +192,4 @@ def gather_last_dim(x: Operand, indices: Any) -> Operand:
     check.shape("gather_last_dim", "x", x, ("R", "C"))
     indices = check.indices("gather_last_dim", "indices", indices, x.shape[1], beside=x)
     check.shape("gather_last_dim", "indices", indices, (x.shape[0], "K"))
-    return _GatherLastDim().apply(x, indices)
+    return GatherLastDim().apply(x, indices)

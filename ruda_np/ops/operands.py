@@ -9,6 +9,7 @@ import numpy as np
 from ruda_np.autograd import Operand, Parameter, Tensor, data_of
 from ruda_np.backend import FLOAT_NAMES, Array, DType, Shape, backend_of, is_float
 from ruda_np.backend.dtypes import FLOATS
+from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -57,7 +58,7 @@ def any_dtype(op: str, name: str, operand: Operand) -> DType:
 def first_of(op: str, name: str, xs: Sequence[Operand]) -> Operand:
     """The first array of a list whose arrays have one dtype."""
     if not isinstance(xs, list | tuple) or not xs:
-        found = repr(xs) if isinstance(xs, list | tuple | None) else f"a {type(xs).__name__}"
+        found = repr(xs) if isinstance(xs, list | tuple | None) else f"a {kind_of(xs)}"
         raise ValueError(f"{op}: {name} is {found}, expected a list of at least one array")
     for position, x in enumerate(xs):
         if any_dtype(op, f"{name}[{position}]", x) != xs[0].dtype:
@@ -78,6 +79,22 @@ def in_one_dtype(op: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
     floats = [dtype for dtype in (first, second) if is_float(dtype)]
     dtype = floats[0] if floats else np.promote_types(first, second)
     return _constant_in(a, dtype), _constant_in(b, dtype)
+
+
+def pair(op: str, a: Operand | float, b: Operand | float) -> tuple[Operand, Operand]:
+    """Two arrays of one dtype whose shapes broadcast. Either may be given as a number."""
+    if is_number(a):
+        a = number_like(op, a, b)
+    elif is_number(b):
+        b = number_like(op, b, a)
+    first, second = in_one_dtype(op, a, b)
+    if first.shape != second.shape:
+        broadcast_shape(op, a=first.shape, b=second.shape)
+    return first, second
+
+
+def number_like(op: str, value: Operand | float, other: Operand) -> Array:
+    return constant(number_for(op, value, other), other.dtype, beside=other)
 
 
 def _constant_in(operand: Operand, dtype: DType) -> Operand:

@@ -153,12 +153,18 @@ def _scan(
     bias: Operand | None,
     h0: Operand | None,
 ) -> Operand:
+    check_scan(op, node.blocks, gates, weight, bias, h0)
+    return node.apply(gates, weight, bias, h0)
+
+
+def check_scan(
+    op: str, blocks: int, gates: Operand, weight: Operand, bias: Operand | None, h0: Operand | None
+) -> None:
     check.float_dtype(op, gates_i=gates, weight_hh=weight, **check.given(bias_hh=bias, h0=h0))
-    _check_weights(op, node.blocks, weight, bias)
+    _check_weights(op, blocks, weight, bias)
     check.shape(op, "gates_i", gates, ("B", "S", len(weight)))
     check.not_empty(op, "gates_i", gates, first_axis=1)
     check.shape(op, "h0", h0, (len(gates), weight.shape[1]))
-    return node.apply(gates, weight, bias, h0)
 
 
 def _check_weights(op: str, blocks: int, weight: Operand, bias: Operand | None) -> None:

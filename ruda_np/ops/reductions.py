@@ -27,10 +27,10 @@ class _Reduction(Node):
 
 
 @dataclass
-class _Sum(_Reduction):
+class Sum(_Reduction):
     """The sum over `divisor`. Saves nothing."""
 
-    divisor: int = 1
+    divisor: float = 1
 
     def forward(self, x: Array) -> Array:
         self.shape = x.shape
@@ -46,7 +46,7 @@ class _Sum(_Reduction):
 
 
 @dataclass
-class _Extreme(_Reduction):
+class Extreme(_Reduction):
     """Saves x and the result."""
 
     largest: bool
@@ -74,24 +74,50 @@ def _reduced_axes(op: str, x: Operand, dim: Axes) -> tuple[int, ...]:
 
 def sum(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """Σx. Booleans and integers give integers."""
-    return _Sum(_reduced_axes("sum", x, dim), bool(keepdim)).apply(x)
+    return Sum(_reduced_axes("sum", x, dim), bool(keepdim)).apply(x)
 
 
 def mean(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """Σx over the number of terms."""
     check.float_dtype("mean", x=x)
     axes = _reduced_axes("mean", x, dim)
-    return _Sum(axes, bool(keepdim), math.prod(x.shape[axis] for axis in axes)).apply(x)
+    return Sum(axes, bool(keepdim), math.prod(x.shape[axis] for axis in axes)).apply(x)
 
 
 def max(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """The largest values, without indices. Ties share the gradient evenly."""
-    return _Extreme(_reduced_axes("max", x, dim), bool(keepdim), largest=True).apply(x)
+    return Extreme(_reduced_axes("max", x, dim), bool(keepdim), largest=True).apply(x)
 
 
 def min(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
     """The smallest values, without indices. Ties share the gradient evenly."""
-    return _Extreme(_reduced_axes("min", x, dim), bool(keepdim), largest=False).apply(x)
+    return Extreme(_reduced_axes("min", x, dim), bool(keepdim), largest=False).apply(x)
+
+
+class LogSumExp(_Reduction):
+    """Saves x, and the peak and the sum of exponentials of what each result covers."""
+
+    fresh_gradients = True
+
+    def forward(self, x: Array) -> Array:
+        xp, wide = self.xp, self.backend.widen(x)
+        peak = xp.max(wide, axis=self.axes, keepdims=True)
+        peak = xp.where(xp.isfinite(peak), peak, 0.0)
+        total = xp.exp(wide - peak).sum(self.axes, FLOAT64, keepdims=True)
+        self.save(x, peak, self.backend.cast(total, wide.dtype))
+        y = self.backend.cast(peak + xp.log(total), x.dtype)
+        return y if self.keepdim else y.squeeze(self.axes)
+
+    def backward(self, grad: Array) -> Array:
+        xp, widen, (x, peak, total) = self.xp, self.backend.widen, self.saved
+        share = xp.where(total == 0, 0.0, widen(self.with_kept_axes(grad, x.shape)) / total)
+        return xp.exp(widen(x) - peak) * share
+
+
+def logsumexp(x: Operand, dim: Axes = None, keepdim: bool = False) -> Operand:
+    """ln Σeˣ, without overflow. Where every term is −∞, so is the result, and the gradient is 0."""
+    check.float_dtype("logsumexp", x=x)
+    return LogSumExp(_reduced_axes("logsumexp", x, dim), bool(keepdim)).apply(x)
 
 
 @dataclass

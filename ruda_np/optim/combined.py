@@ -1,5 +1,6 @@
 """Several optimizers as one, such as Muon for the matrices and a rule of one's own for the rest."""
 
+from ruda_np.common.checks import kind_of
 from ruda_np.optim.errors import InvalidConfig
 from ruda_np.optim.optimizer import Optimizer
 from ruda_np.optim.rule import BatchedRule
@@ -17,7 +18,7 @@ class Combined(Optimizer):
         for part in optimizers:
             if not isinstance(part, Optimizer) or part._mastered or part.state:
                 raise InvalidConfig(
-                    f"Combined was given a {type(part).__name__}, expected optimizers that have "
+                    f"Combined was given a {kind_of(part)}, expected optimizers that have "
                     "taken no step and have no masters; wrap the result in Fp32MasterOptimizer"
                 )
             if not (first := _base_rate(optimizers[0])):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Sequence
 from ruda_np.autograd import Parameter, data_of
 from ruda_np.backend import FLOAT64, Array, Backend, DType, backend_for, backend_of
 from ruda_np.backend.portable.updates import euclidean_norms, joint_norms
+from ruda_np.common.checks import kind_of
 from ruda_np.optim.agreement import grouped
 from ruda_np.optim.errors import DeviceMismatch, DTypeMismatch, ShapeMismatch, UnusedGradients
 
@@ -95,7 +96,7 @@ def check_array(
     """Require the parameter's stored shape, unless another is given, and one of the dtypes."""
     found, shape = getattr(array, "shape", None), parameter.shape if shape is None else shape
     if found != shape:
-        has = f"is a {type(array).__name__}" if found is None else f"has shape {list(found)}"
+        has = f"is a {kind_of(array)}" if found is None else f"has shape {list(found)}"
         raise ShapeMismatch(
             f"{what} of {parameter._describe()} {has}, expected shape {list(shape)}"
         )

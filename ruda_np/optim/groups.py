@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ruda_np.autograd import Parameter, Role
 from ruda_np.autograd.parameter import ROLE
+from ruda_np.autograd.recording import warn
 from ruda_np.optim import options as check
 from ruda_np.optim.errors import InvalidConfig, ModelChanged
 from ruda_np.optim.rule import BatchedRule
@@ -37,7 +38,14 @@ def make_groups(params: Params, defaults: BatchedRule, lr: float) -> list[Group]
     lr = check.rate("lr", lr)
     items = check.ordered(params)
     given = items if any(isinstance(item, Mapping) for item in items) else [{"params": items}]
-    return [_filled(group, defaults, lr) for group in given]
+    groups = [_filled(group, defaults, lr) for group in given]
+    members = [group["params"] for group in groups]
+    if not all(members) and any(len(p.shape) < len(p.whole_shape) for ps in members for p in ps):
+        warn(
+            "a parameter group is empty, and fully_shard has made every parameter a flat slice; if "
+            "the groups were chosen by shape, use p.whole_shape or optim.decay_groups"
+        )
+    return groups
 
 
 def lr_ratio(group: Group) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, backend_of, to_backend
+from ruda_np.common.checks import kind_of
 from ruda_np.optim import options as check
 from ruda_np.optim.clipping import Clipping, checked_clipping, clipping_record
 from ruda_np.optim.errors import InvalidConfig
@@ -40,7 +41,7 @@ class Fp32MasterOptimizer(Optimizer):
     ) -> None:
         if not isinstance(inner, Optimizer) or isinstance(inner, Fp32MasterOptimizer):
             raise InvalidConfig(
-                f"inner is a {type(inner).__name__}, expected an optimizer without masters"
+                f"inner is a {kind_of(inner)}, expected an optimizer without masters"
             )
         if inner.state:
             raise InvalidConfig("inner has taken steps, expected a new optimizer; wrap it first")

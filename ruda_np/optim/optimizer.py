@@ -9,7 +9,7 @@ import numpy as np
 from ruda_np.autograd import Parameter
 from ruda_np.backend import FLOAT32, Array, DType, Shape, backend_for, to_host
 from ruda_np.comm import Placement, placement_of
-from ruda_np.common.checks import listing
+from ruda_np.common.checks import kind_of, listing
 from ruda_np.optim import options as check
 from ruda_np.optim import state as states
 from ruda_np.optim.agreement import Agreement, grouped
@@ -327,7 +327,7 @@ class Optimizer:
     def _check_record(self, record: Mapping[str, Any]) -> None:
         """Raise `IncompatibleRecord` unless `_restore` would accept the record."""
         if not isinstance(record, Mapping):
-            raise IncompatibleRecord(f"the record is a {type(record).__name__}, expected a dict")
+            raise IncompatibleRecord(f"the record is a {kind_of(record)}, expected a dict")
         own = self._record()
         for key in ("version", "configuration"):
             if difference := states.difference(key, record.get(key), own[key]):

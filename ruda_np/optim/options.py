@@ -9,6 +9,7 @@ import numpy as np
 from ruda_np.autograd import Parameter
 from ruda_np.comm.placement import sharded_form
 from ruda_np.common import checks
+from ruda_np.common.checks import kind_of
 from ruda_np.optim.errors import InvalidConfig, UnknownParameter
 
 MAX_FLOAT32 = float(np.finfo(np.float32).max)
@@ -52,7 +53,7 @@ def ordered(params: Any) -> list[Any]:
     """One parameter or a collection, as a list whose order is the same on every rank."""
     if isinstance(params, set | frozenset) or not isinstance(params, Iterable):
         raise InvalidConfig(
-            f"params is a {type(params).__name__}, expected an ordered collection of parameters, "
+            f"params is a {kind_of(params)}, expected an ordered collection of parameters, "
             "such as model.parameters()"
         )
     return [params] if isinstance(params, Parameter) else list(params)
@@ -62,6 +63,6 @@ def parameters(params: Any) -> list[Parameter]:
     listed = ordered(params)
     for item in listed:
         if not isinstance(item, Parameter):
-            raise UnknownParameter(f"params holds a {type(item).__name__}, expected rn.Parameter")
+            raise UnknownParameter(f"params holds a {kind_of(item)}, expected rn.Parameter")
     # Inside `dist.gathered`, a module lists stand-ins, which keep no gradient and take no update.
     return [sharded_form(item) for item in listed]

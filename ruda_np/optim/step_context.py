@@ -10,6 +10,7 @@ from ruda_np.autograd import Role
 from ruda_np.backend import FLOAT64, Array, Backend, Shape, is_float
 from ruda_np.backend.portable.updates import euclidean_norms, joint_norms
 from ruda_np.comm import Communicator
+from ruda_np.common.checks import kind_of
 from ruda_np.optim.errors import RuleError
 
 Reduction: TypeAlias = Literal["norm", "sum", "max"]
@@ -118,5 +119,5 @@ def refuse_reduction(kind: Reduction, _: Array) -> Array:
 
 def describe(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"a {type(value).__name__} of {value.dtype}{list(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
+        return f"a {kind_of(value)} of {value.dtype}{list(value.shape)}"
+    return "None" if value is None else f"a {kind_of(value)}"

@@ -74,7 +74,7 @@ class OpRecord:
     """Each way in which the op differs from that equivalent, for the docs."""
 
     constants: Sequence[str] = ()
-    """Float arguments that get no gradient."""
+    """Float arguments of which no stack is asked for a gradient. Ours gives one, or warns."""
 
     wide: Sequence[str] = ()
     """Float arguments and results that are float32 when the rest is in half precision."""

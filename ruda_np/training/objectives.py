@@ -4,6 +4,7 @@ from typing import Any
 
 from ruda_np import losses, models
 from ruda_np.autograd import no_grad
+from ruda_np.common.checks import kind_of
 from ruda_np.data.batches import IGNORED, TextBatch
 from ruda_np.models.parallelize import vocabulary_split
 from ruda_np.training.passes import Loss, eval_mode
@@ -47,6 +48,6 @@ def distillation_loss(
 def _require_text(caller: str, batch: object) -> None:
     if not isinstance(batch, TextBatch):
         raise ValueError(
-            f"{caller}: the batch is a {type(batch).__name__}, expected a TextBatch, as from "
+            f"{caller}: the batch is a {kind_of(batch)}, expected a TextBatch, as from "
             "load_text; for an array of ids, write `lambda model, ids: model(ids, labels=ids)`"
         )

@@ -11,7 +11,7 @@ import numpy as np
 from ruda_np.autograd import Tensor, data_of
 from ruda_np.backend import FLOAT64, backend_of, is_float, to_host
 from ruda_np.comm import Communicator, even_intervals
-from ruda_np.common.checks import brief
+from ruda_np.common.checks import brief, kind_of
 from ruda_np.losses import LossTerms
 from ruda_np.nn import Module
 from ruda_np.training.metrics import require_free_name
@@ -65,7 +65,7 @@ def call_loss(loss: Loss, model: Module, part: MicroBatch) -> tuple[LossTerms, M
     elif not isinstance(result, LossTerms):
         shape = f" of shape {list(result.shape)}" if hasattr(result, "shape") else ""
         raise ValueError(
-            f"the loss returned a {type(result).__name__}{shape}, expected a Tensor with the mean "
+            f"the loss returned a {kind_of(result)}{shape}, expected a Tensor with the mean "
             f"or with a value for each of the {len(part.rows)} rows, or a losses.LossTerms, alone "
             "or in a pair with a dict of metrics"
         )

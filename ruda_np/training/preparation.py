@@ -7,7 +7,7 @@ from ruda_np import models, nn, optim
 from ruda_np.backend import FLOAT16, is_half
 from ruda_np.checkpoint import contents
 from ruda_np.comm import Communicator, Mesh, placement_of, world
-from ruda_np.common.checks import brief
+from ruda_np.common.checks import brief, kind_of
 from ruda_np.distributed import fully_shard
 
 _FLOAT16_SCALE, _FLOAT16_GROWTH_STEPS = 2.0**12, 500
@@ -18,7 +18,7 @@ def checked_mesh(caller: str, mesh: object) -> Mesh:
         return Mesh(world())
     if not isinstance(mesh, Mesh):
         raise ValueError(
-            f"{caller}: mesh is a {type(mesh).__name__}, expected a Mesh, such as "
+            f"{caller}: mesh is a {kind_of(mesh)}, expected a Mesh, such as "
             "dist.Mesh(dist.world(), tensor=2)"
         )
     return mesh
@@ -58,7 +58,7 @@ def prepare(
     built = optimizer(model) if callable(optimizer) else optimizer
     if not isinstance(built, optim.Optimizer):
         raise ValueError(
-            f"Trainer: optimizer is a {type(built).__name__}, expected an optim.Optimizer, or a "
+            f"Trainer: optimizer is a {kind_of(built)}, expected an optim.Optimizer, or a "
             "function that builds one from the model"
         )
     contents.optimized(built, contents.named_tensors(model))

@@ -21,7 +21,7 @@ REPLACED = {
     "norms": "rms_norm_forward rms_norm_backward layer_norm_forward layer_norm_backward "
     "add_norm_forward add_norm_backward rms_norm_gated_forward rms_norm_gated_backward",
     "pooling": "max_pool_forward max_pool_backward",
-    "recurrent": "rnn_states rnn_gradients gru_states gru_gradients",
+    "recurrent": "rnn_states rnn_gradients gru_states gru_gradients lstm_states lstm_gradients",
     "resampling": "resample",
     "rotary": "rotate",
     "routing": "largest_columns sum_routes spread_routes route_products",

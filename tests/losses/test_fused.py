@@ -95,7 +95,10 @@ def test_a_head_that_multiplies_halves_follows_one_that_widens_them(monkeypatch,
     def loss(h, w, b):
         options = {"token_chunk_size": 5}
         terms = losses.linear_cross_entropy(h, w, LABELS, bias=b if has_bias else None, **options)
-        return terms.mean() + losses.linear_distillation(h, w, h, w * 0.5, **options).mean()
+        return (
+            terms.mean()
+            + losses.linear_distillation(h, w, h.detach(), w.detach() * 0.5, **options).mean()
+        )
 
     arrays = [array.astype(dtype) for array in (HIDDEN, WEIGHT, WEIGHT[:, 0])]
     with rn.use_backend("reference"):
@@ -183,7 +186,9 @@ def test_the_chunk_size_changes_nothing(tokens, classes, chunk, smoothing):
     "loss",
     [
         lambda h, w: losses.linear_cross_entropy(h, w, np.zeros(len(h), int), token_chunk_size=16),
-        lambda h, w: losses.linear_distillation(h, w, h, w, divergence="jsd", token_chunk_size=16),
+        lambda h, w: losses.linear_distillation(
+            h, w, h.data, w.data, divergence="jsd", token_chunk_size=16
+        ),
     ],
 )
 def test_memory_is_that_of_a_chunk(loss):

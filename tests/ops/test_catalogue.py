@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import warnings
 import weakref
 
 import numpy as np
@@ -108,6 +109,26 @@ def test_each_gradient_can_be_asked_for_alone(record):
 
         _, pullback = rn.vjp(function, trees.arrays(arguments)[path])
         np.testing.assert_array_equal(pullback(together.cotangents)[0], expected, path)
+
+
+def test_a_constant_that_is_recorded_gets_its_gradient_or_a_warning(record):
+    if record.function.__module__.endswith("optimizers"):  # whose arguments are no part of a loss
+        return
+    for case in (case for case in record.cases if case.smooth):
+        arguments = record.arguments(case)
+        for path, array in trees.arrays(arguments).items():
+            if array.dtype != np.float64 or not is_listed(path, record.constants):
+                continue
+
+            def function(x, path=path, arguments=arguments):
+                return named_outputs(record.function(**with_arrays(arguments, {path: x})))
+
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", rn.GradientWarning)
+                rn.vjp(function, array)
+            name = path.partition(".")[0]
+            if not any(f"takes {name} as a constant" in str(each.message) for each in caught):
+                rn.gradcheck(function, array)
 
 
 def test_an_array_given_as_none_or_as_a_list_of_floats_or_of_uneven_rows_is_refused_by_name(record):

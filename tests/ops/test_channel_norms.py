@@ -19,7 +19,7 @@ def test_updating_statistics_held_as_parameters_leaves_the_gradient_alone(traini
     _, pullback = rn.vjp(lambda x: norm(x, np.zeros(3), np.ones(3)), X)
     x = rn.tensor(X, requires_grad=True)
     mean, variance = rn.Parameter(np.zeros(3)), rn.Parameter(np.ones(3))
-    with rn.Tape() as tape:
+    with rn.Tape() as tape, pytest.warns(rn.GradientWarning, match="as a constant"):
         y = norm(x, mean, variance)
     ops.batch_norm2d(X, np.ones(3), None, mean, variance, momentum=1)
     tape.backward(y, SEED)

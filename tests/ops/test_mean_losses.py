@@ -69,11 +69,8 @@ def test_ppo_stops_the_gradient_only_where_clipping_lowers_the_objective():
     assert list(4 * gradient) == pytest.approx([0, 2, -0.5, 0])
 
 
-def test_only_the_first_argument_gets_a_gradient():
-    pred, target = (rn.tensor([value], requires_grad=True) for value in (0.25, 0.5))
-    with rn.Tape() as tape:
-        losses = [op(pred, target) for op in (ops.mse, ops.l1, ops.smooth_l1, ops.bce)]
-        total = sum(losses, ops.ppo_clipped_policy(pred, target, target))
-    tape.backward(total)
-    assert pred.grad is not None
-    assert target.grad is None
+@pytest.mark.parametrize("op", [ops.mse, ops.l1, ops.smooth_l1, ops.bce])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_target_gets_a_gradient_too(op, reduction):
+    pred, target = np.random.default_rng(0).uniform(0.1, 0.9, (2, 3, 4))
+    assert rn.gradcheck(lambda *pair: op(*pair, reduction=reduction), pred, target)

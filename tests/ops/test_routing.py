@@ -37,10 +37,9 @@ def test_top_k_ranks_integers_exactly(each_backend):
     assert indices.tolist() == [2, 0, 3]
 
 
-def test_top_k_values_carry_no_gradient():
-    with rn.Tape():
-        values, _ = ops.top_k(rn.tensor([1.0, 2], requires_grad=True), 1)
-    assert not values.requires_grad
+def test_top_k_values_pass_their_gradient_to_the_chosen():
+    _, pullback = rn.vjp(lambda x: ops.top_k(x, 2).values, np.array([1.0, 3, 2]))
+    assert pullback(np.array([5.0, 7]))[0].tolist() == [0, 5, 7]
 
 
 def test_a_lone_route_has_weight_one_and_passes_no_gradient():

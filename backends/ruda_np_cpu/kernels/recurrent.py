@@ -1,4 +1,4 @@
-"""The loops over time of the RNN and the GRU. Each thread takes its own rows of the batch."""
+"""The time loops of the RNN, GRU and LSTM. Each thread takes its own rows of the batch."""
 
 from ruda_np.backend import Array, Backend, replaces
 from ruda_np.backend.portable import recurrent as portable
@@ -162,6 +162,82 @@ def _gru_gradients(
             _multiply(dh, da, panels, 1.0)
 
 
+@parallel
+def _lstm_states(
+    start: int,
+    stop: int,
+    blocks: int,
+    gates: Array,
+    panels: Array,
+    bias: Array,
+    states: Array,
+    cells: Array,
+    opened: Array,
+) -> None:
+    size = states.shape[2]
+    for block in range(start, stop):
+        first, last = block_range(block, blocks, len(gates))
+        h = scratch((last - first, size), gates.dtype)
+        a = scratch((last - first, len(bias)), gates.dtype)
+        for b in range(last - first):
+            _copy(h[b], states[first + b, 0])
+        for t in range(gates.shape[1]):
+            _multiply(a, h, panels, 0.0)
+            for b in range(last - first):
+                total, row = a[b], opened[first + b, t]
+                for j in range(len(bias)):
+                    total[j] += gates[first + b, t, j] + bias[j]
+                    row[j] = sigmoid(total[j])
+                (i, f, g, o), candidate = _quarters(row), _quarters(total)[2]
+                before, c = cells[first + b, t], cells[first + b, t + 1]
+                for j in range(size):
+                    g[j] = tanh(candidate[j])
+                for j in range(size):
+                    c[j] = f[j] * before[j] + i[j] * g[j]
+                for j in range(size):
+                    h[b, j] = o[j] * tanh(c[j])
+                _copy(states[first + b, t + 1], h[b])
+
+
+@parallel
+def _lstm_gradients(
+    start: int,
+    stop: int,
+    blocks: int,
+    opened: Array,
+    cells: Array,
+    panels: Array,
+    grad: Array,
+    dgates: Array,
+    dfirst: Array,
+    dcell: Array,
+) -> None:
+    one, size = like(1, opened), grad.shape[2]
+    squashed = scratch(size, opened.dtype)
+    for block in range(start, stop):
+        first, last = block_range(block, blocks, len(opened))
+        dh, da = dfirst[first:last], scratch((last - first, 4 * size), opened.dtype)
+        for t in range(opened.shape[1] - 1, -1, -1):
+            for b in range(last - first):
+                (i, f, g, o), (di, df, dg, do) = _quarters(opened[first + b, t]), _quarters(da[b])
+                before, c, dc = cells[first + b, t], cells[first + b, t + 1], dcell[first + b]
+                # Several loops, because one with so many arrays is not vectorised.
+                for j in range(size):
+                    squashed[j] = tanh(c[j])
+                for j in range(size):
+                    through = (dh[b, j] + grad[first + b, t, j]) * o[j]
+                    do[j] = through * squashed[j] * (one - o[j])
+                    dc[j] += through * (one - squashed[j] * squashed[j])
+                for j in range(size):
+                    di[j] = dc[j] * g[j] * i[j] * (one - i[j])
+                    dg[j] = dc[j] * i[j] * (one - g[j] * g[j])
+                for j in range(size):
+                    dc[j] *= f[j]
+                    df[j] = dc[j] * before[j] * (one - f[j])
+                _copy(dgates[first + b, t], da[b])
+            _multiply(dh, da, panels, 0.0)
+
+
 @inline
 def _copy(out: Array, row: Array) -> None:
     for j in range(len(row)):
@@ -172,6 +248,12 @@ def _copy(out: Array, row: Array) -> None:
 def _thirds(row: Array) -> tuple[Array, Array, Array]:
     size = len(row) // 3
     return row[:size], row[size : 2 * size], row[2 * size :]
+
+
+@inline
+def _quarters(row: Array) -> tuple[Array, Array, Array, Array]:
+    size = len(row) // 4
+    return row[:size], row[size : 2 * size], row[2 * size : 3 * size], row[3 * size :]
 
 
 def _run(backend: Backend, kernel: RangeKernel, weight: Array, *arrays: Array) -> None:
@@ -220,4 +302,23 @@ def gru_gradients(
     results = backend.empty(gates.shape, grad.dtype), backend.zeros(grad[:, 0].shape, grad.dtype)
     panels = _panels(backend, weight)
     _run(backend, _gru_gradients, weight, gates, previous, panels, grad, a, *results)
+    return results
+
+
+@replaces(portable.lstm_states, when=_has_enough_steps)
+def lstm_states(
+    backend: Backend, gates: Array, weight: Array, bias: Array, states: Array, cells: Array
+) -> Array:
+    opened, panels = backend.empty(gates.shape, gates.dtype), _panels(backend, weight.T)
+    _run(backend, _lstm_states, weight, gates, panels, bias, states, cells, opened)
+    return opened
+
+
+@replaces(portable.lstm_gradients, when=_has_enough_steps)
+def lstm_gradients(
+    backend: Backend, opened: Array, cells: Array, weight: Array, grad: Array, dc: Array
+) -> tuple[Array, Array, Array]:
+    dgates, dh = backend.empty(opened.shape, grad.dtype), backend.zeros(dc.shape, grad.dtype)
+    results, panels = (dgates, dh, backend.copy(dc)), _panels(backend, weight)
+    _run(backend, _lstm_gradients, weight, opened, cells, panels, grad, *results)
     return results

@@ -1,4 +1,4 @@
-"""The loops over time of the RNN (Elman, 1990) and the GRU (Cho et al., arXiv 1406.1078).
+"""The time loops of the RNN (Elman, 1990), the GRU (Cho et al., arXiv 1406.1078) and the LSTM.
 
 `gates` [B, S, W] are the projected inputs, and a = h·weightᵀ + bias the projected previous states.
 Every array is in the work dtype.
@@ -61,6 +61,39 @@ def gru_gradients(
         a[:, t] = xp.concatenate([dreset, dupdate, dcandidate * reset], axis=1)
         dh = dh * update + backend.matmul(a[:, t], weight)
     return dgates, dh
+
+
+@kernel
+def lstm_states(
+    backend: Backend, gates: Array, weight: Array, bias: Array, states: Array, cells: Array
+) -> Array:
+    """Fills states and cells [B, S + 1, H] from their first step on. Gives the activated gates."""
+    xp, opened = backend.xp, backend.empty(gates.shape, gates.dtype)
+    for t in range(gates.shape[1]):
+        i, f, g, o = xp.split(gates[:, t] + backend.matmul(states[:, t], weight.T) + bias, 4, 1)
+        i, f, g, o = sigmoid(xp, i), sigmoid(xp, f), xp.tanh(g), sigmoid(xp, o)
+        opened[:, t] = xp.concatenate([i, f, g, o], axis=1)
+        cells[:, t + 1] = c = f * cells[:, t] + i * g
+        states[:, t + 1] = o * xp.tanh(c)
+    return opened
+
+
+@kernel
+def lstm_gradients(
+    backend: Backend, opened: Array, cells: Array, weight: Array, grad: Array, dc: Array
+) -> tuple[Array, Array, Array]:
+    """From those of the states and the last cell, the gradients of the gates, h0 and c0."""
+    xp, dgates = backend.xp, backend.empty(opened.shape, opened.dtype)
+    dh = backend.zeros(dc.shape, dc.dtype)
+    for t in reversed(range(opened.shape[1])):
+        (i, f, g, o), squashed = xp.split(opened[:, t], 4, 1), xp.tanh(cells[:, t + 1])
+        dh = dh + grad[:, t]
+        dc = dc + dh * o * (1 - squashed * squashed)
+        di, df = dc * g * i * (1 - i), dc * cells[:, t] * f * (1 - f)
+        dg, do = dc * i * (1 - g * g), dh * squashed * o * (1 - o)
+        dgates[:, t] = xp.concatenate([di, df, dg, do], axis=1)
+        dh, dc = backend.matmul(dgates[:, t], weight), dc * f
+    return dgates, dh, dc
 
 
 def _gru_gates(xp: Any, gates: Array, a: Array) -> tuple[Array, Array, Array]:

@@ -13,15 +13,18 @@ from ruda_np.backend import DTypeLike, as_float_dtype
 from ruda_np.comm import Communicator, Partition, Placement, placement_of
 from ruda_np.comm.communicator import require_communicator
 from ruda_np.comm.placement import divide
+from ruda_np.common.checks import kind_of
 from ruda_np.distributed.fsdp.buckets import Bucket, UnshardedParameter
 from ruda_np.distributed.fsdp.schedule import schedule_of
 from ruda_np.distributed.fsdp.unshard import ModuleT, ShardedCalls, unsharded_parameters
 from ruda_np.distributed.tensor.linear import require_ties_split
-from ruda_np.nn import Module, ModuleList, Sequential
+from ruda_np.nn import Module, ModuleDict, ModuleList, ParameterList, Sequential
 
 # A parameter of this many elements, such as a token table, travels alone. That spares it the
 # copies into and out of a shared buffer, and it is not held for as long as its small neighbours.
 _MIN_OWN_BUCKET = 2**24
+
+_CONTAINERS = (ModuleList, ModuleDict, ParameterList)
 
 
 class ShardingContext:
@@ -70,7 +73,7 @@ def fully_shard(
     `prefetch` starts the gather that came next in the previous pass while a block computes.
     """
     if not isinstance(module, Module):
-        raise ValueError(f"fully_shard: module is a {type(module).__name__}, expected a Module")
+        raise ValueError(f"fully_shard: module is a {kind_of(module)}, expected a Module")
     require_communicator("fully_shard", comm)
     if context is not None and context.comm is not comm:
         raise ValueError(f"fully_shard: comm is {comm}, expected the context's own communicator")
@@ -113,7 +116,8 @@ def fully_shard(
 
 def _require_no_hidden_parameters(root: Module) -> None:
     """In a container, a sharded parameter would stay a slice, and another would go unsummed."""
-    modules, sharded = set(map(id, root.modules())), set(map(id, root.parameters()))
+    modules = set(map(id, root.modules()))
+    sharded = {id(p) for module in root.modules() for p in module.parameters(recurse=False)}
 
     def is_misplaced(item: object) -> bool:
         if isinstance(item, Module):
@@ -130,15 +134,16 @@ def _require_no_hidden_parameters(root: Module) -> None:
         for name, value in vars(module).items():
             if holds_one(value):
                 raise ValueError(
-                    f"fully_shard: {type(module).__name__}.{name} is a {type(value).__name__} with "
+                    f"fully_shard: {type(module).__name__}.{name} is a {kind_of(value)} with "
                     "parameters in it, which can be neither gathered nor summed over ranks; make "
-                    "each an attribute of a module, or use nn.ModuleList, and read it from there"
+                    "each an attribute of a module, or use nn.ModuleList, nn.ModuleDict or "
+                    "nn.ParameterList, and read it from there"
                 )
 
 
 def _default_blocks(module: Module) -> Iterator[Module]:
     for child in module.children():
-        has_forward = isinstance(child, Sequential) or not isinstance(child, ModuleList)
+        has_forward = isinstance(child, Sequential) or not isinstance(child, _CONTAINERS)
         if isinstance(module, ModuleList) and has_forward:
             yield child
         else:

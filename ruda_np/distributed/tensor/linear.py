@@ -19,6 +19,7 @@ from ruda_np.comm import (
 from ruda_np.comm.communicator import require_communicator
 from ruda_np.comm.placement import divide
 from ruda_np.comm.regions import gather_split, scatter_split
+from ruda_np.common.checks import kind_of
 from ruda_np.nn import Embedding, Linear, LoRALinear, Module
 from ruda_np.nn.substitution import substituted
 
@@ -129,7 +130,7 @@ def mark_split(module: Module) -> None:
 def require_linear(caller: str, layer: Module, comm: Communicator) -> None:
     if not isinstance(layer, Linear | LoRALinear):
         raise ValueError(
-            f"{caller}: layer is a {type(layer).__name__}, expected a Linear or a LoRALinear"
+            f"{caller}: layer is a {kind_of(layer)}, expected a Linear or a LoRALinear"
         )
     require_unsplit(caller, layer, comm)
 

@@ -9,6 +9,7 @@ from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor
 from ruda_np.backend import backend_for
 from ruda_np.comm import Communicator, TensorSplit, reduce_from_region
+from ruda_np.common.checks import kind_of
 from ruda_np.distributed.tensor import linear
 from ruda_np.losses import VocabParallelLossLayout
 from ruda_np.nn import Embedding, Linear, LoRALinear, TransformerEmbeddings, TransformerHead
@@ -29,7 +30,7 @@ def vocab_parallel_embedding(
     caller = "vocab_parallel_embedding"
     table = embedding.token if isinstance(embedding, TransformerEmbeddings) else embedding
     if not isinstance(table, Embedding):
-        raise ValueError(f"{caller}: embedding is a {type(table).__name__}, expected an Embedding")
+        raise ValueError(f"{caller}: embedding is a {kind_of(table)}, expected an Embedding")
     linear.require_unsplit(caller, table, comm)
     split = vocabulary_split(caller, table.num_embeddings, comm, layout)
     linear.split_parameter(table.weight, comm, split)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
 from ruda_np.backend import DTypeLike
+from ruda_np.common.checks import kind_of
 from ruda_np.common.fields import constraints_of
 from ruda_np.nn.caches import Cache, InputCache, StateCache
 from ruda_np.nn.module import Module
@@ -87,7 +88,7 @@ class Mixer(Module):
             sequence = SequenceContext.of(name, shape, cu_seqlens, cache)
         elif cu_seqlens is not None or not isinstance(sequence, SequenceContext):
             raise ValueError(
-                f"{name}: sequence is a {type(sequence).__name__}, expected a SequenceContext or "
+                f"{name}: sequence is a {kind_of(sequence)}, expected a SequenceContext or "
                 "the keyword cu_seqlens, and not both"
             )
         if sequence.cu_seqlens is None or shape[0] == 1:

@@ -12,6 +12,7 @@ import numpy as np
 from ruda_np import ops
 from ruda_np.autograd import Tensor
 from ruda_np.autograd.seeds import get_random_state, set_random_state, state_for_document
+from ruda_np.common.checks import kind_of
 from ruda_np.nn.caches import Cache, InputCache, KeyValueCache
 from ruda_np.nn.mixers.base import Mixer
 from ruda_np.nn.module import Module
@@ -41,7 +42,7 @@ def _checked_call(
     y = mixer(x, sequence=sequence, cache=cache)
     if isinstance(y, Tensor) and y.shape == x.shape:
         return y
-    found = f"shape {list(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+    found = f"shape {list(y.shape)}" if isinstance(y, Tensor) else f"a {kind_of(y)}"
     raise ValueError(
         f"{type(mixer).__name__}.forward returned {found}, expected a Tensor of its input's "
         f"shape, {list(x.shape)}, and nothing else: a cache is changed in place"

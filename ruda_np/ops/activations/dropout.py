@@ -31,14 +31,20 @@ class _Dropout(Node):
 
 
 def dropout(
-    x: Operand, p: float, seed: int | None = None, *, columns: tuple[int, int] | None = None
+    x: Operand,
+    p: float,
+    seed: int | None = None,
+    *,
+    columns: tuple[int, int] | None = None,
+    training: bool = True,
 ) -> Operand:
     """Zero each element with probability p < 1, and divide the rest by 1 − p.
 
     The mask is a function of the seed and the element's flat position, the same on every backend
     and in every dtype. Without a seed each call draws a new one, and inside `rn.random_step`
     positions are those of the global batch. `columns=(start, width)` says that x holds the columns
-    from `start` on of a last axis of `width`, as under tensor parallelism.
+    from `start` on of a last axis of `width`, as under tensor parallelism. Without
+    `training`, x is returned as it is.
     """
     check.float_dtype("dropout", x=x)
     p = check.drop_rate("dropout", "p", p)
@@ -48,7 +54,9 @@ def dropout(
     start, width = (0, held) if columns is None else columns
     start = check.integer("dropout", "the start in columns", start, minimum=0)
     width = check.integer("dropout", "the width in columns", width, minimum=start + held)
-    if p == 0:
+    if isinstance(seed, bool):
+        raise ValueError(f"dropout: seed is {seed}, expected an integer; pass training={seed}")
+    if p == 0 or not training:
         return x
     seed, offset = seed_and_offset("dropout", seed, rows * width)
     return _Dropout(p, seed, (rows, held), offset + start, width).apply(x)

@@ -8,6 +8,7 @@ from ruda_np.backend import Array
 from ruda_np.backend.portable.activations import gated_backward_into, gated_forward
 from ruda_np.ops import checks as check
 from ruda_np.ops.broadcasting import as_rows
+from ruda_np.ops.elementwise.arithmetic import scale
 from ruda_np.ops.elementwise.node import pointwise
 
 
@@ -123,3 +124,9 @@ def silu_mul(x: Operand) -> Operand:
     if not x.ndim or x.shape[-1] % 2:
         raise ValueError(f"silu_mul: x has shape {list(x.shape)}, expected an even last axis")
     return _SiluMul().apply(x)
+
+
+def logsigmoid(x: Operand) -> Operand:
+    """ln σ(x) = −softplus(−x)."""
+    check.float_dtype("logsigmoid", x=x)
+    return scale(softplus(scale(x, -1)), -1)

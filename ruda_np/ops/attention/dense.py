@@ -1,13 +1,25 @@
 """Attention that forms its whole matrix of weights, and so takes any mask."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ParamSpec
 
-from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
+from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.autograd.recording import warn
+from ruda_np.backend import Array, Backend, DType, Shape, backend_of, work_dtype
 from ruda_np.backend.portable.softmax import masked_softmax_forward, softmax_backward
 from ruda_np.ops import checks as check
 from ruda_np.ops import operands
+from ruda_np.ops.activations.dropout import dropout
+from ruda_np.ops.broadcasting import unbroadcast
+from ruda_np.ops.elementwise.arithmetic import where
+from ruda_np.ops.elementwise.cast import cast, widened
+from ruda_np.ops.linear_algebra.matmul import matmul
+from ruda_np.ops.shapes.views import reshape, transpose
+
+Arguments = ParamSpec("Arguments")
 
 
 def _check_mask(op: str, mask: Operand | None, **scores: Operand) -> None:
@@ -21,31 +33,38 @@ def _additive(backend: Backend, mask: Array | None, dtype: DType) -> Array | Non
     return backend.xp.where(mask, backend.zeros((), work_dtype(dtype)), -math.inf)
 
 
+def _mask_gradient(backend: Backend, dweights: Array, weights: Array, shape: Shape) -> Array:
+    dscores = softmax_backward(backend, backend.widen(dweights), backend.widen(weights), 1.0)
+    return unbroadcast(backend, dscores, shape)
+
+
 @dataclass
 class _SoftmaxScaledMasked(Node):
     """Saves y."""
 
     scale: float
 
-    constant_inputs = (1,)
     fresh_gradients = True
 
     def forward(self, scores: Array, mask: Array | None) -> Array:
+        self.mask_shape = () if mask is None else mask.shape
         mask = _additive(self.backend, mask, scores.dtype)
         y = masked_softmax_forward(self.backend, scores, mask, self.scale)
         self.save(y)
         return y
 
-    def backward(self, grad: Array) -> tuple[Array, None]:
+    def backward(self, grad: Array) -> tuple[Array, Array | None]:
         (y,) = self.saved
-        return softmax_backward(self.backend, grad, y, self.scale), None
+        dmask = (
+            _mask_gradient(self.backend, grad, y, self.mask_shape) if self.needs_grad[1] else None
+        )
+        return softmax_backward(self.backend, grad, y, self.scale), dmask
 
 
 def softmax_scaled_masked(scores: Operand, mask: Operand | None, scale: float) -> Operand:
     """softmax(scale·scores + mask) over the last axis. A row that is all hidden gives zeros.
 
-    The mask broadcasts to the scores and gets no gradient: 0 keeps and −∞ hides. A boolean mask
-    keeps where it is True.
+    The mask broadcasts to the scores: 0 keeps and −∞ hides. A boolean mask keeps where it is True.
     """
     op = "softmax_scaled_masked"
     check.float_dtype(op, scores=scores)
@@ -65,13 +84,13 @@ class _Attention(Node):
     causal: bool
     mask_shape: Shape
 
-    constant_inputs = (3,)
     fresh_gradients = True
 
     def forward(self, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
         backend, xp = self.backend, self.xp
         scores = backend.matmul(q, k.swapaxes(-1, -2), dtype=work_dtype(q.dtype))
         if mask is not None:
+            self.given_shape = mask.shape
             mask = backend.widen(_additive(backend, mask.reshape(self.mask_shape), q.dtype))
         if self.causal:
             past = xp.arange(q.shape[-2])[:, None] >= xp.arange(k.shape[-2])
@@ -83,19 +102,42 @@ class _Attention(Node):
 
     def backward(self, grad: Array) -> tuple[Array | None, ...]:
         backend, (q, k, v, weights) = self.backend, self.saved
-        dq = dk = dv = None
+        dq = dk = dv = dmask = None
         if self.needs_grad[2]:
             dv = backend.matmul(weights.swapaxes(-1, -2), backend.widen(grad))
-        if self.needs_grad[0] or self.needs_grad[1]:
+        if self.needs_grad[0] or self.needs_grad[1] or self.needs_grad[3]:
             dweights = backend.matmul(grad, v.swapaxes(-1, -2), dtype=weights.dtype)
             dscores = softmax_backward(backend, dweights, weights, self.scale)
             if self.needs_grad[0]:
                 dq = backend.matmul(dscores, backend.widen(k))
             if self.needs_grad[1]:
                 dk = backend.matmul(dscores.swapaxes(-1, -2), backend.widen(q))
-        return dq, dk, dv, None
+            if self.needs_grad[3]:
+                dmask = _mask_gradient(backend, dweights, weights, self.mask_shape)
+                dmask = dmask.reshape(self.given_shape)
+        return dq, dk, dv, dmask
 
 
+def _noticing_pytorch_order(op: Callable[Arguments, Operand]) -> Callable[Arguments, Operand]:
+    """PyTorch's fifth argument is a dropout rate: 0, or a round number that 1/√D is not."""
+
+    @functools.wraps(op)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Operand:
+        result = op(*args, **kwargs)
+        given: Any = args
+        scale = given[4] if len(given) > 4 else None
+        is_round = scale is not None and 0 <= scale < 1 and round(scale, 2) == scale
+        if is_round and not math.isclose(given[4], given[0].shape[-1] ** -0.5):
+            warn(
+                f"{op.__name__}: the fifth argument is scale, and it is {scale!r}, which looks "
+                "like PyTorch's dropout_p; pass it by name, as dropout_p= or as scale="
+            )
+        return result
+
+    return checked
+
+
+@_noticing_pytorch_order
 def scaled_dot_product_attention(
     q: Operand,
     k: Operand,
@@ -103,15 +145,22 @@ def scaled_dot_product_attention(
     mask: Operand | None = None,
     scale: float | None = None,
     causal: bool = False,
+    *,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
 ) -> Operand:
     """y = softmax(scale·q·kᵀ + mask)·v, where `scale` is 1/√D by default.
 
     q [..., Sq, D], k [..., Sk, D], v [..., Sk, E] → [..., Sq, E]. The mask is additive, or boolean
-    with True for keep, and gets no gradient. It broadcasts to [..., Sq, Sk], or is that array
-    flattened to rows. With `causal`, query i also sees only keys j ≤ i. A query that sees no key
-    gives zeros.
+    with True for keep. It broadcasts to [..., Sq, Sk], or is that array flattened to rows. With
+    `causal`, query i also sees only keys j ≤ i. A query that sees no key gives zeros. `dropout_p`
+    drops attention weights. PyTorch's `attn_mask` and `is_causal` stand for `mask` and `causal`.
     """
     op = "scaled_dot_product_attention"
+    if mask is not None and attn_mask is not None:
+        raise ValueError(f"{op}: mask and attn_mask are both given, expected one of them")
+    mask, causal = attn_mask if mask is None else mask, bool(causal or is_causal)
     check.float_dtype(op, q=q, k=k, v=v)
     check.shape(op, "q", q, (..., "Sq", "D"))
     check.shape(op, "k", k, (*q.shape[:-2], "Sk", q.shape[-1]))
@@ -123,4 +172,15 @@ def scaled_dot_product_attention(
     if mask is not None and mask.shape != (math.prod(q.shape[:-1]), k.shape[-2]):
         operands.broadcasts_to(op, "mask", mask_shape := mask.shape, weights_shape)
     scale = q.shape[-1] ** -0.5 if scale is None else check.finite(op, "scale", scale)
-    return _Attention(scale, bool(causal), mask_shape).apply(q, k, v, mask)
+    if not check.drop_rate(op, "dropout_p", dropout_p):
+        return _Attention(scale, causal, mask_shape).apply(q, k, v, mask)
+    scores = matmul(widened(q), transpose(widened(k), -1, -2))
+    mask = None if mask is None else reshape(widened(mask), mask_shape)
+    if causal:
+        past = backend_of(data_of(q)).xp.tri(*weights_shape[-2:], dtype=bool)
+        if mask is not None:
+            hidden = False if mask.dtype.kind == "b" else -math.inf
+            past = where(past, mask, operands.constant(hidden, mask.dtype, beside=q))
+        mask = past
+    weights = dropout(_SoftmaxScaledMasked(scale).apply(scores, mask), dropout_p)
+    return cast(matmul(weights, widened(v)), q.dtype)

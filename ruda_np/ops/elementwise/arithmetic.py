@@ -7,6 +7,7 @@ from ruda_np.autograd import Node, Operand, Parameter, Tensor
 from ruda_np.backend import Array, Backend, DType, Shape, work_dtype
 from ruda_np.backend.dtypes import FLOATS
 from ruda_np.backend.portable import elementwise
+from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 from ruda_np.ops import operands
 from ruda_np.ops.broadcasting import unbroadcast
@@ -212,11 +213,11 @@ def sub(a: Operand | float, b: Operand | float) -> Operand:
     if is_number(b):
         if operands.any_dtype("sub", "a", a).kind != "u":
             return _Scale(1, -operands.number_for("sub", b, a)).apply(a)
-        b = _number_like("sub", b, a)  # an unsigned dtype has no negative shift or factor
+        b = operands.number_like("sub", b, a)  # an unsigned dtype has no negative shift or factor
     elif is_number(a):
         if operands.any_dtype("sub", "b", b).kind != "u":
             return _Scale(-1, operands.number_for("sub", a, b)).apply(b)
-        a = _number_like("sub", a, b)
+        a = operands.number_like("sub", a, b)
     return _Sub().apply(*operands.in_one_dtype("sub", a, b))
 
 
@@ -248,7 +249,7 @@ def pow(a: Operand | float, b: Operand | float) -> Operand:
 def scale(x: Operand, s: float) -> Operand:
     """s·x, for a number s."""
     if not is_number(s):
-        raise ValueError(f"scale: s is a {type(s).__name__}, expected a number; use mul for arrays")
+        raise ValueError(f"scale: s is a {kind_of(s)}, expected a number; use mul for arrays")
     return _Scale(operands.number_for("scale", s, x)).apply(x)
 
 
@@ -274,20 +275,12 @@ class _Where(Node):
         return None, da, db
 
 
-def _number_like(op: str, value: Operand | float, other: Operand) -> Array:
-    return operands.constant(operands.number_for(op, value, other), other.dtype, beside=other)
-
-
 def where(condition: Operand, a: Operand | float, b: Operand | float) -> Operand:
     """a where the boolean condition holds, b elsewhere. All three broadcast."""
     if operands.any_dtype("where", "condition", condition).kind != "b":
         raise ValueError(f"where: condition has dtype {condition.dtype}, expected booleans")
     if is_number(a) and is_number(b):
         raise ValueError("where: a and b are both numbers, expected an array to give the dtype")
-    if is_number(a):
-        a = _number_like("where", a, b)
-    if is_number(b):
-        b = _number_like("where", b, a)
-    first, second = operands.in_one_dtype("where", a, b)
+    first, second = operands.pair("where", a, b)
     operands.broadcast_shape("where", condition=condition.shape, a=first.shape, b=second.shape)
     return _Where().apply(condition, first, second)

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 from ruda_np.autograd import Node, Operand
-from ruda_np.backend import Array, DType, DTypeLike, as_dtype, backend_for, to_backend, work_dtype
+from ruda_np.backend import (
+    FLOAT32,
+    Array,
+    DType,
+    DTypeLike,
+    as_dtype,
+    backend_for,
+    is_half,
+    to_backend,
+    work_dtype,
+)
 from ruda_np.ops import operands
 
 
@@ -56,3 +66,8 @@ def converted(op: str, x: Operand, dtype: DTypeLike, device: str | None = None) 
 def cast(x: Operand, dtype: DTypeLike) -> Operand:
     """x in another dtype, or x itself if it has that dtype. Integers carry no gradient."""
     return converted("cast", x, dtype)
+
+
+def widened(x: Operand) -> Operand:
+    """Half precision as float32, for a chain of ops that should round only once."""
+    return _Convert(FLOAT32).apply(x) if is_half(x.dtype) else x

@@ -105,7 +105,7 @@ def flow_euler_step(state: Operand, velocity: Operand, delta_time: float) -> Ope
 class _MaskedMse(Node):
     """Saves pred, target, mask and the divisor."""
 
-    constant_inputs = (1, 2)
+    constant_inputs = (2,)
     fresh_gradients = True
 
     def forward(self, pred: Array, target: Array, mask: Array) -> Array:
@@ -114,9 +114,10 @@ class _MaskedMse(Node):
         self.divisor = self.xp.maximum(weights.sum() * (pred.size // mask.size), 1)
         return self.backend.cast((weights * error * error).sum() / self.divisor, pred.dtype)
 
-    def backward(self, grad: Array) -> tuple[Array, None, None]:
+    def backward(self, grad: Array) -> tuple[Array, Array | None, None]:
         weights, error = self._weights_and_error()
-        return (2 * self.backend.widen(grad) / self.divisor) * weights * error, None, None
+        dpred = (2 * self.backend.widen(grad) / self.divisor) * weights * error
+        return dpred, -dpred if self.needs_grad[1] else None, None
 
     def _weights_and_error(self) -> tuple[Array, Array]:
         pred, target, mask = self.saved
@@ -129,7 +130,7 @@ def flow_masked_mse(pred: Operand, target: Operand, mask: Operand) -> Operand:
     """Σ m·(pred − target)² / max(Σ m, 1), of shape (), where m is the mask broadcast to pred.
 
     The mask holds weights or booleans. Where it is 0, pred and target may hold anything.
-    Only pred gets a gradient.
+    The mask is a constant.
     """
     op = "flow_masked_mse"
     check.alike(op, pred=pred, target=target)
@@ -137,6 +138,7 @@ def flow_masked_mse(pred: Operand, target: Operand, mask: Operand) -> Operand:
     if is_float(operands.any_dtype(op, "mask", mask)):
         check.float_dtype(op, pred=pred, mask=mask)
     operands.broadcasts_to(op, "mask", mask.shape, pred.shape)
+    check.constants(op, mask=mask)
     return _MaskedMse().apply(pred, target, mask)
 
 

@@ -21,6 +21,8 @@ from ruda_np.backend.portable.routing import (
 from ruda_np.ops import checks as check
 from ruda_np.ops import operands
 from ruda_np.ops.broadcasting import as_rows
+from ruda_np.ops.indexing import GatherLastDim
+from ruda_np.ops.shapes.views import reshape
 
 
 class TopK(NamedTuple):
@@ -41,7 +43,6 @@ def top_k(x: Operand, k: int) -> TopK:
     """The k largest along the last axis, in falling order: (values, indices), each [..., k].
 
     A tie goes to the lower index, NaN counts as the largest, and k is cut to the axis's length.
-    The values carry no gradient; `gather_last_dim` gives ones that do.
     """
     dtype = operands.any_dtype("top_k", "x", x)
     check.shape("top_k", "x", x, (..., "E"))
@@ -50,8 +51,8 @@ def top_k(x: Operand, k: int) -> TopK:
     backend, rows = backend_of(data_of(x)), as_rows(data_of(x))
     largest = largest_columns if is_float(dtype) else largest_columns.portable
     indices = largest(backend, rows, count)
-    values = backend.xp.take_along_axis(rows, indices, axis=1)
-    return TopK(*(_like(x, part.reshape(*x.shape[:-1], count)) for part in (values, indices)))
+    values, shape = GatherLastDim().apply(reshape(x, rows.shape), indices), (*x.shape[:-1], count)
+    return TopK(reshape(values, shape), _like(x, indices.reshape(shape)))
 
 
 def moe_expert_plan(indices: Operand, num_experts: int) -> ExpertPlan:

@@ -10,6 +10,10 @@ from ruda_np.backend import FLOAT64, Array, backend_of
 from ruda_np.backend.portable import channel_norms as kernels
 from ruda_np.backend.portable.activations import activation_backward, activation_forward
 from ruda_np.ops import checks as check
+from ruda_np.ops.elementwise.arithmetic import add, mul
+from ruda_np.ops.elementwise.cast import cast, widened
+from ruda_np.ops.norms.rows import layer_norm
+from ruda_np.ops.shapes.views import reshape
 
 
 def _check_channels(op: str, x: Operand, **vectors: Operand | None) -> None:
@@ -49,6 +53,36 @@ def channel_norm(
     check.shape("channel_norm", "x", x, ("B", "C", "T"))
     _check_channels("channel_norm", x, weight=weight, bias=bias)
     return _ChannelNorm(check.positive("channel_norm", "eps", eps), relu).apply(x, weight, bias)
+
+
+def group_norm(
+    x: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Operand:
+    """Layer norm over each group of channels of x [N, C, ...]. weight and bias are [C].
+
+    Wu and He, arXiv:1803.08494.
+    """
+    op = "group_norm"
+    check.float_dtype(op, x=x, **check.given(weight=weight, bias=bias))
+    if x.ndim < 2:
+        raise ValueError(f"{op}: x has shape {list(x.shape)}, expected [N, C, ...]")
+    _check_channels(op, x, weight=weight, bias=bias)
+    groups, eps = check.integer(op, "num_groups", num_groups), check.positive(op, "eps", eps)
+    if x.shape[1] % groups:
+        raise ValueError(
+            f"{op}: num_groups is {groups}, expected a divisor of {x.shape[1]} channels"
+        )
+    rows = reshape(widened(x), (len(x) * groups, math.prod(x.shape[1:]) // groups))
+    ones = backend_of(data_of(x)).xp.ones(rows.shape[1], rows.dtype)
+    y = reshape(layer_norm(rows, ones, None, eps), x.shape)
+    for combine, vector in ((mul, weight), (add, bias)):
+        if vector is not None:
+            y = combine(y, reshape(widened(vector), (-1, *[1] * (x.ndim - 2))))
+    return cast(y, x.dtype)
 
 
 def _planes(images: Array) -> Array:
@@ -138,6 +172,7 @@ def batch_norm2d(
         for name, statistic in running.items():
             _check_statistic(op, name, statistic, will_move=training)
     _check_channels(op, x, weight=weight, bias=bias, **running)
+    check.constants(op, **running)
     momentum = check.fraction(op, "momentum", momentum)
 
     node = _BatchNorm(check.positive(op, "eps", eps), bool(training))

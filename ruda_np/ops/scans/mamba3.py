@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ruda_np.autograd import Operand
 from ruda_np.backend import work_dtype
 from ruda_np.backend.portable.mamba3 import Options
+from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 from ruda_np.ops.scans.mamba3_scan import Arguments, Scan
 
@@ -230,7 +231,7 @@ def _check_arrays(op: str, given: Arguments, pairing: str) -> None:
 def _check_state(op: str, given: Arguments, state: Mamba3State, sequences: int) -> None:
     if not isinstance(state, tuple | list) or len(state) != len(Mamba3State._fields):
         raise ValueError(
-            f"{op}: state is a {type(state).__name__}, expected a Mamba3State(ssm, angle, k, v)"
+            f"{op}: state is a {kind_of(state)}, expected a Mamba3State(ssm, angle, k, v)"
         )
     heads, width = given.x.shape[2:]
     *leading, size = given.c_bias.shape

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array
 from ruda_np.backend.portable.special import sigmoid
+from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 from ruda_np.ops.broadcasting import unbroadcast
 
@@ -175,7 +176,7 @@ def mamba3_preprocess(
     """
     op = "mamba3_preprocess"
     if not isinstance(config, Mamba3Config):
-        raise ValueError(f"{op}: config is a {type(config).__name__}, expected a Mamba3Config")
+        raise ValueError(f"{op}: config is a {kind_of(config)}, expected a Mamba3Config")
     check_config(op, config)
     weights = {"b_norm_weight": b_norm_weight, "c_norm_weight": c_norm_weight}
     check.float_dtype(op, projected=projected, dt_bias=dt_bias, **check.given(**weights))

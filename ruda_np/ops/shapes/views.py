@@ -8,6 +8,7 @@ from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array, Backend, Shape
 from ruda_np.ops import checks as check
 from ruda_np.ops import operands
+from ruda_np.ops.broadcasting import unbroadcast
 from ruda_np.ops.operands import Axes
 
 
@@ -71,6 +72,20 @@ def unsqueeze(x: Operand, dim: int) -> Operand:
     operands.any_dtype("unsqueeze", "x", x)
     axis = check.axis("unsqueeze", "dim", dim, x.ndim + 1)
     return _Reshape((*x.shape[:axis], 1, *x.shape[axis:])).apply(x)
+
+
+@dataclass
+class Expand(View):
+    """Broadcasts to a shape. Saves nothing."""
+
+    shape: Shape
+
+    def forward(self, x: Array) -> Array:
+        self.source_shape = x.shape
+        return self.xp.broadcast_to(x, self.shape)
+
+    def backward(self, grad: Array) -> Array:
+        return unbroadcast(self.backend, grad, self.source_shape)
 
 
 @dataclass

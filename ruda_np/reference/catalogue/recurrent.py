@@ -1,6 +1,7 @@
-"""Records for `ops/recurrent.py`."""
+"""Records for `ops/recurrent.py` and `ops/lstm.py`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,21 @@ def _scan(op: Callable[..., Any], blocks: int, torch: str) -> OpRecord:
     )
 
 
+def _lstm() -> OpRecord:
+    scan = _scan(ops.lstm_scan, 4, "nn.LSTM")
+    first = scan.cases[0].but("with_cell", {"c0": normal(3, 5)})
+    return replace(
+        scan,
+        cases=[first, *scan.cases],
+        bad_inputs=[*scan.bad_inputs, BadInput({"c0": normal(2, 5)}, r"c0 has shape \[2, 5\]")],
+        time_axes={"gates_i": 1, "states": 1},
+    )
+
+
 RECORDS = [
     _cell(ops.rnn_cell, 1, "nn.RNNCell"),
     _cell(ops.gru_cell, 3, "nn.GRUCell"),
     _scan(ops.rnn_scan, 1, "nn.RNN"),
     _scan(ops.gru_scan, 3, "nn.GRU"),
+    _lstm(),
 ]

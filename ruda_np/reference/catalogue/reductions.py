@@ -37,4 +37,18 @@ RECORDS = [
     OpRecord(ops.max, [*_CASES, _TIES], _BAD, torch="torch.amax"),
     OpRecord(ops.min, [*_CASES, _TIES], _BAD, torch="torch.amin"),
     OpRecord(ops.cumsum, [_ALL.but("plain", {"dim": -2}), _LONG], _BAD[:1], torch="torch.cumsum"),
+    OpRecord(
+        ops.logsumexp,
+        [
+            *_CASES,
+            _LONG,
+            _ALL.but("large", {"x": normal(3, 5, scale=300), "dim": 1}, hard=True),
+            Case(
+                "hidden", {"x": normal(3, 5).with_value(np.s_[:, 2:], -np.inf), "dim": 1}, hard=True
+            ),
+        ],
+        _BAD,
+        torch="torch.logsumexp",
+        differences="Where every term is −∞ the gradient is 0, not NaN.",
+    ),
 ]

@@ -135,12 +135,17 @@ class ndarray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        if any(type(x).__module__.startswith("ruda_np") for x in inputs):
+            return NotImplemented  # as for any type that CuPy does not know
         if "out" in kwargs:
             (kwargs["out"],) = kwargs["out"]
         return getattr(getattr(_cupy(), ufunc.__name__), method)(*inputs, **kwargs)
 
     def __array_function__(self, function, types, args, kwargs):
-        return getattr(_cupy(), function.__name__)(*args, **kwargs)
+        if not all(issubclass(kind, ndarray | np.ndarray) for kind in types):
+            return NotImplemented
+        module = _cupy().linalg if function.__module__ == "numpy.linalg" else _cupy()
+        return getattr(module, function.__name__)(*args, **kwargs)
 
     def __dlpack_device__(self):
         return CUDA_DEVICE

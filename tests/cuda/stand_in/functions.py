@@ -92,6 +92,22 @@ def _run(name, function, args, kwargs):
     return wrap(np.asarray(result, order="C") if is_new and not keeps_order else result)
 
 
+class _Linalg:
+    """`cupy.linalg`, whose factorisations take single and double precision."""
+
+    def __getattr__(self, name):
+        original = getattr(real.cupy.linalg, name)
+
+        def call(*args, **kwargs):
+            if signature := real.signature(original):
+                signature.bind(*args, **kwargs)
+            if not isinstance(args[0], ndarray) or args[0].dtype.char not in "fd":
+                raise TypeError(f"cupy.linalg.{name}: Unsupported type")
+            return _run(name, getattr(np.linalg, name), args, kwargs)
+
+        return call
+
+
 def _leaves(value):
     if type(value) in (tuple, list):
         for item in value:
@@ -117,6 +133,8 @@ class _Ufunc:
         inputs = _operands(inputs, self._original.types)
         options = {"dtype": dtype, "casting": casting}
         with np.errstate(all="ignore"):
+            if not isinstance(self._host, np.ufunc):  # such as sinc
+                return wrap(self._host(*inputs))
             if out is None:
                 return wrap(self._host(*inputs, order="C", **options))
             self._host(*inputs, out=out.host, **options)
@@ -205,6 +223,7 @@ _OWN = {
     "from_dlpack": _from_dlpack,
     "get_default_memory_pool": cuda.MemoryPool,
     "lib": SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided)),
+    "linalg": _Linalg(),
     "matmul": _matmul,
     "ndarray": ndarray,
     "where": _where,

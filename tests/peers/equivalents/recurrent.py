@@ -37,3 +37,10 @@ def rnn_scan(gates_i, weight_hh, bias_hh=None, h0=None):
 
 def gru_scan(gates_i, weight_hh, bias_hh=None, h0=None):
     return _scan(nn.GRU, gates_i, weight_hh, bias_hh, h0)
+
+
+def lstm_scan(gates_i, weight_hh, bias_hh=None, h0=None, c0=None):
+    zeros = gates_i.new_zeros(len(gates_i), weight_hh.shape[1])
+    first = tuple((zeros if state is None else state)[None] for state in (h0, c0))
+    states, (_, cell) = _call(nn.LSTM, "_l0", gates_i, first, weight_hh, bias_hh, batch_first=True)
+    return {"states": states, "cell": cell[0]}

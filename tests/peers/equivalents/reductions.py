@@ -19,3 +19,7 @@ def min(x, dim=None, keepdim=False):
 
 def cumsum(x, dim):
     return torch.cumsum(x, dim)
+
+
+def logsumexp(x, dim=None, keepdim=False):
+    return torch.logsumexp(x, tuple(range(x.ndim)) or 0 if dim is None else dim, keepdim)

@@ -24,6 +24,6 @@ RECORDS = [
             BadInput({"columns": (5, 45)}, "the width in columns is 45"),
         ],
         torch="F.dropout",
-        differences="The mask comes from a seed, p is below 1, and there is no `training` flag.",
+        differences="The mask comes from a seed, p is below 1, and `training` goes by name.",
     ),
 ]

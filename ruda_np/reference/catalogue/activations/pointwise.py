@@ -58,6 +58,7 @@ RECORDS = [
         torch="F.elu",
         differences="A negative `alpha` is refused.",
     ),
+    OpRecord(ops.logsigmoid, _CASES, _BAD, torch="F.logsigmoid"),
     OpRecord(ops.mish, _CASES, _BAD, torch="F.mish"),
     OpRecord(
         ops.softplus,

@@ -59,10 +59,8 @@ RECORDS = [
             BadInput({"scale": float("nan")}, "scale is nan"),
         ],
         torch="F.scaled_dot_product_attention",
-        differences=(
-            "A mask and `causal` combine, and the mask gets no gradient. For dropout or grouped "
-            "heads, use `flash_attention`."
-        ),
+        differences="A mask and `causal` combine. The fifth argument is `scale`, so name the "
+        "others. For grouped heads or long sequences, use `flash_attention`.",
         constants=("mask",),
         time_axes=dict.fromkeys(("q", "k", "v", "output"), -2),
     ),

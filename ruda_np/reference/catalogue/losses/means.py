@@ -23,7 +23,8 @@ _BAD_PAIRS = [
     BadInput({"target": np.ones((3, 5), np.float32)}, "target has dtype float32"),
     BadInput({"pred": normal(0, 5), "target": normal(0, 5)}, "expected no empty axis"),
 ]
-_MEAN_ONLY = "The mean only. No broadcasting, and no gradient for the target."
+_UNBROADCAST = "No broadcasting."
+_LOGITS = Case("plain", {"logits": normal(3, 5, scale=3), "target": uniform(3, 5)})
 
 _CLASSES = Case("plain", {"logits": normal(5, 7), "targets": integers(5, below=7)})
 _CLASS_CASES = [
@@ -58,7 +59,12 @@ _POLICY = Case(
 RECORDS = [
     *(
         OpRecord(
-            op, _ERROR_CASES, _BAD_PAIRS, torch=torch, differences=_MEAN_ONLY, constants=["target"]
+            op,
+            _ERROR_CASES,
+            _BAD_PAIRS,
+            torch=torch,
+            differences=_UNBROADCAST,
+            constants=["target"],
         )
         for op, torch in [
             (ops.mse, "F.mse_loss"),
@@ -80,7 +86,8 @@ RECORDS = [
         ],
         _BAD_PAIRS,
         torch="F.binary_cross_entropy",
-        differences=f"{_MEAN_ONLY} pred is clipped to [1e-7, 1 − 1e-7] and keeps a gradient there; "
+        differences=f"{_UNBROADCAST} pred is clipped to [1e-7, 1 − 1e-7] and keeps a "
+        "gradient there; "
         "PyTorch floors the logarithms at −100, and refuses pred outside [0, 1].",
         constants=["target"],
     ),
@@ -89,8 +96,8 @@ RECORDS = [
         _CLASS_CASES,
         _BAD_CLASSES,
         torch="F.cross_entropy",
-        differences="The mean only. No class weights, smoothing, soft targets or ignore index: "
-        "`ruda_np.losses` has those.",
+        differences="The mean only, and no label is ignored by default. For class weights, "
+        "smoothing or soft targets, use `nn.CrossEntropyLoss`.",
         index_axes={"targets": ("logits", -1)},
     ),
     OpRecord(
@@ -155,5 +162,20 @@ RECORDS = [
             BadInput({"clip_epsilon": np.nan}, "clip_epsilon is nan"),
         ],
         constants=["old_logp", "advantage"],
+    ),
+    OpRecord(
+        ops.binary_cross_entropy_with_logits,
+        [
+            _LOGITS,
+            _LOGITS.but("each_term", {"reduction": "none"}),
+            _LOGITS.but("weighted", {"weight": uniform(3, 1), "pos_weight": uniform(5, high=4)}),
+            _LOGITS.but("saturated", {"logits": normal(3, 5, scale=200)}, hard=True),
+        ],
+        [
+            BadInput({"target": uniform(5)}, r"target has shape \[5\], expected \[3, 5\]"),
+            BadInput({"pos_weight": uniform(4)}, r"pos_weight has shape \[4\]"),
+            BadInput({"reduction": "batchmean"}, "reduction is 'batchmean'"),
+        ],
+        torch="F.binary_cross_entropy_with_logits",
     ),
 ]

@@ -49,7 +49,12 @@ RECORDS = [
             _TOP,
             _TOP.but("leading_axes", {"x": normal(2, 3, 7), "k": 1}),
             _TOP.but("whole_axis", {"x": normal(70), "k": 99}, hard=True),
-            _TOP.but("ties", {"x": integers(5, 7, below=2).then(lambda x: x / 1)}, hard=True),
+            _TOP.but(
+                "ties",
+                {"x": integers(5, 7, below=2).then(lambda x: x / 1)},
+                hard=True,
+                smooth=False,
+            ),
             _TOP.but(
                 "not_finite",
                 {"x": np.array([-np.inf, 1, np.nan, np.inf, np.nan]), "k": 4},
@@ -63,8 +68,7 @@ RECORDS = [
             BadInput({"x": normal(5, 0)}, "expected no empty axis"),
         ],
         torch="torch.topk",
-        differences="The values carry no gradient. Ties go to the lower index. "
-        "k may exceed the axis.",
+        differences="Ties go to the lower index. k may exceed the axis.",
         constants=["x"],
     ),
     OpRecord(

@@ -9,6 +9,9 @@ from ruda_np.reference.samples import normal, uniform
 _VECTORS = {"weight": normal(5), "bias": normal(5)}
 _CHANNEL = Case("plain", {"x": normal(2, 5, 11), **_VECTORS})
 _BATCH = Case("plain", {"x": normal(3, 5, 3, 7), **_VECTORS})
+_GROUPS = Case(
+    "plain", {"x": normal(2, 6, 3, 5), "num_groups": 3, "weight": normal(6), "bias": normal(6)}
+)
 _RUNNING = {"running_mean": normal(5), "running_var": uniform(5, low=0.5, high=2)}
 _BAD = [
     BadInput({"x": normal(5, 5)}, r"x has shape \[5, 5\]"),
@@ -56,5 +59,22 @@ RECORDS = [
             "One value per channel gives the bias, where PyTorch raises."
         ),
         updates=("running_mean", "running_var"),
+    ),
+    OpRecord(
+        ops.group_norm,
+        [
+            _GROUPS,
+            _GROUPS.but(
+                "no_affine", {"x": normal(3, 6), "num_groups": 1, "weight": None, "bias": None}
+            ),
+            _GROUPS.but("large_offset", {"x": normal(2, 6, 131, scale=4, shift=100)}, hard=True),
+            _GROUPS.but("empty_batch", {"x": normal(0, 6, 5)}, hard=True),
+        ],
+        [
+            BadInput({"num_groups": 4}, "expected a divisor of 6 channels"),
+            BadInput({"weight": normal(4)}, r"weight has shape \[4\], expected \[6\]"),
+            BadInput({"x": normal(6)}, r"x has shape \[6\]"),
+        ],
+        torch="F.group_norm",
     ),
 ]

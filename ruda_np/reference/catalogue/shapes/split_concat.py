@@ -47,7 +47,6 @@ RECORDS = [
         ],
         _BAD_LISTS,
         torch="torch.cat",
-        differences="`dim` is required.",
     ),
     OpRecord(
         ops.stack,

@@ -48,3 +48,7 @@ def sigmoid_gate(x, gate):
 
 def silu_mul(x):
     return swiglu(*x.chunk(2, -1))
+
+
+def logsigmoid(x):
+    return F.logsigmoid(x)

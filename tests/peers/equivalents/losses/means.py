@@ -37,3 +37,14 @@ def ppo_clipped_policy(new_logp, old_logp, advantage, clip_epsilon=0.2):
     # Choosing before the exponential keeps an overflow in the other branch out of the gradient.
     plain = torch.exp((new_logp - old_logp).where(unclipped, 0)) * advantage
     return -torch.where(unclipped, plain, clipped).mean()
+
+
+def binary_cross_entropy_with_logits(
+    logits, target, weight=None, reduction="mean", pos_weight=None
+):
+    """PyTorch's own refuses weights that need a gradient."""
+    terms = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    if pos_weight is not None:
+        terms = terms - (pos_weight - 1) * target * F.logsigmoid(logits)
+    terms = terms if weight is None else terms * weight
+    return terms.mean() if reduction == "mean" else terms

@@ -20,3 +20,7 @@ def batch_norm2d(
     unbiased_running_var=False,
 ):
     return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5):
+    return F.group_norm(x, num_groups, weight, bias, eps)

@@ -1,0 +1,113 @@
+"""Noticing that an array which a node saved was overwritten before the backward pass.
+
+Parameters have versions. Any other array can change only if the user has it: an input, or a result
+whose memory was handed out, as by `numpy()`. Only those are compared, and only on the host. Large
+ones are compared at a few places, since a whole pass over a batch would slow a shallow model.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ruda_np.autograd.gradients import Slot
+from ruda_np.autograd.record import Hook, Record
+from ruda_np.backend import HostArray
+
+if TYPE_CHECKING:
+    from ruda_np.autograd.node import Node
+
+_MAX_COMPARED_WHOLE = 4096
+_PLACES = 256
+
+
+class _Snapshot(NamedTuple):
+    array: "weakref.ref[HostArray]"
+    sample: bytes
+    entries: range
+    """The places on the tape of the nodes that may have saved it."""
+
+
+class Overwrites:
+    """The arrays of one tape that the user can write to, as they were when nodes saved them."""
+
+    __slots__ = ("_snapshots", "handed_out")
+
+    def __init__(self) -> None:
+        self._snapshots: list[_Snapshot] = []
+        self.handed_out: dict[int, weakref.ref[HostArray]] = {}
+        """The memory of the results that were handed out, by its `id`."""
+
+    def watch(self, array: HostArray, entries: range) -> None:
+        self._snapshots.append(_Snapshot(weakref.ref(array), _sample(array), entries))
+
+    def note_node(self, node: "Node", inputs: Sequence[HostArray], entry: int) -> None:
+        """Watch what the node saved of these inputs, and of results that were handed out."""
+        given = [id(_memory(array)) for array in inputs]
+        for array in _saved_by(node):
+            if (key := id(_memory(array))) in given or key in self.handed_out:
+                self.watch(array, range(entry, entry + 1))
+
+    def note_handed_out(self, array: HostArray, entries: int) -> None:
+        """Watch a result for the nodes so far. Which of them saved it is found if it changes."""
+        memory = _memory(array)
+        known = self.handed_out.get(id(memory))
+        if known is None or known() is not memory:
+            self.handed_out[id(memory)] = weakref.ref(memory)
+            self.watch(memory, range(entries))
+
+    def first_spoiled(
+        self, entries: Sequence[Record | Hook], roots: Sequence[Slot | None]
+    ) -> tuple[type, HostArray] | None:
+        """A node whose backward would read an overwritten array, and that array."""
+        changed = [
+            (array, places)
+            for reference, sample, places in self._snapshots
+            if (array := reference()) is not None and _sample(array) != sample
+        ]
+        if changed:
+            for place, record in _leading_to(roots, entries):
+                for array in (array for array, places in changed if place in places):
+                    if record.node is None:  # `recompute` would run it again on the new values
+                        return record.kind, array
+                    for saved in _saved_by(record.node):
+                        if _memory(saved) is _memory(array):
+                            return type(record.node), saved
+        return None
+
+
+def _leading_to(
+    roots: Sequence[Slot | None], entries: Sequence[Record | Hook]
+) -> Iterator[tuple[int, Record]]:
+    """The records through which the roots' gradients will pass, with their places."""
+    reached = set(map(id, roots))
+    for place, record in reversed(list(enumerate(entries))):
+        if isinstance(record, Record):
+            outputs = record.outputs if isinstance(record.outputs, list) else [record.outputs]
+            if any(slot is not None and id(slot) in reached for slot in outputs):
+                reached.update(map(id, record.targets))
+                yield place, record
+
+
+def _sample(array: HostArray) -> bytes:
+    if array.size <= _MAX_COMPARED_WHOLE:
+        return array.tobytes()
+    flat = array.ravel("K") if array.flags.forc else array.flat
+    return flat[:: array.size // _PLACES | 1].tobytes()  # An odd step visits many columns.
+
+
+def _memory(array: HostArray) -> HostArray:
+    """The array that all views of the same memory lead to."""
+    while type(base := array.base) is np.ndarray:
+        array = base
+    return array
+
+
+def _saved_by(node: "Node") -> list[HostArray]:
+    """The library's nodes use `save`. A user's may keep arrays in any attribute."""
+    found: list[Any] = [*node.saved] if node.__module__.startswith("ruda_np.") else [vars(node)]
+    for value in found:
+        if type(value) is not np.ndarray and isinstance(value, tuple | list | dict):
+            found += value.values() if isinstance(value, dict) else value
+    return [value for value in found if type(value) is np.ndarray]

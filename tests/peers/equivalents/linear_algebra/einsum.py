@@ -1,0 +1,5 @@
+import torch
+
+
+def einsum(equation, operands):
+    return torch.einsum(equation, *operands)
