@@ -37,11 +37,14 @@ def _recurrent(kind: str, blocks: int, batch: int, steps: int, size: int) -> Com
     width, scan = blocks * size, getattr(ops, f"{kind}_scan")
 
     def ours(x: Any, weight_ih: Any, weight_hh: Any, bias_ih: Any, bias_hh: Any) -> Any:
-        return scan(ops.linear(x, weight_ih, bias_ih), weight_hh, bias_hh)
+        result = scan(ops.linear(x, weight_ih, bias_ih), weight_hh, bias_hh)
+        return result.states if kind == "lstm" else result
 
     def theirs(torch: Any, x: Any, *weights: Any) -> Any:
-        op = torch.gru if kind == "gru" else torch.rnn_tanh
-        return op(x, x.new_zeros(1, len(x), size), weights, True, 1, 0.0, True, False, True)[0]
+        op, zeros = getattr(torch, kind.replace("rnn", "rnn_tanh")), x.new_zeros(1, len(x), size)
+        return op(
+            x, (zeros, zeros) if kind == "lstm" else zeros, weights, True, 1, 0.0, True, False, True
+        )[0]
 
     shapes = [(batch, steps, size), (width, size), (width, size), (width,), (width,)]
     title = f"{kind.upper()} layer, B={batch} S={steps} H={size}"
@@ -109,6 +112,7 @@ ROWS = [
         lambda x: ops.upsample2d(x, 2, "bilinear"),
         lambda torch, x: torch.nn.functional.interpolate(x, scale_factor=2, mode="bilinear"),
     ),
+    _recurrent("lstm", 4, batch=32, steps=128, size=256),
     _recurrent("gru", 3, batch=32, steps=128, size=256),
     _recurrent("rnn", 1, batch=32, steps=128, size=256),
     _grouped_gemm(rows=4096, experts=16, outputs=1024, inputs=512),

@@ -45,9 +45,9 @@ def implements(*names: str) -> Callable[[Function], Function]:
 
     def enter(function: Function) -> Function:
         for name in names:
+            NAMES[name] = function.__module__.rpartition(".")[2]
             if theirs := numpy_function(name):
                 FUNCTIONS[theirs] = function
-                NAMES[name] = function.__module__.rpartition(".")[2]
         return function
 
     return enter

@@ -54,7 +54,7 @@ class Node:
     """Whether `backward` runs even if no output has a gradient, as a collective must."""
 
     # Each of these spares the library's smallest ops some of their time.
-    _only_moves_data: ClassVar[bool] = False
+    _only_moves_data: ClassVar[bool] = False  # of one input, so an owned gradient stays owned
     _checks_gradient_shapes: ClassVar[bool] = True
 
     backend: Backend

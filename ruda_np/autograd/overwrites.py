@@ -7,26 +7,20 @@ ones are compared at a few places, since a whole pass over a batch would slow a 
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ruda_np.autograd.gradients import Slot
 from ruda_np.autograd.record import Hook, Record
+from ruda_np.autograd.tensor import _NDARRAY
 from ruda_np.backend import HostArray
 
 if TYPE_CHECKING:
     from ruda_np.autograd.node import Node
 
 _MAX_COMPARED_WHOLE = 4096
-_PLACES = 256
-
-
-class _Snapshot(NamedTuple):
-    array: "weakref.ref[HostArray]"
-    sample: bytes
-    entries: range
-    """The places on the tape of the nodes that may have saved it."""
+_PLACES = 128
+_MAX_SEARCHED = 1000
+_CONTAINERS = (tuple, list, dict)
 
 
 class Overwrites:
@@ -35,19 +29,22 @@ class Overwrites:
     __slots__ = ("_snapshots", "handed_out")
 
     def __init__(self) -> None:
-        self._snapshots: list[_Snapshot] = []
+        self._snapshots: list[tuple[weakref.ref[HostArray], bytes, int, int]] = []
+        """An array, a sample of it, and the stretch of the tape whose nodes may have saved it."""
         self.handed_out: dict[int, weakref.ref[HostArray]] = {}
         """The memory of the results that were handed out, by its `id`."""
 
-    def watch(self, array: HostArray, entries: range) -> None:
-        self._snapshots.append(_Snapshot(weakref.ref(array), _sample(array), entries))
+    def watch(self, array: HostArray, start: int, stop: int) -> None:
+        self._snapshots.append((weakref.ref(array), _sample(array), start, stop))
 
     def note_node(self, node: "Node", inputs: Sequence[HostArray], entry: int) -> None:
         """Watch what the node saved of these inputs, and of results that were handed out."""
-        given = [id(_memory(array)) for array in inputs]
         for array in _saved_by(node):
-            if (key := id(_memory(array))) in given or key in self.handed_out:
-                self.watch(array, range(entry, entry + 1))
+            is_writable = self.handed_out and id(_memory(array)) in self.handed_out
+            for given in inputs:
+                is_writable = is_writable or given is array or _memory(given) is _memory(array)
+            if is_writable:
+                self.watch(array, entry, entry + 1)
 
     def note_handed_out(self, array: HostArray, entries: int) -> None:
         """Watch a result for the nodes so far. Which of them saved it is found if it changes."""
@@ -55,15 +52,15 @@ class Overwrites:
         known = self.handed_out.get(id(memory))
         if known is None or known() is not memory:
             self.handed_out[id(memory)] = weakref.ref(memory)
-            self.watch(memory, range(entries))
+            self.watch(memory, 0, entries)
 
     def first_spoiled(
         self, entries: Sequence[Record | Hook], roots: Sequence[Slot | None]
     ) -> tuple[type, HostArray] | None:
         """A node whose backward would read an overwritten array, and that array."""
         changed = [
-            (array, places)
-            for reference, sample, places in self._snapshots
+            (array, range(start, stop))
+            for reference, sample, start, stop in self._snapshots
             if (array := reference()) is not None and _sample(array) != sample
         ]
         if changed:
@@ -99,7 +96,7 @@ def _sample(array: HostArray) -> bytes:
 
 def _memory(array: HostArray) -> HostArray:
     """The array that all views of the same memory lead to."""
-    while type(base := array.base) is np.ndarray:
+    while type(base := array.base) is _NDARRAY:
         array = base
     return array
 
@@ -107,7 +104,10 @@ def _memory(array: HostArray) -> HostArray:
 def _saved_by(node: "Node") -> list[HostArray]:
     """The library's nodes use `save`. A user's may keep arrays in any attribute."""
     found: list[Any] = [*node.saved] if node.__module__.startswith("ruda_np.") else [vars(node)]
+    arrays = []
     for value in found:
-        if type(value) is not np.ndarray and isinstance(value, tuple | list | dict):
+        if type(value) is _NDARRAY:
+            arrays.append(value)
+        elif isinstance(value, _CONTAINERS) and len(found) < _MAX_SEARCHED:
             found += value.values() if isinstance(value, dict) else value
-    return [value for value in found if type(value) is np.ndarray]
+    return arrays

@@ -44,7 +44,7 @@ def recompute(
     for value in (*args, *kwargs.values()):  # The second call reads them, saved or not.
         array = value._data if type(value) is Tensor else value
         if type(array) is np.ndarray:
-            tape._overwrites.watch(array, range(first_entry, len(tape._entries)))
+            tape._overwrites.watch(array, first_entry, len(tape._entries))
 
     def run_again() -> list[Record]:
         _replaying.set(True)

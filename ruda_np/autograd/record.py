@@ -39,12 +39,13 @@ class Record:
         ):
             slot.grad = None
             results = node.backward(grad)
+            is_fresh = node.fresh_gradients or (node._only_moves_data and slot.owns_grad)
         else:
             if (grads := self._prepare()) is None:
                 return
             node = self.node
             assert node is not None
-            results = node.backward(*grads)
+            results, is_fresh = node.backward(*grads), node.fresh_gradients
 
         if type(results) is not tuple:
             results = results if isinstance(results, _SEQUENCES) else (results,)
@@ -64,9 +65,9 @@ class Record:
                         f"{position}, expected that input's shape, {target.shape}"
                     )
                 if type(target) is Slot and target.grad is None and type(grad) is _NDARRAY:
-                    target.grad, target.owns_grad = grad, node.fresh_gradients
+                    target.grad, target.owns_grad = grad, is_fresh
                 else:
-                    target.add(node.backend, grad, node.fresh_gradients)
+                    target.add(node.backend, grad, is_fresh)
 
     def _prepare(self) -> list[Array | None] | None:
         """Make the node ready, and give the gradients in the form that it takes, if it must run."""

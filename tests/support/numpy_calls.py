@@ -422,6 +422,5 @@ for _name in ("divide", "power"):
 for _name in ("power", "arctan2"):
     CALLS[f"{_name}.reduce"] = lambda d: Call(d.between(0.6, 1.5, (2, *d.shape(0, 2))))
 
-# An older NumPy lacks some.
-CALLS = {name: make for name, make in CALLS.items() if numpy_function(name)}
 UNCALLED = sorted(NAMES.keys() - CALLS.keys())
+CALLS = {name: make for name, make in CALLS.items() if numpy_function(name)}  # in this NumPy

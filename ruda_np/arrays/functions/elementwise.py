@@ -61,11 +61,6 @@ for _name, _op in ({name: functools.partial(by_rule, name) for name in RULES} | 
     implements(_name)(as_ufunc(_op))
 
 
-@implements("sinc")
-def sinc(x: Any) -> Operand:
-    return by_rule("sinc", x)
-
-
 @implements("ldexp")
 def ldexp(x: Any, exponents: Any) -> Operand:
     return ops.mul(x, ops.cast(beside(2.0, x) ** beside(exponents, x), x.dtype))

@@ -11,6 +11,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from ruda_np.autograd import Tape, current_tape, is_replaying
 from ruda_np.comm import CommunicationError, Communicator
@@ -48,6 +49,9 @@ class FSDPSchedule:
         self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
         self._reduction: Callable[[bool], None] | None = None
         comm._before_collective = self._wait_for_other_ranks
+
+    def __reduce__(self) -> NoReturn:
+        raise ValueError("a sharded module cannot be pickled; save it with checkpoint.save")
 
     def register(self, bucket: Bucket) -> int:
         number = next(self._numbers)

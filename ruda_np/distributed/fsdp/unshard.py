@@ -175,9 +175,6 @@ class ShardedCalls:
     def __deepcopy__(self, _: object) -> NoReturn:
         raise ValueError("a sharded module cannot be copied; copy it before fully_shard")
 
-    def __reduce__(self) -> NoReturn:
-        raise ValueError("a sharded module cannot be pickled; save it with checkpoint.save")
-
 
 @contextmanager
 def _opened(module: Module, *, all_sharded: bool = False) -> Iterator[tuple[_Scope, list[Bucket]]]:

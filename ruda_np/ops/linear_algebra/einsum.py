@@ -142,6 +142,12 @@ def _product(a: _Term, b: _Term, wanted: str) -> _Term:
     columns = "".join(label for label in b.labels if label not in a.labels)
     if rows and columns and wanted.find(columns[0]) < wanted.find(rows[0]):
         return _product(b, a, wanted)  # whose result lies in memory as the output will
+    # Of a factor and the product, the smaller is the one to copy into another order.
+    depth = math.prod(a.sizes(inner))
+    if math.prod(b.sizes(columns)) > depth:
+        rows = "".join(sorted(rows, key=wanted.find))
+    if math.prod(a.sizes(rows)) > depth:
+        columns = "".join(sorted(columns, key=wanted.find))
     left, right = a.arranged(*batch, rows, inner), b.arranged(*batch, inner, columns)
     if not inner:
         product = mul(left, right)

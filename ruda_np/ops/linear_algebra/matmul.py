@@ -59,15 +59,25 @@ class _Matmul(Node):
         (a, b), grad = self.matrices(), grad.reshape(self.shape)
         da = db = None
         if self.needs_grad[0]:
-            da = self.gradient(grad, _flipped(b), a.shape, self.flip_a).reshape(self.saved[0].shape)
+            da = _flipped(self.gradient(grad, _flipped(b), a), self.flip_a)
+            da = da.reshape(self.saved[0].shape)
         if self.needs_grad[1]:
-            db = self.gradient(_flipped(a), grad, b.shape, self.flip_b).reshape(self.saved[1].shape)
+            db = _flipped(self.gradient(_flipped(a), grad, b), self.flip_b)
+            db = db.reshape(self.saved[1].shape)
         return da, db
 
-    def gradient(self, left: Array, right: Array, shape: Shape, flip: bool) -> Array:
-        if flip:
-            left, right, shape = _flipped(right), _flipped(left), (*shape[:-2], *shape[:-3:-1])
-        return _summed_product(self.backend, left, right, shape)
+    def gradient(self, left: Array, right: Array, factor: Array) -> Array:
+        """Laid out as the factor is, so that undoing a permutation needs no copy."""
+        if factor.strides[-2] == factor.itemsize != factor.strides[-1]:
+            return _flipped(self.gradient(_flipped(right), _flipped(left), _flipped(factor)))
+        is_broadcast = not left.shape[:-2] == right.shape[:-2] == factor.shape[:-2]
+        if is_broadcast or factor.flags.c_contiguous:
+            return _summed_product(self.backend, left, right, factor.shape)
+        order = sorted(range(factor.ndim - 1), key=lambda axis: -abs(factor.strides[axis]))
+        order.append(factor.ndim - 1)
+        out = self.backend.empty([factor.shape[axis] for axis in order], left.dtype)
+        out = out.transpose([order.index(axis) for axis in range(factor.ndim)])
+        return self.backend.matmul(left, right, out=out)
 
 
 class _TinyMatmul(Node):

@@ -206,23 +206,24 @@ def ppo_clipped_policy(
 class _CrossEntropy(Node):
     """Saves the logits, the targets, and each row's peak and sum of exponentials."""
 
+    targets: Array
     kept: HostArray
     divisor: int
 
     fresh_gradients = True
 
-    def forward(self, logits: Array, targets: Array) -> Array:
+    def forward(self, logits: Array) -> Array:
         backend, xp, (rows, classes) = self.backend, self.xp, logits.shape
         statistics = softmax_statistics(backend, logits, classes, None, work_dtype(logits.dtype))
         peak, total = statistics[0], statistics[1]
-        self.save(logits, targets, peak, total)
-        chosen = backend.widen(logits[xp.arange(rows), targets])
+        self.save(logits, peak, total)
+        chosen = backend.widen(logits[xp.arange(rows), self.targets])
         losses = xp.where(backend.asarray(self.kept), peak - chosen + xp.log(total), 0)
         return backend.cast(losses.sum() / self.divisor, logits.dtype)
 
-    def backward(self, grad: Array) -> tuple[Array, None]:
+    def backward(self, grad: Array) -> Array:
         backend, kept = self.backend, self.backend.asarray(self.kept)
-        logits, targets, peak, total = self.saved
+        logits, peak, total = self.saved
         share = backend.widen(grad) / self.divisor
         peak, scale, target_scale = (
             backend.cast(self.xp.where(kept, column, 0), work_dtype(logits.dtype))
@@ -230,9 +231,9 @@ class _CrossEntropy(Node):
         )
         dlogits, classes = backend.empty(logits.shape, logits.dtype), logits.shape[1]
         softmax_gradient(
-            backend, logits, classes, peak, scale, None, scale, targets, target_scale, dlogits
+            backend, logits, classes, peak, scale, None, scale, self.targets, target_scale, dlogits
         )
-        return dlogits, None
+        return dlogits
 
 
 def cross_entropy(logits: Operand, targets: Operand, *, ignore_index: int | None = None) -> Operand:
@@ -278,7 +279,7 @@ def _cross_entropy(
     classes = check.host_integers(op, "targets", targets)
     check.shape(op, "targets", classes, kept.shape)
     checked = check.indices(op, "targets", classes * kept, logits.shape[1], beside=logits)
-    return _CrossEntropy(kept, divisor).apply(logits, checked)
+    return _CrossEntropy(checked, kept, divisor).apply(logits)
 
 
 def _check_logits(op: str, logits: Operand) -> int:

@@ -58,6 +58,7 @@ RECORDS = [
             _TOP.but(
                 "not_finite",
                 {"x": np.array([-np.inf, 1, np.nan, np.inf, np.nan]), "k": 4},
+                smooth=False,
                 hard=True,
             ),
             _TOP.but("empty_batch", {"x": normal(0, 7)}, hard=True),
