@@ -74,7 +74,8 @@ def _augmented(sign: str, op: Callable[[Any, Any], Any]) -> Callable[[Tensor, An
             return _write(self, ..., _promoting(op)(self, other))
         warn(
             f"{{call}} leaves the weight as it is and makes a new tensor, since a tape is "
-            f"recording; update it inside `with rn.no_grad():`, or write x = x {sign} y for a new tensor"
+            f"recording; update it inside `with rn.no_grad():`, or write x = x {sign} y for a "
+            "new tensor"
         )
         return NotImplemented
 

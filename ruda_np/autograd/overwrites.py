@@ -6,7 +6,7 @@ ones are compared at a few places, since a whole pass over a batch would slow a 
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ruda_np.autograd.gradients import Slot
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ruda_np.autograd.node import Node
 
 _MAX_COMPARED_WHOLE = 4096
-_PLACES = 128
+_PLACES = 64
 _MAX_SEARCHED = 1000
 _CONTAINERS = (tuple, list, dict)
 
@@ -40,11 +40,12 @@ class Overwrites:
     def note_node(self, node: "Node", inputs: Sequence[HostArray], entry: int) -> None:
         """Watch what the node saved of these inputs, and of results that were handed out."""
         for array in _saved_by(node):
-            is_writable = self.handed_out and id(_memory(array)) in self.handed_out
+            memory = array if array.base is None else _memory(array)
+            is_writable = id(memory) in self.handed_out
             for given in inputs:
-                is_writable = is_writable or given is array or _memory(given) is _memory(array)
+                is_writable |= memory is (given if given.base is None else _memory(given))
             if is_writable:
-                self.watch(array, entry, entry + 1)
+                self._snapshots.append((weakref.ref(array), _sample(array), entry, entry + 1))
 
     def note_handed_out(self, array: HostArray, entries: int) -> None:
         """Watch a result for the nodes so far. Which of them saved it is found if it changes."""
@@ -58,33 +59,33 @@ class Overwrites:
         self, entries: Sequence[Record | Hook], roots: Sequence[Slot | None]
     ) -> tuple[type, HostArray] | None:
         """A node whose backward would read an overwritten array, and that array."""
-        changed = [
-            (array, range(start, stop))
-            for reference, sample, start, stop in self._snapshots
-            if (array := reference()) is not None and _sample(array) != sample
-        ]
-        if changed:
-            for place, record in _leading_to(roots, entries):
-                for array in (array for array, places in changed if place in places):
-                    if record.node is None:  # `recompute` would run it again on the new values
-                        return record.kind, array
-                    for saved in _saved_by(record.node):
-                        if _memory(saved) is _memory(array):
-                            return type(record.node), saved
+        needed = None
+        for reference, sample, start, stop in self._snapshots:
+            if (array := reference()) is None or _sample(array) == sample:
+                continue
+            if needed is None:
+                needed = _leading_to(roots, entries)
+            for record in filter(None, map(needed.get, range(start, stop))):
+                if record.node is None:  # `recompute` would run it again on the new values
+                    return record.kind, array
+                for saved in _saved_by(record.node):
+                    if _memory(saved) is _memory(array):
+                        return type(record.node), saved
         return None
 
 
 def _leading_to(
     roots: Sequence[Slot | None], entries: Sequence[Record | Hook]
-) -> Iterator[tuple[int, Record]]:
-    """The records through which the roots' gradients will pass, with their places."""
-    reached = set(map(id, roots))
+) -> dict[int, Record]:
+    """The records through which the roots' gradients will pass, by their places."""
+    reached, found = set(map(id, roots)), {}
     for place, record in reversed(list(enumerate(entries))):
         if isinstance(record, Record):
             outputs = record.outputs if isinstance(record.outputs, list) else [record.outputs]
             if any(slot is not None and id(slot) in reached for slot in outputs):
                 reached.update(map(id, record.targets))
-                yield place, record
+                found[place] = record
+    return found
 
 
 def _sample(array: HostArray) -> bytes:

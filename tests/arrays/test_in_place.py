@@ -47,7 +47,7 @@ def test_an_update_while_recording_is_loud():
         for change in (weight.zero_, lambda: rn.tensor([0.0, 0]).add_(p)):
             with pytest.raises(rn.TapeError, match="in place"):
                 change()
-        with pytest.raises(rn.TapeError, match="use x.masked_fill, np.where"):
+        with pytest.raises(rn.TapeError, match="masked_fill"):
             p[0] = 1
     assert weight.tolist() == [1, 1]
 

@@ -76,7 +76,7 @@ def test_containers_register_their_items_and_shard():
         tape.backward(loss)
     for whole, flat in zip(plain.parameters(), sharded.parameters(), strict=True):
         np.testing.assert_array_equal(flat.grad, whole.grad.ravel())
-    with pytest.raises(ValueError, match="checkpoint.save"):
+    with pytest.raises(ValueError, match="cannot be pickled"):
         pickle.dumps(sharded)
     with pytest.raises(ValueError, match="before sharding"):
         nn.init.normal_(sharded.parts.up.weight)

@@ -1,38 +1,52 @@
-"""Einstein summation, as a chain of views, sums and matrix products."""
+"""Einstein summation, as a chain of views, sums and matrix products that is planned once."""
 
+import functools
+import itertools
 import math
+import operator
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ruda_np.autograd import Operand
+from ruda_np.backend import Shape
+from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
-from ruda_np.ops import reductions
 from ruda_np.ops.elementwise.arithmetic import mul
 from ruda_np.ops.elementwise.cast import cast, widened
 from ruda_np.ops.indexing import index
 from ruda_np.ops.linear_algebra.matmul import matmul
+from ruda_np.ops.reductions import Sum
 from ruda_np.ops.shapes.views import permute, reshape
 
 
 class _Term(NamedTuple):
-    """An array, and a letter for each of its axes."""
+    """An array that is still to be made from the operands, with a letter for each of its axes."""
 
-    array: Operand
+    make: Callable[[Sequence[Operand]], Operand]
+    shape: Shape
     labels: str
 
-    def arranged(self, *groups: str) -> Operand:
-        """With one axis for each group of labels. A view, unless a group's axes lie apart."""
-        array, order = self.array, "".join(groups)
-        if order != self.labels:
-            array = permute(array, [self.labels.index(label) for label in order])
-        shape = tuple(math.prod(self.sizes(group)) for group in groups)
-        return array if shape == array.shape else reshape(array, shape)
+    def then(self, op: Callable[[Operand], Operand], shape: Sequence[int], labels: str) -> "_Term":
+        return _Term(lambda arrays: op(self.make(arrays)), tuple(shape), labels)
 
     def sizes(self, labels: str) -> list[int]:
-        return [self.array.shape[self.labels.index(label)] for label in labels]
+        return [self.shape[self.labels.index(label)] for label in labels]
+
+    def reshaped(self, shape: Sequence[int], labels: str) -> "_Term":
+        if tuple(shape) == self.shape:
+            return self._replace(labels=labels)
+        return self.then(lambda x: reshape(x, shape), shape, labels)
+
+    def arranged(self, *groups: str) -> "_Term":
+        """With one axis for each group of labels. A view, unless a group's axes lie apart."""
+        term, order = self, "".join(groups)
+        if order != self.labels:
+            axes = [self.labels.index(label) for label in order]
+            term = self.then(lambda x: permute(x, axes), self.sizes(order), order)
+        return term.reshaped([math.prod(self.sizes(group)) for group in groups], "")
 
 
 def einsum(equation: str, operands: Operand | Sequence[Operand], *more: Operand) -> Operand:
@@ -45,8 +59,17 @@ def einsum(equation: str, operands: Operand | Sequence[Operand], *more: Operand)
     if not arrays:
         raise ValueError("einsum: operands is empty, expected at least one array")
     dtype = check.float_dtype("einsum", **{f"operands[{i}]": x for i, x in enumerate(arrays)})
-    inputs, output = _parsed(equation, [x.ndim for x in arrays])
-    terms = list(map(_Term, arrays, inputs))
+    if not isinstance(equation, str):
+        raise ValueError(
+            f'einsum: equation is a {kind_of(equation)}, expected text such as "ij->j"'
+        )
+    return cast(_planned(equation, tuple([x.shape for x in arrays])).make(arrays), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _planned(equation: str, shapes: tuple[Shape, ...]) -> _Term:
+    inputs, output = _parsed(equation, list(map(len, shapes)))
+    terms = list(map(_Term, map(operator.itemgetter, itertools.count()), shapes, inputs))
     sizes = _sizes(terms)
     terms = [_distinct(term, sizes) for term in terms]
     for places in _order(terms, output):
@@ -55,7 +78,7 @@ def einsum(equation: str, operands: Operand | Sequence[Operand], *more: Operand)
             other = others.pop(0)
             term = _product(term, other, output + "".join(t.labels for t in terms + others))
         terms.append(term)
-    return cast(_summed(terms[0], output).arranged(*output), dtype)
+    return _summed(terms[0], output).arranged(*output)
 
 
 def _parsed(equation: str, ranks: list[int]) -> tuple[list[str], str]:
@@ -64,8 +87,6 @@ def _parsed(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     def refusal(expected: str) -> ValueError:
         return ValueError(f"einsum: equation is {equation!r}, expected {expected}")
 
-    if not isinstance(equation, str):
-        raise refusal('text such as "ij,jk->ik"')
     left, arrow, output = equation.replace(" ", "").partition("->")
     inputs = left.split(",")
     if any(
@@ -94,11 +115,11 @@ def _parsed(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 def _sizes(terms: list[_Term]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for place, term in enumerate(terms):
-        for label, size in zip(term.labels, term.array.shape, strict=True):
+        for label, size in zip(term.labels, term.shape, strict=True):
             known = sizes.get(label, 1)
             if term.sizes(label) != [size] or (size != known and 1 not in (size, known)):
                 raise ValueError(
-                    f"einsum: operands[{place}] has shape {list(term.array.shape)}, expected "
+                    f"einsum: operands[{place}] has shape {list(term.shape)}, expected "
                     f"{known} along the axis {label!r}"
                 )
             sizes[label] = known if size == 1 else size
@@ -111,9 +132,9 @@ def _distinct(term: _Term, sizes: dict[str, int]) -> _Term:
     if labels != term.labels:
         grid = np.ix_(*map(range, term.sizes(labels)))
         key = tuple(grid[labels.index(label)] for label in term.labels)
-        term = _Term(index(term.array, key), labels)
+        term = term.then(lambda x: index(x, key), term.sizes(labels), labels)
     kept = "".join(label for label in labels if term.sizes(label) == [sizes[label]])
-    return term if kept == labels else _Term(reshape(term.array, term.sizes(kept)), kept)
+    return term.reshaped(term.sizes(kept), kept)
 
 
 def _order(terms: list[_Term], output: str) -> list[tuple[int, ...]]:
@@ -121,7 +142,7 @@ def _order(terms: list[_Term], output: str) -> list[tuple[int, ...]]:
     if len(terms) < 3:
         return [tuple(range(len(terms)))]
     equation = f"{','.join(term.labels for term in terms)}->{output}"
-    shapes = [np.broadcast_to(0.0, term.array.shape) for term in terms]
+    shapes = [np.broadcast_to(0.0, term.shape) for term in terms]
     return np.einsum_path(equation, *shapes, optimize=("greedy", 2**62))[0][1:]
 
 
@@ -131,7 +152,7 @@ def _summed(term: _Term, wanted: str) -> _Term:
     if not axes:
         return term
     labels = "".join(label for label in term.labels if label in wanted)
-    return _Term(reductions.Sum(axes, False).apply(term.array), labels)
+    return term.then(lambda x: Sum(axes, False).apply(x), term.sizes(labels), labels)
 
 
 def _product(a: _Term, b: _Term, wanted: str) -> _Term:
@@ -149,13 +170,14 @@ def _product(a: _Term, b: _Term, wanted: str) -> _Term:
     if math.prod(a.sizes(rows)) > depth:
         columns = "".join(sorted(columns, key=wanted.find))
     left, right = a.arranged(*batch, rows, inner), b.arranged(*batch, inner, columns)
-    if not inner:
-        product = mul(left, right)
-    elif batch and not rows and not columns:  # many dot products, each too small for a matmul
-        terms = mul(widened(left), widened(b.arranged(*batch, "", inner)))
-        product = cast(reductions.Sum((len(batch) + 1,), True).apply(terms), left.dtype)
-    else:
-        product = matmul(left, right)
-    shape = (*a.sizes(batch + rows), *b.sizes(columns))
-    product = product if product.shape == shape else reshape(product, shape)
-    return _Term(product, batch + rows + columns)
+    multiply = matmul if inner else mul
+    if inner and batch and not rows and not columns:
+        multiply, right = _row_products, b.arranged(*batch, "", inner)
+    shape = (*left.shape[:-1], math.prod(b.sizes(columns)))
+    product = _Term(lambda arrays: multiply(left.make(arrays), right.make(arrays)), shape, "")
+    return product.reshaped([*a.sizes(batch + rows), *b.sizes(columns)], batch + rows + columns)
+
+
+def _row_products(a: Operand, b: Operand) -> Operand:
+    """Many dot products, each too small for a matrix product."""
+    return cast(Sum((a.ndim - 1,), True).apply(mul(widened(a), widened(b))), a.dtype)
