@@ -30,15 +30,15 @@ def einsum(*arguments: Any, optimize: Any = False, dtype: Any = None, casting: s
     return ops.einsum(equation, common(*arrays, dtype=dtype))
 
 
-def _enter_gufunc(name: str, op: Any) -> None:
+def _enter_gufunc(op: Any, *names: str) -> None:
     function = as_ufunc(op)
     function.__module__ = __name__
-    implements(name, f"linalg.{name}")(function)
+    implements(*names)(function)
 
 
-_enter_gufunc("matmul", ops.matmul)
-_enter_gufunc("matvec", lambda a, b: ops.matmul(a, b[..., None])[..., 0])
-_enter_gufunc("vecmat", lambda a, b: ops.matmul(a[..., None, :], b)[..., 0, :])
+_enter_gufunc(ops.matmul, "matmul", "linalg.matmul")
+_enter_gufunc(lambda a, b: ops.matmul(a, b[..., None])[..., 0], "matvec")
+_enter_gufunc(lambda a, b: ops.matmul(a[..., None, :], b)[..., 0, :], "vecmat")
 
 
 @implements("vecdot", "linalg.vecdot")
