@@ -5,7 +5,8 @@ from types import ModuleType
 
 from ml_dtypes import bfloat16
 
-from ruda_np import arrays, ops  # noqa: F401  (`arrays` completes Tensor)
+from ruda_np import ops
+from ruda_np.arrays import keep_tensors
 from ruda_np.autograd import (
     GradientWarning,
     Node,
@@ -35,6 +36,7 @@ __all__ = [
     "Tensor",
     "bfloat16",
     "gradcheck",
+    "keep_tensors",
     "manual_seed",
     "no_grad",
     "ops",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.arrays.functions import shapes
+from ruda_np.arrays.functions import products, shapes
 from ruda_np.autograd import Tensor
 from ruda_np.backend import is_float
 
@@ -27,7 +27,7 @@ def _backend_class() -> type:
         "tile": staticmethod(shapes.tile),
         "stack_on_zeroth_dimension": staticmethod(ops.stack),
         "concat": staticmethod(lambda tensors, axis: ops.concat(tensors, axis)),
-        "einsum": staticmethod(ops.einsum),
+        "einsum": staticmethod(products.einsum),
     }
     return type(
         "RudaBackend", (importlib.import_module("einops._backends").AbstractBackend,), members

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ def _reduction(name: str, op: Callable[[Tensor, Any, bool], Operand]) -> Callabl
         keepdims: bool = False,
         dtype: DTypeLike | None = None,
     ) -> Operand:
+        if isinstance(keepdim, type | np.dtype):  # NumPy's x.sum(0, np.float64)
+            keepdim, dtype = False, keepdim
         return op(operand(self, dtype), _either(name, dim, axis), keepdim or keepdims)
 
     method.__doc__ = op.__doc__
@@ -74,16 +77,14 @@ def _spread(name: str, function: Callable[..., Operand]) -> Callable[..., Operan
         keepdim: bool = False,
         *,
         correction: float | None = None,
-        axis: Axes = None,
-        keepdims: bool = False,
-        ddof: float | None = None,
+        **numpys: Any,
     ) -> Operand:
         """Over n − 1 as in PyTorch, but over n as in NumPy if given `axis` or `keepdims`."""
         if isinstance(dim, bool):  # PyTorch's x.var(False)
             dim, unbiased = None, dim
-        default = axis is None and not keepdims
-        lost = next(n for n in (correction, ddof, unbiased, default) if n is not None)
-        return function(self, _either(name, dim, axis), ddof=lost, keepdims=keepdim or keepdims)
+        lost = next(n for n in (correction, unbiased, not numpys) if n is not None)
+        axis = _either(name, dim, numpys.pop("axis", None))
+        return function(self, axis, **{"ddof": lost, "keepdims": keepdim} | numpys)
 
     return method
 
@@ -91,7 +92,14 @@ def _spread(name: str, function: Callable[..., Operand]) -> Callable[..., Operan
 def _along(name: str, op: Callable[[Any, Any], Operand], default: int | None) -> Callable[..., Any]:
     """Without a default, no axis means the flattened tensor."""
 
-    def method(self: Tensor, dim: int | None = None, *, axis: int | None = None) -> Operand:
+    def method(
+        self: Tensor,
+        dim: int | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        axis: int | None = None,
+    ) -> Operand:
+        self = operand(self, dtype)
         if (dim := _either(name, dim, axis)) is None and default is None:
             return op(shapes.ravel(self), 0)
         return op(self, default if dim is None else dim)
@@ -101,7 +109,11 @@ def _along(name: str, op: Callable[[Any, Any], Operand], default: int | None) ->
 
 
 def _to(
-    self: Tensor, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
+    self: Tensor,
+    *targets: DTypeLike,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    non_blocking: bool = False,
 ) -> Operand:
     """The tensor in another dtype, on another device, or both; itself if nothing changes."""
     dtype, device = dtype_and_device(targets, dtype, device)
@@ -197,8 +209,11 @@ def _sort(self: Tensor, dim: int = -1, descending: bool = False) -> Sorted:
     return Sorted(shapes.take_along_axis(self, indices, dim), indices)
 
 
-def _topk(self: Tensor, k: int, dim: int = -1) -> ops.TopK:
+def _topk(self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """`ops.top_k`, along any axis."""
+    if not largest:
+        values, indices = _topk(-self, k, dim)
+        return ops.TopK(-values, indices)
     found = ops.top_k(ops.transpose(self, dim, -1), k)
     return ops.TopK(*(ops.transpose(part, dim, -1) for part in found))
 
@@ -219,8 +234,16 @@ def _flat_function(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _new_full(self: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    return Tensor(shapes.filled(size, beside(fill_value, self, dtype or self.dtype)))
+
+
 def _new(value: float) -> Callable[..., Tensor]:
-    return lambda self, *size: Tensor(shapes.filled(_sizes(size), beside(value, self, self.dtype)))
+    return lambda self, *size, dtype=None: _new_full(self, _sizes(size), value, dtype=dtype)
+
+
+def _compared(relation: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
+    return lambda self, other: relation(Tensor(data_of(self)), other)
 
 
 def _by_rule(name: str) -> Callable[[Tensor], Operand]:
@@ -267,8 +290,7 @@ MEMBERS: dict[str, Any] = {
     **{name: _flat_function(name) for name in ("isfinite", "isinf", "isnan")},
     "rsqrt": lambda self: ops.pow(self, -0.5),
     "neg": lambda self: ops.scale(self, -1),
-    "eq": lambda self, other: Tensor(data_of(self)) == other,
-    "ne": lambda self, other: Tensor(data_of(self)) != other,
+    **{name: _compared(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "clip": ops.clamp,
     "masked_fill": _masked_fill,
     "softmax": _along("softmax", ops.softmax, -1),
@@ -288,6 +310,7 @@ MEMBERS: dict[str, Any] = {
     "contiguous": lambda self: self if data_of(self).flags.c_contiguous else ops.copy(self),
     "new_zeros": _new(0),
     "new_ones": _new(1),
+    "new_full": _new_full,
     "dim": lambda self: self.ndim,
     "numel": lambda self: int(self.size),
     "reshape": _reshape,
@@ -306,7 +329,7 @@ MEMBERS: dict[str, Any] = {
     "expand_as": lambda self, other: shapes.broadcast_to(self, other.shape),
     "repeat": _repeat,
     "repeat_interleave": lambda self, repeats, dim=None: shapes.repeat(self, repeats, dim),
-    "flip": lambda self, *dims: shapes.flip(self, _sizes(dims)),
+    "flip": lambda self, *given, dims=None: shapes.flip(self, _sizes(given) if given else dims),
     "roll": lambda self, shifts, dims=None: shapes.roll(self, shifts, dims),
     "split": _split,
     "chunk": _chunk,

@@ -87,11 +87,26 @@ def _floor_divide(a: Any, b: Any) -> Operand:
     return ops.cast(_Stepwise(operator.floordiv).apply(first, second), first.dtype)
 
 
+def _with_counts(op: Callable[[Any, Any], Operand]) -> Callable[[Any, Any], Operand]:
+    """One integer, such as `(pred == y).sum()`, becomes float64 where the op needs a float."""
+
+    def operate(a: Any, b: Any) -> Operand:
+        try:
+            return op(a, b)
+        except ValueError:
+            arrays = [x for x in (a, b) if not operands.is_number(x)]
+            if all(isinstance(x, Tensor) and not x.shape and x.dtype.kind in "biu" for x in arrays):
+                return op(*common(a, b, dtype=np.float64, keep_numbers=True))
+            raise
+
+    return operate
+
+
 _BINARY: dict[str, Callable[[Any, Any], Operand]] = {
     "add": ops.add,
     "sub": ops.sub,
-    "mul": ops.mul,
-    "truediv": ops.div,
+    "mul": _with_counts(ops.mul),
+    "truediv": _with_counts(ops.div),
     "floordiv": _floor_divide,
     "mod": lambda a, b: Ufunc("remainder").apply(*operands.pair("remainder", a, b)),
     "pow": ops.pow,

@@ -154,7 +154,8 @@ def rounded_once(function: Function) -> Function:
     def in_float32(*args: Any, **kwargs: Any) -> Any:
         x = operand(args[0] if args else kwargs.pop(function.__code__.co_varnames[0]))
         result = function(widened(x), *args[1:], **kwargs)
-        if not is_half(x.dtype) or kwargs.get("dtype") is not None:
+        given = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
+        if not is_half(x.dtype) or given.get("dtype") is not None:
             return result
         if isinstance(result, tuple):
             return getattr(result, "_make", tuple)([ops.cast(y, x.dtype) for y in result])

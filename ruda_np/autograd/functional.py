@@ -6,7 +6,7 @@ from typing import Any
 from ruda_np.autograd import trees
 from ruda_np.autograd.node import Node
 from ruda_np.autograd.tape import Tape
-from ruda_np.autograd.tensor import Tensor, data_of
+from ruda_np.autograd.tensor import Tensor
 from ruda_np.backend import Array, backend_of, is_float
 
 
@@ -44,7 +44,7 @@ def vjp(
         tape._backward_from([pair for pair in pairs if tape._made(pair[0])])
         return tuple(_gradient(leaf) for leaf in leaves)
 
-    return trees.map_arrays(lambda _, output: data_of(output), result), pullback
+    return trees.map_arrays(lambda _, y: y.data if isinstance(y, Tensor) else y, result), pullback
 
 
 def _paired(result: Any, cotangent: Any) -> Iterator[tuple[Tensor, Any]]:

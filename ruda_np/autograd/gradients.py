@@ -61,7 +61,7 @@ class Slot:
         """A pickle or a deep copy of a tensor is on no tape."""
         if (tape := current_tape()) and tape._identity is self.owner:
             warn_of_escape("{call} copies a tensor that the tape is recording", "use .clone()")
-        return type(None), ()
+        return Slot, (), (None, {"owner": type(None)})  # which gives None, as a dead tape does
 
     def take(self, may_be_wide: bool) -> Array | None:
         """Hand over the sum, rounded to the value's dtype unless it may be wider."""

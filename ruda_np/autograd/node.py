@@ -9,7 +9,7 @@ from ruda_np.autograd.parameter import Parameter
 from ruda_np.autograd.quiet import ERROR_SETTINGS, IGNORE_ALL
 from ruda_np.autograd.record import Record
 from ruda_np.autograd.recording import open_tapes
-from ruda_np.autograd.tensor import _NDARRAY, Operand, Tensor
+from ruda_np.autograd.tensor import _NDARRAY, Operand, Tensor, data_of
 from ruda_np.backend import Array, Backend, backend_of, host_backend
 from ruda_np.backend.dtypes import FLOATS
 
@@ -104,7 +104,7 @@ class Node:
                 as_tensors, array = True, value._data
             if type(array) is not _NDARRAY and value is not None:
                 if isinstance(value, Tensor):  # which may have to make or gather its data
-                    as_tensors, array = True, value.data
+                    as_tensors, array = True, data_of(value)
                 on_host = on_host and type(array) is _NDARRAY
             arrays.append(array)
             if tape is not None:
@@ -126,17 +126,21 @@ class Node:
             tape = None
 
         # Infinities and NaN are results here, as on a GPU, and no cause for warnings.
-        token = None if self._only_moves_data else ERROR_SETTINGS.set(IGNORE_ALL)
+        settings = None if self._only_moves_data else ERROR_SETTINGS.get()
         try:
+            if settings is not None:
+                ERROR_SETTINGS.set(IGNORE_ALL)
             if count == 1:
                 result = self.forward(arrays[0])
             else:
                 result = self.forward(arrays[0], arrays[1]) if count == 2 else self.forward(*arrays)
         finally:
-            if token is not None:
-                ERROR_SETTINGS.reset(token)
+            if settings is not None:
+                ERROR_SETTINGS.set(settings)
 
         if tape is None:
+            if settings is None and as_tensors and value._slot is not None:
+                value._hand_out()  # No tape will know that this is a view of its result.
             wrap = _constant if as_tensors else _as_plain_array
             return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
         record = Record()

@@ -34,9 +34,6 @@ class Overwrites:
         self.handed_out: dict[int, weakref.ref[HostArray]] = {}
         """The memory of the results that were handed out, by its `id`."""
 
-    def watch(self, array: HostArray, start: int, stop: int) -> None:
-        self._snapshots.append((weakref.ref(array), _sample(array), start, stop))
-
     def note_node(self, node: "Node", inputs: Sequence[HostArray], entry: int) -> None:
         """Watch what the node saved of these inputs, and of results that were handed out."""
         for array in _saved_by(node):
@@ -53,7 +50,7 @@ class Overwrites:
         known = self.handed_out.get(id(memory))
         if known is None or known() is not memory:
             self.handed_out[id(memory)] = weakref.ref(memory)
-            self.watch(memory, 0, entries)
+            self._snapshots.append((weakref.ref(memory), _sample(memory), 0, entries))
 
     def first_spoiled(
         self, entries: Sequence[Record | Hook], roots: Sequence[Slot | None]

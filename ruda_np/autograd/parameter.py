@@ -153,6 +153,11 @@ class Parameter(Tensor):
         """Call this after changing `.data` in place."""
         self.version += 1
 
+    def _clear_grad(self, set_to_none: bool) -> None:
+        grad, self.grad = self.grad, None
+        if grad is not None and not set_to_none:
+            self.grad = backend_for(self.device).zeros(grad.shape, grad.dtype)
+
     def _convert(self, *, dtype: DTypeLike | None = None, device: str | None = None) -> None:
         """Change the dtype or the device of this parameter and its gradient, in place."""
         dtype = self.dtype if dtype is None else as_float_dtype(dtype)

@@ -1,10 +1,9 @@
 """Turning NumPy's floating-point warnings off, for a fraction of what `np.errstate` costs.
 
-token = ERROR_SETTINGS.set(IGNORE_ALL)
-...
-ERROR_SETTINGS.reset(token)
+`get` the settings, and then `set` IGNORE_ALL inside the `try` that sets them back. A token would be
+lost to a KeyboardInterrupt that came just after `set`.
 
-NumPy keeps these settings in a private context variable. Where it does not, `np.errstate` serves.
+NumPy keeps these settings in a private context variable. Where it does not, `np.seterr` serves.
 """
 
 from contextvars import Context, copy_context
@@ -13,16 +12,14 @@ from typing import Any
 import numpy as np
 
 
-class _ByErrstate:
+class _BySeterr:
     """The two methods of a context variable, on NumPy's public API."""
 
-    def set(self, _: object) -> np.errstate:
-        state = np.errstate(all="ignore")
-        state.__enter__()
-        return state
+    def get(self) -> Any:
+        return np.geterr()
 
-    def reset(self, state: np.errstate) -> None:
-        state.__exit__(None, None, None)
+    def set(self, settings: Any) -> None:
+        np.seterr(**settings)
 
 
 def _find_settings() -> tuple[Any, Any]:
@@ -36,7 +33,7 @@ def _find_settings() -> tuple[Any, Any]:
             variable.reset(token)
         if is_quiet:
             return variable, value
-    return _ByErrstate(), None
+    return _BySeterr(), {"all": "ignore"}
 
 
 ERROR_SETTINGS, IGNORE_ALL = Context().run(_find_settings)

@@ -9,14 +9,18 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
+from ruda_np.autograd import trees
 from ruda_np.autograd.record import Record
 from ruda_np.autograd.recording import current_tape
 from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.autograd.tape import TapeError
 from ruda_np.autograd.tensor import Tensor
+from ruda_np.backend import HostArray
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_PLACES = 64
 
 _replaying = ContextVar("replaying", default=False)
 
@@ -32,7 +36,7 @@ def recompute(
     """Call `function`, keep only its arguments, and call it again during the backward pass.
 
     Results and gradients equal those of a plain call. The second call gets the same dropout masks
-    and leaves running statistics alone. It must run the same ops as the first.
+    and leaves running statistics alone. It must run the same ops as the first, on the same values.
     """
     tape = current_tape()
     if tape is None or is_replaying():
@@ -41,28 +45,30 @@ def recompute(
     first_entry, random_state, context = len(tape._entries), get_random_state(), copy_context()
     result = function(*args, **kwargs)
     records = tape._records_since(first_entry)
-    for value in (*args, *kwargs.values()):  # The second call reads them, saved or not.
-        array = value._data if type(value) is Tensor else value
-        if type(array) is np.ndarray:
-            tape._overwrites.watch(array, first_entry, len(tape._entries))
+    sample = _sample_of(result)
 
-    def run_again() -> list[Record]:
+    def run_again() -> tuple[list[Record], list[HostArray]]:
         _replaying.set(True)
         present_state = get_random_state()
         set_random_state(random_state)
         try:
             with tape._for_replay() as second:
-                function(*args, **kwargs)
+                again = function(*args, **kwargs)
         finally:
             set_random_state(present_state)
-        return second._records_since(0)
+        return second._records_since(0), _sample_of(again)
 
     def replay() -> None:
-        replayed = context.run(run_again)
+        replayed, second_sample = context.run(run_again)
         if [type(record.node) for record in replayed] != [record.kind for record in records]:
             raise TapeError(
                 f"recompute: {function!r} ran other ops the second time; it must not depend on "
                 "anything that changes between forward and backward, such as train() and eval()"
+            )
+        if len(sample) != len(second_sample) or not all(map(_are_close, sample, second_sample)):
+            raise TapeError(
+                f"recompute: {function!r} gave other values the second time; draw random numbers "
+                "other than dropout's outside it, and leave its arguments alone until backward"
             )
         for record, again in zip(records, replayed, strict=True):
             record.node, record.released = again.node, again.released
@@ -73,3 +79,16 @@ def recompute(
             record.kind = type(record.node)
         record.node, record.released, record.replay = None, None, replay
     return result
+
+
+def _sample_of(result: object) -> list[HostArray]:
+    """A few elements of each result on the host. Reading a GPU's would make it wait."""
+    tensors = (y for y in trees.leaves(result).values() if isinstance(y, Tensor) and y._slot)
+    arrays = (y._data for y in tensors if type(y._data) is np.ndarray)
+    return [y.flat[:: y.size // _PLACES | 1].astype(np.float64) for y in arrays]
+
+
+def _are_close(first: HostArray, second: HostArray) -> bool:
+    """Not equal, since a user's kernel may add in another order each time."""
+    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return first.shape == second.shape and np.allclose(first, second, 0, scale / 64, equal_nan=True)

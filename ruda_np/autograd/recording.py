@@ -3,6 +3,7 @@
 import linecache
 import sys
 import threading
+import traceback
 import warnings
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,9 @@ if TYPE_CHECKING:
     from ruda_np.autograd.tape import Tape
 
 # A warning points at the first line outside these packages.
-_LIBRARIES = frozenset(("ruda_np", "numpy", "scipy", "copy"))
+_LIBRARIES = frozenset(
+    ("ruda_np", "numpy", "scipy", "copy", "einops", "matplotlib", "pandas", "sklearn", "torch")
+)
 
 
 class GradientWarning(UserWarning):
@@ -37,6 +40,14 @@ def is_recorded(value: object) -> bool:
     return tape is not None and tape._records(value)
 
 
+def is_in_module_call() -> bool:
+    """By a look at the stack, which is for rare paths: a count would slow every call."""
+    return any(
+        frame.f_code.co_qualname == "Module.__call__"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 def warn(message: str) -> None:
     """Warn at the user's line. `{call}` in the message stands for what that line called."""
     frame, level, entry = sys._getframe(), 1, ""
@@ -44,10 +55,12 @@ def warn(message: str) -> None:
         if frame.f_back is None:
             break
         package = ".".join(part for part in module.split(".") if not part.startswith("_"))
-        entry = "" if package.startswith("ruda_np") else f"{package}.{frame.f_code.co_name}"
+        name = frame.f_code.co_name
+        is_public = not package.startswith("ruda_np") and name[0] not in "_<" and name != "wrapper"
+        entry = f"{package}.{name}" if is_public else ""
         frame, level = frame.f_back, level + 1
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    call = entry or (f"`{line}`" if line else "this line")
+    call = " in ".join(filter(None, [entry, line and f"`{line}`"])) or "this line"
     warnings.warn(message.replace("{call}", call), GradientWarning, stacklevel=level)
 
 

@@ -4,8 +4,8 @@ This is reverse-mode differentiation (Baydin et al., arXiv:1502.05767).
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ContextDecorator
 from typing import Any, Self
 
 import numpy as np
@@ -25,14 +25,34 @@ class TapeError(RuntimeError):
     """A tape cannot do what was asked. No gradient has changed."""
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+_live_tapes: "set[weakref.ref[Tape]]" = set()
+
+
+def note_write(array: Array) -> None:
+    """Count a write to a view as an update of its parameter, if a tape is waiting on that one."""
+    backend = backend_of(array)
+    for tape in filter(None, [reference() for reference in list(_live_tapes)]):
+        for leaf in list(tape._leaves.values()):
+            parameter = leaf.tensor
+            is_beside = type(parameter) is Parameter and backend.owns(parameter._data)
+            if is_beside and backend.xp.may_share_memory(array, parameter._data):
+                parameter.mark_updated()  # type: ignore[attr-defined]
+
+
+class _NoGrad(ContextDecorator):
+    """No generator, which an interrupt could leave to close a later tape when it is collected."""
+
+    def __enter__(self) -> None:
+        open_tapes.stack.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        stack = open_tapes.stack
+        del stack[~stack[::-1].index(None)]
+
+
+def no_grad() -> _NoGrad:
     """Record nothing inside the block, even if a tape is open."""
-    open_tapes.stack.append(None)
-    try:
-        yield
-    finally:
-        open_tapes.stack.pop()
+    return _NoGrad()
 
 
 class Tape:
@@ -48,7 +68,8 @@ class Tape:
 
     def __init__(self, *, leaves: Sequence[Tensor] | None = None) -> None:
         self._entries: list[Record | Hook] = []
-        self._identity = weakref.ref(self)
+        self._identity = weakref.ref(self, _live_tapes.discard)
+        _live_tapes.add(self._identity)
         self._overwrites = Overwrites()
         self._wanted = None if leaves is None else {id(leaf): leaf for leaf in leaves}
         self._leaves: dict[int, Leaf] = {}
@@ -137,6 +158,15 @@ class Tape:
         if value._slot is not None:
             return value._slot.owner is self._identity
         return self._wanted is None or id(value) in self._wanted
+
+    def _is_view(self, value: Tensor) -> bool:
+        """Whether this result of the tape may share the memory of another."""
+        for record in reversed(self._records_since(0)):
+            outputs = record.outputs if isinstance(record.outputs, list) else [record.outputs]
+            if any(slot is value._slot for slot in outputs):
+                node = record.node or record.kind
+                return node._only_moves_data and not getattr(node, "has_arrays", False)
+        return False
 
     def _note_handed_out(self, array: Array) -> None:
         """The user now has the memory of a result, and may write to it."""

@@ -52,13 +52,18 @@ class Tensor(TensorMethods):
     @property
     def data(self) -> Array:
         """The backend's array."""
-        if self._slot is not None and (tape := self._slot.owner()):
-            tape._note_handed_out(self._data)
+        if self._slot is not None:
+            self._hand_out()
         return self._data
 
     @data.setter
     def data(self, array: Array) -> None:
         self._data = _as_array(array)
+
+    def _hand_out(self) -> None:
+        """The user can now write to this memory, which the tape that made it may have saved."""
+        if self._slot is not None and (tape := self._slot.owner()):
+            tape._note_handed_out(self._data)
 
     def _load(self, array: Array) -> None:
         """Adopt saved values."""
@@ -131,12 +136,24 @@ class Tensor(TensorMethods):
             "the loss inside `with rn.Tape() as tape:`, and then call tape.backward(loss)"
         )
 
+    @property
+    def values(self) -> NoReturn:
+        """PyTorch's `x.max(dim)` has this field, and `indices`."""
+        raise AttributeError(
+            "a Tensor has no values or indices: x.max(dim) gives the values alone, and "
+            "x.argmax(dim) the indices"
+        )
+
+    indices = values
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a tensor of shape () has no length")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Tensor"]:
+        if len(self) and is_recorded(self):  # One node gathers the rows' gradients.
+            return (recast(row, type(self)) for row in self.unbind())
         return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> bool:
@@ -197,7 +214,7 @@ class Tensor(TensorMethods):
         return data_of(self).__dlpack_device__()
 
     def __repr__(self) -> str:
-        name = type(self).__name__
+        name = type(self).__name__.removeprefix("Array")
         parts = [np.array2string(to_host(data_of(self)), separator=", ", prefix=f"{name}(")]
         parts.append(f"dtype={self.dtype}")
         if self.device != "cpu":
@@ -205,6 +222,25 @@ class Tensor(TensorMethods):
         if self._requires_grad:
             parts.append("requires_grad=True")
         return f"{name}({', '.join(parts)})"
+
+
+class ArrayTensor(Tensor):
+    """What a NumPy call gives for a recorded Tensor. Its operators and methods are an array's."""
+
+    __slots__ = ("_is_new",)
+
+    _is_new: bool
+    """Set if the call gave new memory, though its last op may have been a view."""
+
+
+def recast(tensor: Tensor, kind: type[Tensor]) -> Tensor:
+    """The same value as a Tensor or as an ArrayTensor. A trainable leaf stays itself."""
+    is_leaf = tensor._slot is None and tensor._requires_grad
+    if is_leaf or {type(tensor), kind} != {Tensor, ArrayTensor}:
+        return tensor
+    other = kind(tensor._data)
+    other._slot, other._requires_grad = tensor._slot, tensor._requires_grad
+    return other
 
 
 class _Size(int):
@@ -225,7 +261,8 @@ Operand: TypeAlias = Tensor | Array
 
 def data_of(value: Operand) -> Array:
     """The array of a Tensor; anything else as it is."""
-    if type(value) is Tensor:  # whose `data` would take it that the user has the array
+    # Their `data` would take it that the user has the array.
+    if type(value) is Tensor or type(value) is ArrayTensor:
         return value._data
     return value.data if isinstance(value, Tensor) else value
 

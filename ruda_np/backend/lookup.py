@@ -46,11 +46,6 @@ def get_backend(name: str) -> Backend:
         return _loaded[name]
 
 
-def is_any_device_in_use() -> bool:
-    """Whether any array can be elsewhere than on the host."""
-    return any(backend.device != "cpu" for backend in tuple(_loaded.values()))
-
-
 def host_backend() -> Backend:
     """The backend that serves NumPy arrays."""
     name = _host_backend_name.get()

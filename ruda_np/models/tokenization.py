@@ -145,6 +145,10 @@ class _PretrainedTokenizer(Tokenizer):
         # Only a Unigram model has this key, and older files do not state the model's type.
         self._is_unigram = b'"unk_id"' in files[TOKENIZER_FILE]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the library's object forgets how it was told to treat special tokens."""
+        return vars(self) | {"_parsed": {}}
+
     def _encoder(self, special_tokens: bool) -> Any:
         if special_tokens not in self._parsed:
             tokenizers = import_extra("tokenizers", "hf")

@@ -1,8 +1,22 @@
 """Modules: layers that own their parameters."""
 
+from typing import TYPE_CHECKING, NoReturn
+
 from ruda_np.autograd import Parameter
 from ruda_np.nn import init
-from ruda_np.nn.activations import ELU, GELU, LeakyReLU, Mish, ReLU, Sigmoid, SiLU, Softplus, Tanh
+from ruda_np.nn.activations import (
+    ELU,
+    GELU,
+    LeakyReLU,
+    LogSoftmax,
+    Mish,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
 from ruda_np.nn.balancing import Routing, balance_loss, expert_counts
 from ruda_np.nn.caches import Cache, GatedDeltaCache, KeyValueCache, StateCache
 from ruda_np.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
@@ -88,6 +102,7 @@ __all__ = [
     "LeakyReLU",
     "Linear",
     "LoRALinear",
+    "LogSoftmax",
     "MSELoss",
     "Mamba2",
     "Mamba3",
@@ -116,6 +131,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "SmoothL1Loss",
+    "Softmax",
     "Softplus",
     "StateCache",
     "Tanh",
@@ -132,3 +148,9 @@ __all__ = [
     "register_mixer",
     "registered_mixers",
 ]
+
+if not TYPE_CHECKING:  # for which it would make every name exist
+
+    def __getattr__(name: str) -> NoReturn:
+        hints = {"functional": "; use ruda_np.ops", "utils": "; optim.clip_grad_norm clips"}
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hints.get(name, '')}")

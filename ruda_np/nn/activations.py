@@ -98,3 +98,23 @@ class Softplus(Module):
 
     def forward(self, x: Operand) -> Operand:
         return ops.softplus(x)
+
+
+class Softmax(Module):
+    """`ops.softmax` along one axis."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim = dim
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.softmax(x, self.dim)
+
+
+class LogSoftmax(Module):
+    """`ops.log_softmax` along one axis."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim = dim
+
+    def forward(self, x: Operand) -> Operand:
+        return ops.log_softmax(x, self.dim)

@@ -93,6 +93,14 @@ class Module:
         self._check_name(name)
         setattr(self, name, module)
 
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._check_name(name)
+        if not isinstance(param, Parameter | None):
+            raise ValueError(
+                f"register_parameter: param is a {kind_of(param)}, expected a Parameter"
+            )
+        setattr(self, name, param)
+
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add state that is not trained. It moves with `to`, and is saved if `persistent`."""
         self._check_name(name)
@@ -261,9 +269,9 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
-            parameter.grad = None
+            parameter._clear_grad(set_to_none)
 
     def to(
         self, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None

@@ -259,16 +259,18 @@ __all__ = [
 ]
 
 _PYTORCH_NAMES = {
-    "batch_norm": "batch_norm2d",
-    "binary_cross_entropy": "bce",
-    "cat": "concat",
-    "clip": "clamp",
-    "clone": "copy",
-    "interpolate": "upsample2d",
-    "l1_loss": "l1",
-    "mse_loss": "mse",
-    "smooth_l1_loss": "smooth_l1",
-    "topk": "top_k",
+    "batch_norm": "ops.batch_norm2d",
+    "binary_cross_entropy": "ops.bce",
+    "cat": "ops.concat",
+    "clip": "ops.clamp",
+    "clone": "ops.copy",
+    "interpolate": "ops.upsample2d",
+    "l1_loss": "ops.l1",
+    "mse_loss": "ops.mse",
+    "nll_loss": "nn.NLLLoss",
+    "normalize": "x / x.norm(dim=-1, keepdim=True)",
+    "smooth_l1_loss": "ops.smooth_l1",
+    "topk": "ops.top_k",
 }
 
 if not TYPE_CHECKING:  # for which it would make every name exist
@@ -276,7 +278,7 @@ if not TYPE_CHECKING:  # for which it would make every name exist
     def __getattr__(name: str) -> NoReturn:
         hint = ""
         if name in _PYTORCH_NAMES:
-            hint = f"; it is called ops.{_PYTORCH_NAMES[name]}"
+            hint = f"; use {_PYTORCH_NAMES[name]}"
         elif not name.startswith("_") and hasattr(Tensor, name):
             hint = f"; use the method, x.{name}"
         elif not name.startswith("_") and hasattr(np, name):

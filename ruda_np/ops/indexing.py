@@ -21,6 +21,7 @@ from ruda_np.backend.portable.embedding import add_rows_into, scatter_rows, take
 from ruda_np.common.checks import integer
 from ruda_np.ops import checks as check
 from ruda_np.ops import operands
+from ruda_np.ops.broadcasting import unbroadcast
 
 
 def _scatter_added(backend: Backend, grad: Array, key: tuple[Any, ...], shape: Shape) -> Array:
@@ -40,8 +41,11 @@ class _Index(Node):
     _checks_gradient_shapes = False
 
     def forward(self, x: Array) -> Array:
-        self.shape = x.shape
-        return x[self.key]
+        self.shape, y = x.shape, x[self.key]
+        if isinstance(y, np.generic):  # One element is a copy, in which a write would be lost.
+            y = np.asarray(y)
+            y.flags.writeable = False
+        return y
 
     def backward(self, grad: Array) -> Array:
         if self.has_arrays:
@@ -98,6 +102,32 @@ def index(x: Operand, key: Any) -> Operand:
         return _Index((key,), False).apply(x)
     key = array_key(key, x)
     return _Index(key, any(map(_is_array, key))).apply(x)
+
+
+@dataclass
+class Assign(Node):
+    """A copy of x, with `values` at the key. Saves the key."""
+
+    key: tuple[Any, ...]
+
+    def forward(self, x: Array, values: Array) -> Array:
+        y, self.values_shape = self.backend.copy(x), values.shape
+        y[self.key] = values
+        return y
+
+    def backward(self, grad: Array) -> tuple[Array, Array | None]:
+        backend, dx, dvalues = self.backend, self.backend.copy(grad), None
+        dx[self.key] = backend.zeros((), grad.dtype)
+        if self.needs_grad[1]:
+            dvalues = backend.widen(backend.asarray(grad[self.key]))
+            if any(map(_is_array, self.key)):  # Of several writes to one place, the last counts.
+                turns = self.xp.arange(dvalues.size).reshape(dvalues.shape)
+                last = backend.empty(grad.shape, turns.dtype)
+                last[self.key] = turns
+                dvalues = self.xp.where(last[self.key] == turns, dvalues, 0.0)
+            kept = self.values_shape[max(len(self.values_shape) - dvalues.ndim, 0) :]
+            dvalues = unbroadcast(backend, dvalues, kept).reshape(self.values_shape)
+        return dx, dvalues
 
 
 @dataclass

@@ -144,3 +144,32 @@ def cumsum(x: Operand, dim: int) -> Operand:
     """y[i] = x[0] + … + x[i] along one axis."""
     operands.any_dtype("cumsum", "x", x)
     return _Cumsum(check.axis("cumsum", "dim", dim, x.ndim)).apply(x)
+
+
+@dataclass
+class Cumprod(Node):
+    """Saves x."""
+
+    axis: int
+
+    fresh_gradients = True
+    takes_wide_gradients = True
+
+    def forward(self, x: Array) -> Array:
+        self.save(x)
+        y = self.backend.widen(x).cumprod(self.axis)
+        return self.backend.cast(y, x.dtype) if is_float(x.dtype) else y
+
+    def backward(self, grad: Array) -> Array:
+        xp, axis = self.xp, self.axis
+        grad, x = self.backend.widen(grad), self.backend.widen(*self.saved)
+
+        def through(factors: Array) -> Array:
+            terms = xp.flip(grad * factors.cumprod(axis), axis)
+            return xp.flip(terms.cumsum(axis), axis) / factors
+
+        # The first 0 cannot be divided out, so it is left out. After it, the gradient is 0.
+        zeros = (x == 0).cumsum(axis)
+        is_first = (x == 0) & (zeros == 1)
+        from_first = xp.where(is_first, through(xp.where(is_first, 1.0, x)), 0.0)
+        return xp.where(zeros == 0, through(x), from_first)

@@ -130,10 +130,10 @@ class Optimizer:
             self._after_step(taken=True)
         return True
 
-    def zero_grad(self) -> None:
-        """Drop the gradients."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or else fill those that there are with zeros."""
         for parameter in self.parameters:
-            parameter.grad = None
+            parameter._clear_grad(set_to_none)
 
     def to(self, device: str) -> Self:
         """Move the masters and the state, in place. `model.to(device)` moves the parameters."""

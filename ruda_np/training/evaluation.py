@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ruda_np.arrays import keep_tensors
 from ruda_np.autograd import no_grad
 from ruda_np.comm import Mesh
 from ruda_np.common.checks import integer, optional
@@ -35,7 +36,7 @@ def evaluate(
     means = Means()
     with eval_mode(model):
         for done, part in enumerate(parts, 1):
-            with no_grad():
+            with no_grad(), keep_tensors():
                 terms, metrics = call_loss(loss, model, part)
                 means.add({"loss": terms, **metrics}, part.weighed_rows)
             if on_progress:

@@ -4,6 +4,7 @@ import collections
 import copy
 import math
 import operator
+import sys
 import warnings
 
 import numpy as np
@@ -40,8 +41,8 @@ ESCAPES = [
     (fill_a_buffer, r"`np.zeros\(2\)\[:\] = t` converts"),
     (lambda t: np.array([t, t]), r"np.array\(\[t, t\]\).* converts"),
     (lambda t: rn.tensor([t, t]), r"rn.tensor\(\[t, t\]\).* converts"),
-    (lambda t: np.sum([t, t]), "numpy.sum converts|fromnumeric.sum converts"),
-    (scipy.special.softmax, "scipy.special.softmax converts"),
+    (lambda t: np.sum([t, t]), r"np.sum\(\[t, t\]\).* converts"),
+    (scipy.special.softmax, "scipy.special.softmax in .* converts"),
     (scipy.special.expit, "expit cannot be differentiated"),
     (np.fft.rfft, "np.fft.rfft cannot be differentiated"),
     (lambda t: np.interp(0.5, [0, 1], t), "np.interp cannot"),
@@ -56,7 +57,7 @@ ESCAPES = [
     (rn.Tensor, "makes a new leaf"),
     (rn.Parameter, "makes a new leaf"),
     (np.from_dlpack, "exports a tensor"),
-    (copy.deepcopy, "copy.deepcopy copies"),
+    (copy.deepcopy, "copy.deepcopy in .* copies"),
     (dist.Communicator().all_reduce, "gives a communicator"),
 ]
 
@@ -125,17 +126,61 @@ def test_outside_a_tape_numpy_gives_arrays():
 
 def test_operators_with_an_array_on_the_left_are_the_tensors_own():
     t, start = leaf(dtype="float32"), np.zeros(2, np.float32)
-    assert isinstance(operator.add(start, t), rn.Tensor)
+    assert type(operator.add(start, t)) is type(sum([start, t])) is rn.Tensor
     with rn.Tape() as tape:
         total = start
         total += t
         total = np.float64(0.5) * total + np.arange(2) * t
         assert isinstance(start < t, rn.Tensor)
+        assert (np.float64(1.5) < t).tolist() == [False, True]
         assert isinstance(start + t.detach(), rn.Tensor)
         with pytest.raises(ValueError, match="has dtype float32, expected float64"):
             np.ones(2) * t
     tape.backward(total, np.ones(2))
     assert (total.dtype, t.grad.tolist(), start.tolist()) == (np.float32, [0.5, 1.5], [0, 0])
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        lambda a: (a > 1.5).sum() / a.size + (1 - (a > 1)).mean(),
+        lambda a: (a - np.zeros(2)) / [1, 2] * (a > np.ones(2)),
+        lambda a: a[a > 99].sum() + a.trace() + int(a.nonzero()[0].sum()) + a.itemsize,
+        lambda a: a.std() + (2 * a.T).var(0) + a.reshape(-1)[1:].std(-1),
+        lambda a: a.repeat(2, 0).transpose(0, 1).sum(0, np.float64) + a.repeat(2)[1],
+    ],
+)
+def test_the_result_of_a_numpy_call_behaves_as_the_array_that_it_is_outside_a_tape(log):
+    t = leaf([[1, -2], [3, 0.5]], dtype="float32")
+    with rn.Tape():
+        found = log(np.abs(t))
+    found = found.numpy() if isinstance(found, rn.Tensor) else found
+    np.testing.assert_allclose(found, log(np.abs(t)), 1e-6, strict=True)
+
+
+def test_a_half_precision_model_in_numpy_calls_evaluates_as_it_trains_or_warns():
+    class Model(rn.nn.Module):
+        def forward(self, x):
+            return np.mean(np.square(x) / np.sqrt(4))
+
+    x = leaf(np.ones(4096), dtype="bfloat16")
+    with rn.Tape():
+        assert Model()(x).item() == 0.5
+    with rn.keep_tensors():
+        assert Model()(x).item() == 0.5
+    with pytest.warns(rn.GradientWarning, match="keep_tensors"):
+        Model()(x)
+
+
+def test_an_interrupt_inside_the_protocols_reaches_the_program():
+    """NumPy discards errors from looking `__array_ufunc__` up, so no Python code may run there."""
+    t, calls = leaf(), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        type(t).__array_ufunc__, type(t).__array_function__
+    finally:
+        sys.setprofile(None)
+    assert calls == []
 
 
 def test_pytorchs_order_for_attention_warns():

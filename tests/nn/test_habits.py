@@ -146,3 +146,10 @@ def test_calling_a_loss_gives_the_mean_of_its_terms():
     assert kl(logits, soft) == kl.forward_token_terms(logits, soft).mean()
     whole = losses.VocabParallelCrossEntropy(losses.VocabParallelLossLayout([5], 5), 0.1)
     assert whole(logits, labels, dist.Communicator()) == pytest.approx(loss(logits, labels))
+
+
+def test_a_copy_of_a_module_that_keeps_an_activation_has_no_hidden_weights():
+    model = Holder(None)
+    with rn.Tape():
+        model.held = model.layer(np.ones((1, 2), "float32"))
+    assert len(list(copy.deepcopy(model).parameters())) == 2

@@ -40,6 +40,8 @@ def assert_same(ours, theirs):
         lambda x: (x.tril(), x.triu(1), x.bmm(x.mT), x[0].mm(x[1].T), x.pow(3).maximum(x)),
         lambda x: (x.sign() * x.floor() * x, x.isnan().all(), x.eq(x[0]).long().sum(), x.ne(0)),
         lambda x: (x > 0).float().type_as(x) * x.clone() + x.new_ones(3) + x.new_zeros((4, 1)),
+        lambda x: (*x.topk(2, 1, False), x.gt(0), x.flip(dims=(1,)), x.new_full((2,), 3)),
+        lambda x: (x * 2).masked_fill_(x > 0, 1).add_(x, alpha=2) * (x.le(9).sum() / 48),
         lambda x: x.scatter_add(1, x.argsort(1) // 2, x.cumsum(1) * x.cumprod(2)),
     ],
 )
@@ -71,7 +73,9 @@ def gpt(lib, fused):
 
         def forward(self, x):
             B, T, C = x.size()
-            pieces = self.qkv(self.ln(x)).split(C, dim=2)
+            pieces = self.qkv(
+                F.layer_norm(x, self.ln.weight.shape, self.ln.weight, self.ln.bias, 1e-5)
+            ).split(C, dim=2)
             q, k, v = (piece.view(B, T, 2, C // 2).transpose(1, 2) for piece in pieces)
             if fused:
                 options = {"attn_mask": None, "dropout_p": 0, "is_causal": True}
@@ -174,7 +178,7 @@ def test_one_source_trains_alike_in_both_libraries(build, batch):
             with no_grad():
                 for p in model.parameters():
                     p -= 0.1 * p.grad
-            model.zero_grad()
+            model.zero_grad(set_to_none=False)
     for name, array in ours.state_dict().items():
         assert_same(array, theirs.state_dict()[name])
 

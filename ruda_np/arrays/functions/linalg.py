@@ -146,16 +146,20 @@ def cholesky(a: Any, *, upper: bool = False) -> Operand:
 
 
 class _Slogdet(_Factorisation):
-    """Saves a."""
+    """Saves a and the sign."""
 
     constant_outputs = (0,)
 
     def forward(self, a: Array) -> tuple[Array, ...]:
-        self.save(a)
-        return tuple(self.xp.linalg.slogdet(a))
+        sign, logarithm = self.xp.linalg.slogdet(a)
+        self.save(a, sign)
+        return sign, logarithm
 
     def backward(self, _: None, grad: Array) -> Array:
-        return grad[..., None, None] * _t(self.xp.linalg.inv(*self.saved))
+        xp, (a, sign), grad = self.xp, self.saved, grad[..., None, None]
+        is_singular = (sign == 0)[..., None, None]  # which has no gradient, and may need none
+        inverse = xp.linalg.inv(xp.where(is_singular, self.eye(a), a))
+        return xp.where(is_singular & (grad != 0), math.nan, grad * _t(inverse))
 
 
 @implements("linalg.slogdet")
@@ -165,15 +169,17 @@ def slogdet(a: Any) -> SlogdetResult:
 
 
 class _Determinant(_Factorisation):
-    """Saves a. The cofactors come from the SVD, so that a singular matrix has them too."""
+    """Saves a and the result. The cofactors of a singular matrix come from its SVD."""
 
     def forward(self, a: Array) -> Array:
-        self.save(a)
-        return self.xp.linalg.det(a)
+        self.save(a, y := self.xp.linalg.det(a))
+        return y
 
     def backward(self, grad: Array) -> Array:
-        xp = self.xp
-        u, s, vh = xp.linalg.svd(*self.saved)
+        xp, (a, y) = self.xp, self.saved
+        if (y != 0).all():
+            return (grad * y)[..., None, None] * _t(xp.linalg.inv(a))
+        u, s, vh = xp.linalg.svd(a)
         others = xp.where(self.eye(s) == 1, 1.0, s[..., None, :]).prod(-1)
         scale = grad * xp.sign(xp.linalg.det(u @ vh))
         return (u * (scale[..., None] * others)[..., None, :]) @ vh
@@ -306,7 +312,7 @@ def qr(a: Any, mode: str = "reduced") -> QRResult:
 @rounded_once
 def matrix_power(a: Any, n: int) -> Operand:
     np.linalg.matrix_power(np.broadcast_to(0.0, a.shape), 0 * n)  # for NumPy's checks
-    if not n:
+    if not (n := int(n)):
         return ops.copy(shapes.broadcast_to(beside(np.eye(a.shape[-1]), a, a.dtype), a.shape))
     squares = [inv(a) if n < 0 else a]
     for _ in range(abs(n).bit_length() - 1):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from ruda_np import ops
 from ruda_np.arrays.functions import shapes
@@ -23,7 +24,7 @@ from ruda_np.arrays.table import (
 )
 from ruda_np.autograd import Operand
 from ruda_np.ops.elementwise.cast import widened
-from ruda_np.ops.reductions import Extreme, LogSumExp, Sum
+from ruda_np.ops.reductions import Cumprod, Extreme, LogSumExp, Sum
 
 _NODES: dict[Any, Callable[..., Any]] = {
     np.add: Sum,
@@ -77,11 +78,13 @@ def reduce(
 
 
 def _folded(ufunc: Any, rows: Operand) -> Operand:
-    """Over the last axis. Halving takes few nodes, and a product needs no division by a 0."""
+    """Over the last axis. Halving it again and again takes few nodes."""
     if not rows.shape[-1]:
         raise ValueError(f"{ufunc.__name__}.reduce: the axis is empty, expected an `initial`")
     if ufunc in _NODES:
         return _NODES[ufunc]((rows.ndim - 1,), False).apply(rows)
+    if ufunc is np.multiply:
+        return ops.copy(Cumprod(-1).apply(rows)[..., -1])
     if ufunc not in _ASSOCIATIVE:
         return functools.reduce(FUNCTIONS[ufunc], shapes.unstack(rows, axis=-1))
     while (size := rows.shape[-1]) > 1:
@@ -94,6 +97,8 @@ def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Oper
     x = operand(array, dtype)
     if ufunc is np.add or not x.size:
         return ops.cumsum(x, axis)
+    if ufunc is np.multiply:
+        return Cumprod(normalize_axis_index(axis, x.ndim)).apply(x)
     y, combine = widened(x), FUNCTIONS[ufunc]
     if ufunc not in _ASSOCIATIVE:
         y = ops.stack(list(itertools.accumulate(shapes.unstack(y, axis=axis), combine)), axis)

@@ -246,6 +246,7 @@ def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: Any = "
 
 @implements("repeat")
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Operand:
+    axis = axis if operand(a).ndim else None
     if type(repeats) is int and repeats > 0:
         return ops.repeat_interleave(ravel(a) if axis is None else a, repeats, axis or 0)
     return _picked_by(a, axis, lambda places: np.repeat(places, on_host(repeats)))
@@ -313,12 +314,33 @@ def _by_positions(theirs: Any, *args: Any, **kwargs: Any) -> Operand:
     return _rearranged(call, x)
 
 
-_by_numpy("diag", "diagflat", "diagonal", "linalg.diagonal", "resize", "rot90")(_by_positions)
-_by_numpy("lib.stride_tricks.sliding_window_view")(_by_positions)
+_by_numpy("resize", "rot90", "lib.stride_tricks.sliding_window_view")(_by_positions)
 
 
-def diagonal(x: Operand, offset: int, first: int, second: int) -> Operand:
-    return _by_positions(np.diagonal, x, offset, first, second)
+@implements("diagonal")
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Operand:
+    steps = np.arange(np.diagonal(_shaped_like(a), offset, axis1, axis2).shape[-1])
+    matrices = moveaxis(a, (axis1, axis2), (-2, -1))
+    return ops.index(matrices, (..., steps + max(-offset, 0), steps + max(offset, 0)))
+
+
+@implements("linalg.diagonal")
+def matrix_diagonal(x: Any, *, offset: int = 0) -> Operand:
+    return diagonal(x, offset, -2, -1)
+
+
+@implements("diagflat")
+def diagflat(v: Any, k: int = 0) -> Operand:
+    columns = ops.pad(ravel(v), (max(k, 0), max(-k, 0)))
+    is_on_diagonal = backend_of(data_of(v)).xp.eye(len(columns), k=k, dtype=bool)
+    return ops.where(is_on_diagonal, columns, 0)
+
+
+@implements("diag")
+def diag(v: Any, k: int = 0) -> Operand:
+    if v.ndim not in (1, 2):
+        raise ValueError(f"diag: v has shape {list(v.shape)}, expected a vector or a matrix")
+    return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
 
 
 @implements("insert")

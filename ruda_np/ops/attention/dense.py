@@ -126,7 +126,7 @@ def _noticing_pytorch_order(op: Callable[Arguments, Operand]) -> Callable[Argume
         result = op(*args, **kwargs)
         given: Any = args
         scale = given[4] if len(given) > 4 else None
-        is_round = scale is not None and 0 <= scale < 1 and round(scale, 2) == scale
+        is_round = scale is not None and 0 <= scale < 1 and round(scale, 3) == scale
         if is_round and not math.isclose(given[4], given[0].shape[-1] ** -0.5):
             warn(
                 f"{op.__name__}: the fifth argument is scale, and it is {scale!r}, which looks "

@@ -56,11 +56,12 @@ def _are_usual(x: Array | None, weight: Array | None) -> bool:
 
 def _unrecorded(x: HostArray, weight: HostArray) -> Tensor:
     """Half of a decoded token's ops are these, and a node costs as much as a small product."""
-    token = ERROR_SETTINGS.set(IGNORE_ALL)
+    settings = ERROR_SETTINGS.get()
     try:
+        ERROR_SETTINGS.set(IGNORE_ALL)
         y = host_backend().matmul(x.reshape(-1, x.shape[-1]), weight.T)
     finally:
-        ERROR_SETTINGS.reset(token)
+        ERROR_SETTINGS.set(settings)
     return Tensor(y.reshape(*x.shape[:-1], len(weight)))
 
 

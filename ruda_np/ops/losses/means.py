@@ -244,9 +244,13 @@ def cross_entropy(logits: Operand, targets: Operand, *, ignore_index: int | None
     """
     op = "cross_entropy"
     kept = np.ones(_check_logits(op, logits), bool)
+    targets = check.host_integers(op, "targets", targets)
+    check.shape(op, "targets", targets, kept.shape)
+    if ignore_index is None and targets.min() == -100:
+        raise IndexError(
+            f"{op}: targets holds -100; to leave those rows out, pass ignore_index=-100"
+        )
     if ignore_index is not None:
-        targets = check.host_integers(op, "targets", targets)
-        check.shape(op, "targets", targets, kept.shape)
         kept = targets != check.integer(op, "ignore_index", ignore_index, minimum=-(2**63))
     return _cross_entropy(op, logits, targets, kept, max(int(kept.sum()), 1))
 

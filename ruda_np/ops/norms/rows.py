@@ -1,8 +1,10 @@
 """Norms over the last axis. Variances are biased, and eps sits inside the root."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array
@@ -10,6 +12,8 @@ from ruda_np.backend.portable import norms as kernels
 from ruda_np.ops import checks as check
 from ruda_np.ops.broadcasting import as_rows
 from ruda_np.ops.operands import float_array
+
+Arguments = ParamSpec("Arguments")
 
 
 def _width(op: str, x: Operand) -> int:
@@ -76,12 +80,27 @@ class _LayerNorm(Node):
         return dx.reshape(grad.shape), dweight, dbias
 
 
+def _or_in_pytorchs_order(op: Callable[Arguments, Operand]) -> Callable[Arguments, Operand]:
+    """PyTorch has the normalised shape after x, where a weight could never be."""
+
+    @functools.wraps(op)
+    def either(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Operand:
+        given: Any = args
+        if len(given) > 1 and type(given[1]) is tuple:
+            check.shape(op.__name__, "x", given[0], (..., *given[1]))
+            given = given[0], *given[2:]
+        return op(*given, **kwargs)
+
+    return either
+
+
+@_or_in_pytorchs_order
 def layer_norm(
     x: Operand, weight: Operand, bias: Operand | None = None, eps: float = 1e-5
 ) -> Operand:
     """y = (x − mean)/√(variance + eps)·weight + bias, for x [..., D], weight and bias [D].
 
-    Ba et al., arXiv:1607.06450.
+    Ba et al., arXiv:1607.06450. PyTorch's `layer_norm(x, (D,), weight, bias, eps)` works too.
     """
     check.float_dtype("layer_norm", x=x, weight=weight, **check.given(bias=bias))
     check.shape("layer_norm", "weight", weight, (_width("layer_norm", x),))

@@ -208,6 +208,8 @@ def _operator(ufunc, *, reflected=False, in_place=False):
         if others and getattr(others[0], "__array_ufunc__", True) is None:
             return NotImplemented
         operands = (*others, self) if reflected else (self, *others)
+        if others and not in_place and type(others[0]).__module__.startswith("ruda_np"):
+            return getattr(np, ufunc)(*operands)  # CuPy leaves other types to NumPy's protocol
         return getattr(_cupy(), ufunc)(*operands, **({"out": self} if in_place else {}))
 
     return method

@@ -12,6 +12,7 @@ from tests.cuda.stand_in.array import CUDA_DEVICE, OWN_STREAM, ndarray, unwrap, 
 # Their first argument is a shape, a number or a dtype.
 _CREATORS = {"arange", "empty", "eye", "full", "identity", "linspace", "ones", "tri", "zeros"}
 _ON_METADATA = {"can_cast", "einsum", "isscalar", "ndim", "result_type", "shape", "size"}
+_ON_METADATA |= {"may_share_memory"}
 # The size of the result, or a check, depends on the data.
 _WAITING = {
     *("allclose", "argwhere", "bincount", "compress", "flatnonzero", "histogram", "item"),
