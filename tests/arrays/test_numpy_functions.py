@@ -60,6 +60,7 @@ def test_bfloat16_stays_close_to_float64_and_keeps_its_dtype(name, data):
         (np.cumprod, [2, 0, 3, 0], [1, 8, 0, 0]),
         (np.prod, [1e200, 1e-200] * 2, [1e-200, 1e200] * 2),
         (lambda x: np.linalg.slogdet(x)[1][0], [[[2]], [[0]]], [[[0.5]], [[0]]]),
+        (np.trim_zeros, [0, 0, 2, 0, 3, 0], [0, 0, 1, 1, 1, 0]),
         (np.linalg.norm, [0, 0], [0, 0]),
         (lambda x: np.linalg.norm(x, 3), [0, 0], [0, 0]),
         (np.std, [2, 2], [0, 0]),

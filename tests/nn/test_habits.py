@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 
 import ruda_np as rn
 from ruda_np import distributed as dist
@@ -106,6 +107,17 @@ def test_models_pickle_with_their_ties(tmp_path, is_loaded):
     assert len(list(again.parameters())) == len(list(model.parameters()))
     np.testing.assert_array_equal(again(ids).numpy(), expected)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(ids).numpy(), expected)
+
+
+def test_a_copied_model_still_reads_the_spelling_of_a_special_token_as_text(tmp_path):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"<": 0, "s": 1, ">": 2}, []))
+    letters.add_special_tokens(["<s>"])
+    models.save(models.Decoder(HYBRID), tmp_path / "model")
+    letters.save(str(tmp_path / "model/tokenizer.json"))
+    model = models.load(tmp_path / "model")
+    assert model.tokenizer.encode("<s>").tolist() == [0, 1, 2]
+    for again in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert again.tokenizer.encode("<s>").tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

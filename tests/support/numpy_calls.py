@@ -271,6 +271,7 @@ calls("vsplit hsplit dsplit")(lambda d: Call(d.array(4, 2, 6), d.one(*_CUTS)))
 calls("unstack")(lambda d: Call(x := d.any(1), axis=d.axis(x)))
 calls("tile")(lambda d: Call(d.any(), d.one(2, d.shape(1, 3, 0))))
 calls("roll")(lambda d: Call(x := d.any(1), d.int(-5, 5), d.one(d.axes(x), (0, 0))))
+calls("trim_zeros")(lambda d: Call(d.array(5), d.one("f", "b", "fb")))
 calls("resize")(lambda d: Call(d.any(), d.shape()))
 
 

@@ -30,7 +30,7 @@ from ruda_np_cpu.runtime.rows import AS_BFLOAT16, NATIVE, as_single, stored
 
 MAX_ROWS = 6
 _DOT_BLOCK, _AHEAD = 48, 1024
-_ROW_BLOCK, _MAX_ROW_WIDTH = 8, 1024
+_ROW_BLOCK, _MAX_ROW_WIDTH, _MIN_BLOCK_SIZE = 8, 1024, 4096
 _fetch_ahead = prefetcher(_AHEAD)
 
 
@@ -123,7 +123,8 @@ def _add_rows(
     k, n = a.width, out.width
     across = -(-n // task_width)
     a_buffer = scratch((m, k), out.dtype)
-    b_buffer = scratch((_ROW_BLOCK, task_width), out.dtype)
+    block = max(_ROW_BLOCK, _MIN_BLOCK_SIZE // n)  # Narrow rows would not repay the call.
+    b_buffer = scratch((block, task_width), out.dtype)
     sums = scratch((m, task_width), out.dtype)
     for task in range(start, stop):
         matrix, left = task // across, task % across * task_width
@@ -131,8 +132,8 @@ def _add_rows(
         x = read_tile(a, matrix * m, a_buffer, 0)
         if accumulate:
             fetch_tile(out, matrix * m, sums[:, :width], left)
-        for front in range(0, k, _ROW_BLOCK):
-            depth = min(_ROW_BLOCK, k - front)
+        for front in range(0, k, block):
+            depth = min(block, k - front)
             rows = read_tile(b, matrix * k + front, b_buffer[:depth, :width], left)
             beta = 1.0 if front or accumulate else 0.0
             product(sums[:, :width], x[:, front : front + depth], rows, 1.0, beta)

@@ -267,6 +267,15 @@ def extract(condition: Any, arr: Any) -> Operand:
     return compress(np.ravel(on_host(condition)), arr)
 
 
+@implements("trim_zeros")
+def trim_zeros(filt: Any, trim: Any = "fb") -> Operand:
+    if filt.ndim != 1:
+        raise Unsupported("several axes")
+    is_zero, places = on_host(filt) == 0, np.arange(len(filt))
+    front = len(filt) - len(np.trim_zeros(~is_zero, "f")) if "f" in trim.lower() else 0
+    return picked(filt, places[front:][: len(np.trim_zeros(~is_zero, trim))], 0)
+
+
 @implements("take_along_axis")
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Operand:
     x, indices = ravel(arr) if axis is None else arr, np.asarray(on_host(indices))
