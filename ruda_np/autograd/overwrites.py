@@ -38,11 +38,13 @@ class Overwrites:
         """Watch what the node saved of these inputs, and of results that were handed out."""
         for array in _saved_by(node):
             memory = array if array.base is None else _memory(array)
-            is_writable = id(memory) in self.handed_out
             for given in inputs:
-                is_writable |= memory is (given if given.base is None else _memory(given))
-            if is_writable:
-                self._snapshots.append((weakref.ref(array), _sample(array), entry, entry + 1))
+                if memory is given or (given.base is not None and memory is _memory(given)):
+                    break
+            else:
+                if not self.handed_out or id(memory) not in self.handed_out:
+                    continue
+            self._snapshots.append((weakref.ref(array), _sample(array), entry, entry + 1))
 
     def note_handed_out(self, array: HostArray, entries: int) -> None:
         """Watch a result for the nodes so far. Which of them saved it is found if it changes."""

@@ -16,7 +16,7 @@ from tests.support.differentiate import normals
 
 PAGE = (Path(__file__).parents[2] / "docs/coming-from.md").read_text(encoding="utf-8")
 DIFFERENCES = PAGE.partition("### Differences that raise no error")[2].partition("\n## ")[0]
-NAMESAKES = [name for name in nn.__all__ if isinstance(getattr(torch.nn, name, None), type)]
+NAMESAKES = [name for name in nn.__all__ if hasattr(getattr(torch.nn, name, None), "forward")]
 METHODS = [name for name in vars(nn.Module) if name[0] != "_" and name in vars(torch.nn.Module)]
 
 

@@ -106,7 +106,7 @@ def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Oper
     # Each round doubles the reach: Hillis and Steele, "Data Parallel Algorithms", 1986.
     y, reach = shapes.moveaxis(y, axis, 0), 1
     while reach < len(y):
-        y, reach = ops.concat([y[:reach], combine(y[:-reach], y[reach:])]), 2 * reach
+        y, reach = ops.concat([y[:reach], combine(y[:-reach], y[reach:])], 0), 2 * reach
     return ops.cast(shapes.moveaxis(y, 0, axis), x.dtype)
 
 

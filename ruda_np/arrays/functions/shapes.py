@@ -153,7 +153,7 @@ def fliplr(m: Any) -> Operand:
 @implements("concatenate")
 def concatenate(arrays: Any, axis: Any = 0, out: None = None, *, dtype: Any = None) -> Operand:
     pieces = common(*arrays, dtype=dtype)
-    return ops.concat([ravel(x) for x in pieces]) if axis is None else ops.concat(pieces, axis)
+    return ops.concat([ravel(x) for x in pieces], 0) if axis is None else ops.concat(pieces, axis)
 
 
 @implements("stack")
@@ -314,7 +314,7 @@ def _rearranged(arrange: Callable[..., Any], *arrays: Any) -> Operand:
     sources = common(*arrays)
     starts = itertools.accumulate([x.size for x in sources], initial=1)
     places = (start + np.arange(x.size).reshape(x.shape) for start, x in zip(starts, sources))  # noqa: B905
-    elements = ops.concat([full([1], 0, like=sources[0]), *map(ravel, sources)])
+    elements = ops.concat([full([1], 0, like=sources[0]), *map(ravel, sources)], 0)
     return ops.index(elements, np.asarray(arrange(*places)))
 
 

@@ -175,7 +175,9 @@ def cov(
     dtype: Any = None,
 ) -> Operand:
     parts = common(m, *([] if y is None else [y]), dtype=dtype or FLOAT64)
-    x = ops.concat([part[None] if part.ndim == 1 else part if rowvar else part.T for part in parts])
+    x = ops.concat(
+        [part[None] if part.ndim == 1 else part if rowvar else part.T for part in parts], 0
+    )
     deviations = ops.sub(x, mean(x, 1, keepdims=True))
     count = max(x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return ops.squeeze(ops.div(ops.matmul(deviations, deviations.T), count))

@@ -118,11 +118,17 @@ class _Attention(Node):
         return dq, dk, dv, dmask
 
 
-def _noticing_pytorch_order(op: Callable[Arguments, Operand]) -> Callable[Arguments, Operand]:
-    """PyTorch's fifth argument is a dropout rate: 0, or a round number that 1/√D is not."""
+def _with_pytorchs_habits(op: Callable[Arguments, Operand]) -> Callable[Arguments, Operand]:
+    """Takes its names, and notices its fifth argument: a dropout rate, which is a round number.
+
+    The names stay out of the signature, by which `reference.check` calls other stacks' functions.
+    """
 
     @functools.wraps(op)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Operand:
+        for theirs, ours in (("attn_mask", "mask"), ("is_causal", "causal")):
+            if theirs in kwargs and ours not in kwargs:
+                kwargs[ours] = kwargs.pop(theirs)
         result = op(*args, **kwargs)
         given: Any = args
         scale = given[4] if len(given) > 4 else None
@@ -137,7 +143,7 @@ def _noticing_pytorch_order(op: Callable[Arguments, Operand]) -> Callable[Argume
     return checked
 
 
-@_noticing_pytorch_order
+@_with_pytorchs_habits
 def scaled_dot_product_attention(
     q: Operand,
     k: Operand,
@@ -146,9 +152,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     causal: bool = False,
     *,
-    attn_mask: Operand | None = None,
     dropout_p: float = 0.0,
-    is_causal: bool = False,
 ) -> Operand:
     """y = softmax(scale·q·kᵀ + mask)·v, where `scale` is 1/√D by default.
 
@@ -158,9 +162,6 @@ def scaled_dot_product_attention(
     drops attention weights. PyTorch's `attn_mask` and `is_causal` stand for `mask` and `causal`.
     """
     op = "scaled_dot_product_attention"
-    if mask is not None and attn_mask is not None:
-        raise ValueError(f"{op}: mask and attn_mask are both given, expected one of them")
-    mask, causal = attn_mask if mask is None else mask, bool(causal or is_causal)
     check.float_dtype(op, q=q, k=k, v=v)
     check.shape(op, "q", q, (..., "Sq", "D"))
     check.shape(op, "k", k, (*q.shape[:-2], "Sk", q.shape[-1]))
@@ -173,7 +174,7 @@ def scaled_dot_product_attention(
         operands.broadcasts_to(op, "mask", mask_shape := mask.shape, weights_shape)
     scale = q.shape[-1] ** -0.5 if scale is None else check.finite(op, "scale", scale)
     if not check.drop_rate(op, "dropout_p", dropout_p):
-        return _Attention(scale, causal, mask_shape).apply(q, k, v, mask)
+        return _Attention(scale, bool(causal), mask_shape).apply(q, k, v, mask)
     scores = matmul(widened(q), transpose(widened(k), -1, -2))
     mask = None if mask is None else reshape(widened(mask), mask_shape)
     if causal:

@@ -119,7 +119,7 @@ class _Join(Node):
         return tuple([grad[key] for key in self.keys])
 
 
-def concat(xs: Sequence[Operand], dim: int = 0) -> Operand:
+def concat(xs: Sequence[Operand], dim: int) -> Operand:
     """The arrays joined along an axis that they have. Pieces may be empty."""
     shape = operands.first_of("concat", "xs", xs).shape
     axis = check.axis("concat", "dim", dim, len(shape))

@@ -47,6 +47,7 @@ RECORDS = [
         ],
         _BAD_LISTS,
         torch="torch.cat",
+        differences="`dim` is required.",
     ),
     OpRecord(
         ops.stack,
