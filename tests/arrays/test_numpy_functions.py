@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ruda_np as rn
-from ruda_np.arrays.table import FUNCTIONS, numpy_function
+from ruda_np.arrays.table import FUNCTIONS
 from ruda_np.autograd import trees
-from tests.support.numpy_calls import CALLS, UNCALLED, Draw, values_and_gradients
+from tests.support.numpy_calls import CALLS, UNCALLED, Draw, function_named, values_and_gradients
 
 
 def test_every_function_in_the_table_is_called():
@@ -21,7 +21,7 @@ def test_every_function_in_the_table_is_called():
 @given(data=st.data())
 def test_has_numpys_values_and_the_gradient_of_numpys_function(name, data):
     call = CALLS[name](Draw(data))
-    function = call.of(numpy_function(name))
+    function = call.of(function_named(name))
     for dtype, tolerance in [(np.float64, 1e-11), (np.float32, 2e-4)]:
         inputs = [x.astype(dtype) for x in call.inputs]
         expected, found = function(*inputs), rn.vjp(function, *inputs)[0]
@@ -42,7 +42,7 @@ def test_has_numpys_values_and_the_gradient_of_numpys_function(name, data):
 @given(data=st.data())
 def test_bfloat16_stays_close_to_float64_and_keeps_its_dtype(name, data):
     call = CALLS[name](Draw(data))
-    function = call.of(numpy_function(name))
+    function = call.of(function_named(name))
     inputs = [x.astype(rn.bfloat16) for x in call.inputs]
     values, gradients = values_and_gradients(function, inputs)
     exact = values_and_gradients(function, [x.astype(np.float64) for x in inputs])

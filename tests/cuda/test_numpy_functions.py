@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ruda_np as rn
-from ruda_np.arrays.table import numpy_function
 from ruda_np.autograd import trees
 from ruda_np.backend import to_host
-from tests.support.numpy_calls import CALLS, Draw, values_and_gradients
+from tests.support.numpy_calls import CALLS, Draw, function_named, values_and_gradients
 
 # Their vectors are defined up to a sign, or their order is open, so libraries may differ.
 AMBIGUOUS = ("linalg.eig", "linalg.eigvals", "linalg.eigh", "linalg.svd", "linalg.qr", "partition")
@@ -20,7 +19,7 @@ AMBIGUOUS = ("linalg.eig", "linalg.eigvals", "linalg.eigh", "linalg.svd", "linal
 @given(data=st.data())
 def test_gives_what_the_host_gives(name, data):
     backend, call = rn.backend.get_backend("cuda"), CALLS[name](Draw(data))
-    function = call.of(numpy_function(name))
+    function = call.of(function_named(name))
     if name in AMBIGUOUS:
         x = backend.asarray(*call.inputs)
         assert rn.gradcheck(lambda x: [*trees.arrays(function(x)).values()], x, tolerance=1e-5)

@@ -98,6 +98,14 @@ class Call:
         return call
 
 
+def function_named(name):
+    """NumPy's. From version 2.5 on, it gives even real eigenvalues a complex dtype."""
+    function = numpy_function(name)
+    if name not in ("linalg.eig", "linalg.eigvals"):
+        return function
+    return lambda a: trees.map_arrays(lambda _, y: np.real(y), function(a))
+
+
 def values_and_gradients(function, inputs):
     result, pullback = rn.vjp(function, *inputs)
     rng = np.random.default_rng(0)

@@ -223,9 +223,10 @@ class _Eig(_Factorisation):
     """Saves its results. Boeddeker et al., arXiv:1701.00392."""
 
     def forward(self, a: Array) -> tuple[Array, ...]:
-        self.save(*self.xp.linalg.eig(a))
-        if self.saved[0].dtype.kind == "c":
+        values, vectors = self.xp.linalg.eig(a)  # From NumPy 2.5 on, their dtype is complex.
+        if values.imag.any():
             raise Unsupported("complex eigenvalues")
+        self.save(values.real, vectors.real)
         return self.saved
 
     def backward(self, dvalues: Array, dvectors: Array) -> Array:
