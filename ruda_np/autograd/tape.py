@@ -161,7 +161,7 @@ class Tape:
 
     def _is_view(self, value: Tensor) -> bool:
         """Whether this result of the tape may share the memory of another."""
-        for record in reversed(self._records_since(0)):
+        for record in (entry for entry in reversed(self._entries) if isinstance(entry, Record)):
             outputs = record.outputs if isinstance(record.outputs, list) else [record.outputs]
             if any(slot is value._slot for slot in outputs):
                 node = record.node or record.kind

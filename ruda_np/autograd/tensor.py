@@ -29,6 +29,16 @@ if TYPE_CHECKING:
 _NDARRAY = np.ndarray  # NumPy's module has a `__getattr__`, which makes its names slow to read.
 
 
+class _FieldOfMax:
+    """What PyTorch's `x.max(dim)` has. It is no property, so that a subclass may use the name."""
+
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError(
+            "a Tensor has no values or indices: x.max(dim) gives the values alone, and "
+            "x.argmax(dim) the indices"
+        )
+
+
 class Tensor(TensorMethods):
     """An array whose use is recorded while a tape is open.
 
@@ -136,15 +146,7 @@ class Tensor(TensorMethods):
             "the loss inside `with rn.Tape() as tape:`, and then call tape.backward(loss)"
         )
 
-    @property
-    def values(self) -> NoReturn:
-        """PyTorch's `x.max(dim)` has this field, and `indices`."""
-        raise AttributeError(
-            "a Tensor has no values or indices: x.max(dim) gives the values alone, and "
-            "x.argmax(dim) the indices"
-        )
-
-    indices = values
+    values = indices = _FieldOfMax()
 
     def __len__(self) -> int:
         if not self.shape:

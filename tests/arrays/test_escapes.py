@@ -198,6 +198,8 @@ def test_pytorchs_order_for_attention_warns():
 def test_errors_teach():
     with pytest.raises(AttributeError, match=r"tape\.backward\(loss\)"):
         leaf().sum().backward()
+    with pytest.raises(AttributeError, match=r"x\.argmax\(dim\)"):
+        leaf().max(0).indices  # noqa: B018
     for name, hint in [("cat", "ops.concat"), ("chunk", "x.chunk"), ("arange", "np.arange")]:
         with pytest.raises(AttributeError, match=hint):
             getattr(ops, name)

@@ -33,7 +33,28 @@ def embeddings():
     return nn.TransformerEmbeddings(*(nn.Embedding(7, 8) for _ in range(3)), dropout=0.1)
 
 
+def against(loss, target):
+    return lambda: Call(loss(), lambda f, x: f(x.sigmoid(), target(x)))
+
+
+def flat_lstm(lstm, x):
+    states, last = lstm(x)
+    return states, *last
+
+
 LAYERS = {
+    **{
+        name: (against(getattr(nn, name), lambda x: x.flip(0).sigmoid()), SEQUENCE)
+        for name in ("BCELoss", "BCEWithLogitsLoss", "L1Loss", "MSELoss", "SmoothL1Loss")
+    },
+    **{
+        name: (
+            against(lambda n=name: getattr(nn, n)(np.arange(1.0, 6)), lambda x: x.argmax(1)),
+            SEQUENCE,
+        )
+        for name in ("CrossEntropyLoss", "NLLLoss")
+    },
+    **{name: (lambda n=name: getattr(nn, n)(1), SEQUENCE) for name in ("LogSoftmax", "Softmax")},
     **{
         name: (getattr(nn, name), SEQUENCE)
         for name in "ELU GELU LeakyReLU Mish ReLU SiLU Sigmoid Softplus Tanh".split()  # noqa: SIM905
@@ -45,6 +66,7 @@ LAYERS = {
         SEQUENCE,
     ),
     "AvgPool2d": (lambda: nn.AvgPool2d(3, 2, 1), IMAGE),
+    "BatchNorm1d": (lambda: nn.BatchNorm1d(5), SEQUENCE),
     "BatchNorm2d": (lambda: nn.BatchNorm2d(4), IMAGE),
     "ChannelNorm": (lambda: nn.ChannelNorm(4, relu=True), (2, 4, 6)),
     "Conv1d": (lambda: nn.Conv1d(5, 3, 2), SEQUENCE),
@@ -62,8 +84,11 @@ LAYERS = {
     "GatedDeltaNet": (lambda: nn.GatedDeltaNet(8, 1, 8, num_value_heads=2), (2, 20, 8)),
     "GatedMLP": (lambda: nn.GatedMLP(8, 16), SEQUENCE),
     "GatedRMSNorm": (lambda: Call(nn.GatedRMSNorm(8, groups=5), lambda f, x: f(x, x)), SEQUENCE),
+    "GroupNorm": (lambda: nn.GroupNorm(2, 4), IMAGE),
     "Identity": (nn.Identity, SEQUENCE),
     "KDA": (lambda: nn.KDA(8, 2, 8), (2, 20, 8)),
+    "LSTM": (lambda: Call(nn.LSTM(8, 3, 2, True, True, 0.1, True), flat_lstm), SEQUENCE),
+    "LSTMCell": (lambda: nn.LSTMCell(8, 3), (2, 8)),
     "LayerNorm": (lambda: nn.LayerNorm(8), SEQUENCE),
     "Linear": (lambda: nn.Linear(8, 3), SEQUENCE),
     "LoRALinear": (lambda: nn.LoRALinear(nn.Linear(8, 3), 2, 4.0, dropout=0.1), SEQUENCE),
@@ -101,7 +126,13 @@ TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "bfloat16": 2.0**-4}
 def test_every_layer_is_listed():
     classes = {name for name in nn.__all__ if isinstance(getattr(nn, name), type)}
     layers = {name for name in classes if issubclass(getattr(nn, name), nn.Module)}
-    assert layers - LAYERS.keys() == {"Mixer", "Module", "ModuleList"}
+    assert layers - LAYERS.keys() == {
+        "Mixer",
+        "Module",
+        "ModuleDict",
+        "ModuleList",
+        "ParameterList",
+    }
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

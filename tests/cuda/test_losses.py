@@ -127,7 +127,10 @@ def test_a_head_gives_cublas_only_sizes_for_the_tensor_cores(backend):
 def test_linear_distillation(divergence, dtype):
     def loss(*arrays):
         options = {"divergence": divergence, "temperature": 2.0, "visible": VISIBLE}
-        return losses.linear_distillation(*arrays, **options, layout=padded(16), comm=dist.world())
+        with pytest.warns(rn.GradientWarning, match="as a constant"):
+            return losses.linear_distillation(
+                *arrays, **options, layout=padded(16), comm=dist.world()
+            )
 
     compare(loss, [(2, 3, 4), (16, 4), (2, 3, 5), (16, 5)], dtype)
 

@@ -9,9 +9,24 @@ import ruda_np as rn
 from ruda_np.autograd import trees
 from ruda_np.backend import to_host
 from tests.support.numpy_calls import CALLS, Draw, function_named, values_and_gradients
+from tests.support.torch_methods import METHODS
 
 # Their vectors are defined up to a sign, or their order is open, so libraries may differ.
 AMBIGUOUS = ("linalg.eig", "linalg.eigvals", "linalg.eigh", "linalg.svd", "linalg.qr", "partition")
+
+
+def assert_same_as_on_the_host(backend, function, arrays):
+    for dtype, tolerance in [(np.float64, 1e-10), (rn.bfloat16, 2**-6)]:
+        inputs = [x.astype(dtype) for x in arrays]
+        expected = values_and_gradients(function, inputs)
+        found = values_and_gradients(function, list(map(backend.asarray, inputs)))
+        for ours, theirs in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
+            assert backend.owns(ours)
+            assert ours.dtype == theirs.dtype
+            ours, theirs = to_host(ours).astype(np.float64), theirs.astype(np.float64)
+            np.testing.assert_allclose(
+                ours, theirs, 0, tolerance * np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            )
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -24,15 +39,12 @@ def test_gives_what_the_host_gives(name, data):
         x = backend.asarray(*call.inputs)
         assert rn.gradcheck(lambda x: [*trees.arrays(function(x)).values()], x, tolerance=1e-5)
         return
-    for dtype, tolerance in [(np.float64, 1e-10), (rn.bfloat16, 2**-6)]:
-        inputs = [x.astype(dtype) for x in call.inputs]
-        expected = values_and_gradients(function, inputs)
-        found = values_and_gradients(function, list(map(backend.asarray, inputs)))
-        for ours, theirs in zip([*found[0], *found[1]], [*expected[0], *expected[1]], strict=True):
-            assert backend.owns(ours)
-            assert ours.dtype == theirs.dtype
-            ours, theirs = to_host(ours).astype(np.float64), theirs.astype(np.float64)
-            np.testing.assert_allclose(ours, theirs, 0, tolerance * np.abs(theirs).max(initial=1))
+    assert_same_as_on_the_host(backend, function, call.inputs)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_methods_give_what_the_host_gives(backend, method):
+    assert_same_as_on_the_host(backend, method, [np.random.default_rng(0).normal(size=(2, 4, 3))])
 
 
 def test_outside_a_tape_they_give_the_devices_arrays(backend):
