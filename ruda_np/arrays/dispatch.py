@@ -18,7 +18,7 @@ import numpy as np
 
 from ruda_np.arrays import in_place
 from ruda_np.arrays.functions.reductions import UFUNC_METHODS
-from ruda_np.arrays.table import FUNCTIONS, Unsupported, numpy_function
+from ruda_np.arrays.table import FUNCTIONS, Unsupported, numpy_function, tensors_in
 from ruda_np.autograd import Tensor, data_of, is_recorded, trees
 from ruda_np.autograd.recording import is_in_module_call, warn, warn_of_escape
 from ruda_np.autograd.tensor import ArrayTensor, recast
@@ -110,7 +110,7 @@ def _as_operator(caller: FrameType, ufunc: np.ufunc, array: Any, other: Any, **o
 def _array_function(
     _: Tensor, function: Any, _types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if not any(True for _ in _tensors_in((args, kwargs))):  # They lie in a deque or the like.
+    if next(tensors_in((args, kwargs)), None) is None:  # They lie in a deque or the like.
         args, kwargs = tuple(map(_listed, args)), {k: _listed(v) for k, v in kwargs.items()}
     first = args[0] if args else None
     if function in _GIVING_TENSORS and isinstance(first, Tensor) and type(first) is not ArrayTensor:
@@ -129,7 +129,7 @@ def call(theirs: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ours: Any =
     if isinstance(out := out[0] if type(out) is tuple else out, Tensor) and "where" not in kwargs:
         out[...] = call(theirs, args, {k: v for k, v in kwargs.items() if k != "out"}, ours)
         return out
-    tensors = list(_tensors_in((args, kwargs)))
+    tensors = list(tensors_in((args, kwargs)))
     records, ours, form = any(map(is_recorded, tensors)), ours or FUNCTIONS.get(theirs), ""
     keeps = records or (_keeps_tensors.get() and any(is_float(x.dtype) for x in tensors))
     has_halves = any(is_half(tensor.dtype) for tensor in tensors)
@@ -182,14 +182,6 @@ def _parameters(function: Callable[..., Any], bound: int) -> tuple[int, set[str]
         None if spec.varkw else {*positional, *spec.kwonlyargs},
         positional.index("out") if "out" in positional else sys.maxsize,
     )
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, list | tuple | dict):
-            yield from _tensors_in(item)
 
 
 def _mapped(function: Callable[[Tensor], Any], tree: Any) -> Any:

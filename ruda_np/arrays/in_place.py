@@ -41,10 +41,10 @@ def _require_own_result(self: Tensor) -> None:
 
 
 def _setitem(self: Tensor, key: Any, value: Any) -> None:
-    key = array_key(key, self)
+    key, has_arrays = array_key(key, self)
     if is_recorded(self) or is_recorded(value):
         _require_own_result(self)
-        changed = Assign(key).apply(*common(self, value, dtype=self.dtype))
+        changed = Assign(key, has_arrays).apply(*common(self, value, dtype=self.dtype))
         self._data, self._slot = changed._data, changed._slot
         return
     target = _writable(self)

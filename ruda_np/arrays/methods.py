@@ -10,7 +10,7 @@ import numpy as np
 
 from ruda_np import ops
 from ruda_np.arrays.functions import elementwise, linalg, products, reductions, shapes, statistics
-from ruda_np.arrays.table import beside, operand
+from ruda_np.arrays.table import beside, operand, wide_values
 from ruda_np.autograd import Operand, Tensor, data_of
 from ruda_np.backend import DTypeLike, backend_of
 from ruda_np.ops import checks as check
@@ -40,8 +40,8 @@ def _on_arrays(name: str) -> Callable[..., Tensor]:
     """A reduction to indices or flags, which the array's own library does."""
 
     def reduce(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
-        backend = backend_of(data_of(x))
-        return Tensor(getattr(backend.widen(data_of(x)), name)(axis=dim, keepdims=keepdim))
+        _, values = wide_values(x)
+        return Tensor(getattr(values, name)(axis=dim, keepdims=keepdim))
 
     return reduce
 
@@ -227,9 +227,9 @@ def _flat_function(name: str) -> Callable[..., Tensor]:
     """A function whose gradient is 0, so that it records nothing."""
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        backend = backend_of(data_of(self))
-        y = getattr(backend.xp, name)(backend.widen(data_of(self)), *args, **kwargs)
-        return Tensor(y if y.dtype == bool else backend.cast(y, self.dtype))
+        xp, values = wide_values(self)
+        y = getattr(xp, name)(values, *args, **kwargs)
+        return Tensor(y if y.dtype == bool else backend_of(y).cast(y, self.dtype))
 
     return method
 
@@ -251,21 +251,8 @@ def _by_rule(name: str) -> Callable[[Tensor], Operand]:
 
 
 _OPS = (
-    *(
-        "abs",
-        "add",
-        "bmm",
-        "clamp",
-        "clamp_max",
-        "clamp_min",
-        "cos",
-        "div",
-        "exp",
-        "flatten",
-        "log",
-    ),
-    *("matmul", "maximum", "minimum", "mul", "pow", "reciprocal", "relu", "scatter_add", "sigmoid"),
-    *("sin", "sqrt", "sub", "tanh", "tril", "triu", "unsqueeze"),
+    "abs add bmm clamp clamp_max clamp_min cos div exp flatten log matmul maximum minimum mul pow "
+    "reciprocal relu scatter_add sigmoid sin sqrt sub tanh tril triu unsqueeze"
 )
 _REDUCTIONS: dict[str, Callable[[Tensor, Any, bool], Operand]] = {
     "sum": ops.sum,
@@ -282,7 +269,7 @@ _TARGETS = {"double": "float64", "float": "float32", "half": "float16", "long": 
 _TARGETS |= {"int": "int32"} | {name: name for name in ("bfloat16", "bool", "cpu", "cuda")}
 
 MEMBERS: dict[str, Any] = {
-    **{name: getattr(ops, name) for name in _OPS},
+    **{name: getattr(ops, name) for name in _OPS.split()},
     **{name: _reduction(name, op) for name, op in _REDUCTIONS.items()},
     **{name: _to_target(target) for name, target in _TARGETS.items()},
     **{name: _by_rule(name) for name in ("expm1", "log1p", "log2", "log10", "square")},

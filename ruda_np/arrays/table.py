@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -90,18 +90,20 @@ def _operand(value: Any) -> Any:
     """A Tensor, an array, or a Python number, which takes the dtype of the arrays that it meets."""
     if type(value) in (bool, int, float) or isinstance(value, Tensor):
         return value
-    if isinstance(value, list | tuple) and holds_tensors(value):
+    if isinstance(value, list | tuple) and next(tensors_in(value), None) is not None:
         return ops.stack(common(*value))
     if isinstance(value, np.ma.MaskedArray | np.matrix):
         raise Unsupported(f"a {kind_of(value)}")
     return backend_of(value).asarray(value)
 
 
-def holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
-    return any(
-        holds_tensors(item) if isinstance(item, list | tuple) else isinstance(item, Tensor)
-        for item in items
-    )
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those inside nested lists, tuples and dicts."""
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple | dict):
+            yield from tensors_in(item)
 
 
 def _promoted(items: list[Any]) -> DType:
@@ -128,6 +130,12 @@ def _backend_among(arrays: list[Any]) -> Backend:
 def beside(values: Any, x: Operand, dtype: Any = None) -> Array:
     """Values that get no gradient, such as a mask, on x's device."""
     return to_backend(data_of(values), backend_of(data_of(x)), dtype)
+
+
+def wide_values(x: Operand) -> tuple[Any, Array]:
+    """x's array library, and its values in a dtype that all of that library's functions take."""
+    backend = backend_of(data_of(x))
+    return backend.xp, backend.widen(data_of(x))
 
 
 def on_host(values: Any) -> Any:

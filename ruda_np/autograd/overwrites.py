@@ -79,11 +79,9 @@ def _leading_to(
     """The records through which the roots' gradients will pass, by their places."""
     reached, found = set(map(id, roots)), {}
     for place, record in reversed(list(enumerate(entries))):
-        if isinstance(record, Record):
-            outputs = record.outputs if isinstance(record.outputs, list) else [record.outputs]
-            if any(slot is not None and id(slot) in reached for slot in outputs):
-                reached.update(map(id, record.targets))
-                found[place] = record
+        if isinstance(record, Record) and any(s and id(s) in reached for s in record.slots):
+            reached.update(map(id, record.targets))
+            found[place] = record
     return found
 
 

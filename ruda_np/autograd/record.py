@@ -27,6 +27,10 @@ class Record:
     kind: "type[Node]"
     replay: Callable[[], None]
 
+    @property
+    def slots(self) -> list[Slot | None]:
+        return self.outputs if isinstance(self.outputs, list) else [self.outputs]
+
     def backward(self) -> None:
         """Pass the outputs' gradients through the node, unless there are none."""
         node, slot, targets = self.node, self.outputs, self.targets
@@ -72,7 +76,7 @@ class Record:
     def _prepare(self) -> list[Array | None] | None:
         """Make the node ready, and give the gradients in the form that it takes, if it must run."""
         kind = self.kind if self.node is None else type(self.node)
-        slots = self.outputs if isinstance(self.outputs, list) else [self.outputs]
+        slots = self.slots
         grads = [slot and slot.take(kind.takes_wide_gradients) for slot in slots]
         if not kind.always_runs and all(grad is None for grad in grads):
             return None

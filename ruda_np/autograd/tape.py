@@ -161,9 +161,8 @@ class Tape:
 
     def _is_view(self, value: Tensor) -> bool:
         """Whether this result of the tape may share the memory of another."""
-        for record in (entry for entry in reversed(self._entries) if isinstance(entry, Record)):
-            outputs = record.outputs if isinstance(record.outputs, list) else [record.outputs]
-            if any(slot is value._slot for slot in outputs):
+        for record in reversed(self._entries):
+            if isinstance(record, Record) and value._slot in record.slots:
                 node = record.node or record.kind
                 return node._only_moves_data and not getattr(node, "has_arrays", False)
         return False

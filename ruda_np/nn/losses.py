@@ -1,6 +1,7 @@
 """Losses as modules, with PyTorch's arguments. Each is called on a prediction and a target."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -78,7 +79,7 @@ class BCEWithLogitsLoss(_Loss):
         )
 
 
-class _OverClasses(_Loss):
+class _OverClasses(_Loss, ABC):
     def __init__(
         self, weight: Any = None, *, ignore_index: int = -100, reduction: Reduction = "mean"
     ) -> None:
@@ -87,8 +88,9 @@ class _OverClasses(_Loss):
         self.ignore_index = ignore_index
         self._keep(weight=weight)
 
+    @abstractmethod
     def _terms(self, rows: Operand, target: Any) -> losses.LossTerms:
-        raise NotImplementedError
+        """Of [rows, C], against labels [rows] or probabilities of the same shape."""
 
     def forward(self, input: Operand, target: Any) -> Operand:
         """input [N, C, ...] and target [N, ...]. The loss is float32 for half precision."""

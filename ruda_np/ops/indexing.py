@@ -84,11 +84,12 @@ def _device_key(key: tuple[Any, ...], x: Operand) -> tuple[Any, ...]:
     return tuple(moved)
 
 
-def array_key(key: Any, x: Operand) -> tuple[Any, ...]:
-    """A key that x's array takes, with its own copy of each array in it."""
+def array_key(key: Any, x: Operand) -> tuple[tuple[Any, ...], bool]:
+    """A key that x's array takes, with its own copy of each array in it, and whether it has any."""
     key = key if isinstance(key, tuple) else (key,)
-    key = tuple([_host_index(part) if _is_array(part) else part for part in key])
-    return key if isinstance(data_of(x), np.ndarray) else _device_key(key, x)
+    if has_arrays := any(map(_is_array, key)):
+        key = tuple(_host_index(part) if _is_array(part) else part for part in key)
+    return key if isinstance(data_of(x), np.ndarray) else _device_key(key, x), has_arrays
 
 
 def index(x: Operand, key: Any) -> Operand:
@@ -100,8 +101,7 @@ def index(x: Operand, key: Any) -> Operand:
         operands.any_dtype("index", "x", x)
     if type(key) is int or (type(key) is slice and isinstance(data_of(x), np.ndarray)):
         return _Index((key,), False).apply(x)
-    key = array_key(key, x)
-    return _Index(key, any(map(_is_array, key))).apply(x)
+    return _Index(*array_key(key, x)).apply(x)
 
 
 @dataclass
@@ -109,6 +109,7 @@ class Assign(Node):
     """A copy of x, with `values` at the key. Saves the key."""
 
     key: tuple[Any, ...]
+    has_arrays: bool
 
     def forward(self, x: Array, values: Array) -> Array:
         y, self.values_shape = self.backend.copy(x), values.shape
@@ -120,7 +121,7 @@ class Assign(Node):
         dx[self.key] = backend.zeros((), grad.dtype)
         if self.needs_grad[1]:
             dvalues = backend.widen(backend.asarray(grad[self.key]))
-            if any(map(_is_array, self.key)):  # Of several writes to one place, the last counts.
+            if self.has_arrays:  # Of several writes to one place, the last counts.
                 turns = self.xp.arange(dvalues.size).reshape(dvalues.shape)
                 last = backend.empty(grad.shape, turns.dtype)
                 last[self.key] = turns

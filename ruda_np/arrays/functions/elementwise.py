@@ -8,7 +8,15 @@ import ml_dtypes
 import numpy as np
 
 from ruda_np import ops
-from ruda_np.arrays.table import Unsupported, beside, common, implements, operand, require
+from ruda_np.arrays.table import (
+    Unsupported,
+    beside,
+    common,
+    implements,
+    operand,
+    require,
+    wide_values,
+)
 from ruda_np.autograd import Operand, Tensor, data_of
 from ruda_np.backend import FLOAT64, backend_of, is_float
 from ruda_np.ops.elementwise.ufuncs import RULES, Ufunc
@@ -35,14 +43,11 @@ _ON_OPS: dict[str, Callable[..., Operand]] = {
 }
 
 
-def by_rule(name: str, *inputs: Any) -> Operand:
-    arrays = common(*inputs)
-    if len(arrays) > 1:
-        np.broadcast_shapes(*(x.shape for x in arrays))
+def by_rule(name: str, *arrays: Operand) -> Operand:
     return Ufunc(name).apply(*arrays)
 
 
-def as_ufunc(op: Callable[..., Operand]) -> Callable[..., Operand]:
+def as_ufunc(op: Callable[..., Operand], *, takes_numbers: bool = True) -> Callable[..., Operand]:
     """The op, with NumPy's promotion and the options that every ufunc takes."""
 
     def ufunc(
@@ -52,13 +57,15 @@ def as_ufunc(op: Callable[..., Operand]) -> Callable[..., Operand]:
         require("casting", casting, "same_kind", "unsafe")
         if dtype is not None and not is_float(np.dtype(dtype)):
             raise Unsupported("dtype=")
-        return op(*common(*inputs, dtype=dtype, keep_numbers=True))
+        return op(*common(*inputs, dtype=dtype, keep_numbers=takes_numbers))
 
     return ufunc
 
 
-for _name, _op in ({name: functools.partial(by_rule, name) for name in RULES} | _ON_OPS).items():
+for _name, _op in _ON_OPS.items():
     implements(_name)(as_ufunc(_op))
+for _name in RULES:
+    implements(_name)(as_ufunc(functools.partial(by_rule, _name), takes_numbers=False))
 
 
 @implements("ldexp")
@@ -101,8 +108,8 @@ def clip(
 
 
 def is_nan(x: Operand) -> Any:
-    backend = backend_of(data_of(x))
-    return backend.xp.isnan(backend.widen(data_of(x)))
+    xp, values = wide_values(x)
+    return xp.isnan(values)
 
 
 @implements("nan_to_num")

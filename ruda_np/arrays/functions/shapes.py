@@ -25,6 +25,7 @@ from ruda_np.arrays.table import (
     on_host,
     operand,
     require,
+    wide_values,
 )
 from ruda_np.autograd import Operand, data_of, is_recorded, trees
 from ruda_np.backend import Array, HostArray, backend_of, is_float
@@ -179,10 +180,8 @@ _by_numpy("vstack", "hstack", "dstack", "column_stack")(_stacked)
 
 def _split(theirs: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Operand]:
     axis = {np.hsplit: int(ary.ndim > 1), np.dsplit: 2}.get(theirs, axis)
-    axis, cut = (
-        normalize_axis_index(axis, ary.ndim),
-        theirs if theirs is np.array_split else np.split,
-    )
+    axis = normalize_axis_index(axis, ary.ndim)
+    cut = theirs if theirs is np.array_split else np.split
     pieces = cut(np.arange(ary.shape[axis]), on_host(indices_or_sections))
     if sum(map(len, pieces)) == ary.shape[axis]:
         return list(ops.split(ary, list(map(len, pieces)), axis))
@@ -287,8 +286,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Operand:
 
 def argsort(x: Operand, axis: int, *, descending: bool = False) -> Array:
     """Stable. NaN counts as the largest."""
-    backend = backend_of(data_of(x))
-    xp, values = backend.xp, backend.widen(data_of(x))
+    xp, values = wide_values(x)
     if not descending:
         return xp.argsort(values, axis, kind="stable")
     return x.shape[axis] - 1 - xp.flip(argsort(xp.flip(values, axis), axis), axis)
@@ -304,8 +302,8 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Ope
 def partition(a: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Operand:
     """The sorted elements, put in the order in which the array's library leaves them."""
     x, axis = ravel(a) if axis is None else a, axis or 0
-    backend = backend_of(data_of(x))
-    theirs = backend.xp.partition(backend.widen(data_of(x)), kth, axis)
+    xp, values = wide_values(x)
+    theirs = xp.partition(values, kth, axis)
     return take_along_axis(sort(x, axis), argsort(argsort(theirs, axis), axis), axis)
 
 
