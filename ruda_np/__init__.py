@@ -22,7 +22,7 @@ from ruda_np.autograd import (
     tensor,
     vjp,
 )
-from ruda_np.backend import BackendError, use_backend
+from ruda_np.backend import BackendError, exact_mode, use_backend
 
 __version__ = "0.1.0"
 
@@ -35,6 +35,7 @@ __all__ = [
     "TapeError",
     "Tensor",
     "bfloat16",
+    "exact_mode",
     "gradcheck",
     "keep_tensors",
     "manual_seed",

@@ -3,8 +3,9 @@
 import functools
 import importlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from ruda_np.backend import (
     FLOAT32,
     FLOAT64,
     Array,
+    Backend,
     DType,
     HostBackend,
     is_float,
     is_half,
 )
 from ruda_np.backend.findings import Finding
+from ruda_np.common.exact_math import ExactNumPy
 from ruda_np_cpu.buffers import BUFFERS, MIN_POOLED_BYTES
 
 _MIN_COPIED = 1 << 15
@@ -91,11 +94,44 @@ class CpuBackend(HostBackend):
             return a @ b
         return super().matmul(a, b, dtype=dtype, out=out, accumulate=accumulate)
 
+    def exact_form(self) -> Backend:
+        return self._exact_form
+
+    @functools.cached_property
+    def _exact_form(self) -> Backend:
+        return ExactCpuBackend()
+
     def examine(self) -> Iterable[Finding]:
         return _compiled("health").examine()
 
     def describe(self, dtype: DType) -> str:
         return _compiled("health").describe(dtype)
+
+
+class ExactCpuBackend(CpuBackend):
+    """It leaves nothing to BLAS or to NumPy's own exp, and kernels ask it before they cut a sum."""
+
+    is_exact = True
+    xp: Any = ExactNumPy()
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        *,
+        dtype: DType | None = None,
+        out: Array | None = None,
+        accumulate: bool = False,
+    ) -> Array:
+        if a.size and b.size and is_float(a.dtype) and is_float(b.dtype):
+            return _compiled("matmul").matmul(self, a, b, dtype, out, accumulate)
+        return HostBackend.matmul(self, a, b, dtype=dtype, out=out, accumulate=accumulate)
+
+    def exact_form(self) -> Backend:
+        return self
+
+    def same_bits_on(self, dtypes: Collection[DType]) -> str:
+        return _compiled("health").same_bits_on(dtypes)
 
 
 def _is_single_or_half(array: Array) -> bool:

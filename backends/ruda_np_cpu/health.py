@@ -1,17 +1,18 @@
 """What `ruda-np doctor` and the training banner show of this backend."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numba
 from llvmlite.binding import get_host_cpu_name
 
-from ruda_np.backend import BFLOAT16, DType
+from ruda_np.backend import BFLOAT16, FLOAT64, DType
 from ruda_np.backend.findings import Finding
 from ruda_np.common.launcher import local_size
 from ruda_np_cpu import threads
 from ruda_np_cpu.runtime.caching import KernelCache
+from ruda_np_cpu.runtime.processor import HAS_FMA
 from ruda_np_cpu.units import choice
 
 
@@ -32,6 +33,19 @@ def describe(dtype: DType) -> str:
     else:
         products = "no matrix unit"
     return f"{count} thread{'s' * (count > 1)} a rank, {products}"
+
+
+def same_bits_on(dtypes: Collection[DType]) -> str:
+    if not HAS_FMA:
+        return "processors like this one, which has no fused multiply-add"
+    if FLOAT64 in dtypes:  # some kernels call the C library
+        return "this kind of processor and system only, as it is in float64"
+    if BFLOAT16 in dtypes and (unit := choice.unit_for(BFLOAT16)):
+        return (
+            f"processors whose {unit.title} is like this one's (or set {choice.UNIT_VARIABLE}=off)"
+        )
+    without = " that uses no matrix unit" * (BFLOAT16 in dtypes)
+    return f"any AVX2, AVX-512 or NEON processor{without}"
 
 
 def _broken(subject: str, error: ValueError) -> Finding:

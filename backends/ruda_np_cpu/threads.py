@@ -5,10 +5,12 @@ import math
 import os
 from pathlib import Path
 
+from ruda_np.backend import Backend
 from ruda_np.common.launcher import local_size
 
 THREADS_VARIABLE = "RUDA_NP_NUM_THREADS"
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_EXACT_PLAN = 8
 
 
 @functools.cache
@@ -23,6 +25,11 @@ def thread_count() -> int:
         return int(requested)
     # A rank that its launcher has bound to some CPUs shares out the launcher's, not its own.
     return max(1, min(allowed_cpus(0), int(job_cpus() / local_size())))
+
+
+def planned_threads(backend: Backend) -> int:
+    """How many threads to cut a sum for. Exact mode must not look at how many there are."""
+    return _EXACT_PLAN if backend.is_exact else thread_count()
 
 
 def job_cpus() -> float:

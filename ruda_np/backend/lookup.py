@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +15,8 @@ ENTRY_POINT_GROUP = "ruda_np.backends"
 
 _loaded: dict[str, Backend] = {"portable": HostBackend(), "reference": ReferenceBackend()}
 _loading = threading.RLock()
-_host_backend_name = ContextVar("host_backend_name", default="cpu")
+_chosen = ContextVar[Backend | None]("chosen_backend", default=None)
+_ordinary_forms: dict[Backend, Backend] = {}
 
 
 def _entry_points() -> dict[str, Any]:
@@ -48,8 +49,42 @@ def get_backend(name: str) -> Backend:
 
 def host_backend() -> Backend:
     """The backend that serves NumPy arrays."""
-    name = _host_backend_name.get()
-    return _loaded.get(name) or get_backend(name)
+    return _chosen.get() or _loaded.get("cpu") or get_backend("cpu")
+
+
+def is_exact() -> bool:
+    """Whether this thread is in `exact_mode`."""
+    backend = _chosen.get()
+    return backend is not None and backend.is_exact
+
+
+def exact_mode(enabled: bool = True) -> AbstractContextManager[object]:
+    """Make training give the same bits on any number of ranks and threads, and across processors.
+
+    It holds on this thread from the call on or, used with `with`, to the end of the block. The
+    model must be under `fully_shard`, with one backward pass for each of `comm.micro_batches`.
+    docs/exact.md has the promise and its limits.
+    """
+    backend = host_backend()
+    backend = _exact_form(backend) if enabled else _ordinary_forms.get(backend, backend)
+    ending = ExitStack()
+    ending.callback(_chosen.reset, _chosen.set(backend))
+    return ending
+
+
+def require_exact_form(backend: Backend) -> None:
+    """In exact mode, refuse work on a device that has no such mode."""
+    if not backend.is_exact and is_exact():
+        raise BackendError(
+            f'exact mode cannot promise the same bits on "{backend.device}"; train on "cpu", or '
+            "leave the mode off"
+        )
+
+
+def _exact_form(backend: Backend) -> Backend:
+    exact = backend.exact_form()
+    _ordinary_forms.setdefault(exact, backend)
+    return exact
 
 
 @contextmanager
@@ -61,11 +96,13 @@ def use_backend(name: str) -> Iterator[Backend]:
             f"backend {name!r} does not serve host arrays; move the data with "
             f'.to("{backend.device}") instead'
         )
-    token = _host_backend_name.set(name)
+    if is_exact():
+        backend = _exact_form(backend)
+    token = _chosen.set(backend)
     try:
         yield backend
     finally:
-        _host_backend_name.reset(token)
+        _chosen.reset(token)
 
 
 def backend_for(device: str) -> Backend:

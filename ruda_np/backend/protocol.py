@@ -1,7 +1,7 @@
 """What an array library must offer to run ruda_np."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -39,6 +39,9 @@ class Backend(ABC):
 
     product_multiple: int = 1
     """Products run at full speed where their sizes are multiples of this."""
+
+    is_exact: bool = False
+    """Whether this is the form that `exact_form` gives."""
 
     @abstractmethod
     def owns(self, array: object) -> bool:
@@ -95,6 +98,17 @@ class Backend(ABC):
     def describe(self, dtype: DType) -> str:
         """What the training banner says of the hardware that computes in this dtype."""
         return ""
+
+    def exact_form(self) -> "Backend":
+        """The backend that takes this one's place in `exact_mode`. It is always the same object."""
+        raise BackendError(
+            f'the "{self.name}" backend cannot promise the same bits, as its sums depend on the '
+            'hardware; use exact mode with the "cpu" backend'
+        )
+
+    def same_bits_on(self, dtypes: Collection[DType]) -> str:
+        """For an exact form: the processors on which work in these dtypes gives its bits."""
+        return "this kind of processor only"
 
     def widen(self, array: Array) -> Array:
         """float16 and bfloat16 as float32; any other array as it is."""

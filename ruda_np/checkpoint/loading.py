@@ -46,7 +46,7 @@ def load(
             {} if optimizer is None else _check_optimizer(folder, manifest, tensors, optimizer)
         )
     with comm.shared_errors():
-        reader = _Reader(folder, manifest)
+        reader = Reader(folder, manifest)
         weights, states = {}, {}
         for name, entry in manifest.tensors.items():
             placement = contents.placement(tensors[name])
@@ -83,7 +83,7 @@ def load_deferred(
     with comm.shared_errors():
         tensors = contents.named_tensors(model)
         manifest = _fitting_manifest(folder, tensors, comm, base_id)
-        reader = _Reader(folder, manifest)
+        reader = Reader(folder, manifest)
         for name, entry in manifest.tensors.items():
             tensor = tensors[name]
             if entry.files and isinstance(tensor, Parameter):
@@ -162,7 +162,7 @@ def _some(names: Collection[str]) -> str:
     return listing(sorted(names), 3) or "nothing"
 
 
-class _Reader:
+class Reader:
     """Reads this rank's parts, from just the shards that overlap them."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:

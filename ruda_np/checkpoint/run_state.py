@@ -14,6 +14,16 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
+class ExactTerms:
+    """What the bits of an exact run depend on, besides its model, its data and its settings."""
+
+    micro_batch_size: int
+    tensor_parallel: int
+    version: str
+    processors: str
+
+
+@dataclass(frozen=True)
 class RunState:
     """The schedule and the position in the data are functions of the settings and the step."""
 
@@ -30,6 +40,7 @@ class RunState:
     """The manifest's: the model whose weights the checkpoint leaves out."""
     built_rates: list[float] | None = None
     """Each group's learning rate when the optimizer was built, which a script may change later."""
+    exact: ExactTerms | None = None
 
     def to_json(self) -> dict[str, Any]:
         values = asdict(self)
@@ -59,8 +70,8 @@ class RunState:
                 "lora_scales": dict() | None as scales,
                 "built_rates": list() | None as rates,
             } if step > 0:
-                base_id = manifest.base_id
-                return cls(command, settings, step, digest, frozen, shape, scales, base_id, rates)
+                later = shape, scales, manifest.base_id, rates, _exact_terms(extra, folder)
+                return cls(command, settings, step, digest, frozen, *later)
         raise ValueError(
             f"{folder.manifest_file} was not written by `ruda-np train`, `ruda-np distill` or a "
             "Trainer"
@@ -84,3 +95,17 @@ class RunState:
                 f"{name} has other weights than when the run was trained with it; restore them, "
                 "or start a new run"
             )
+
+
+def _exact_terms(extra: dict[str, Any], folder: RunFolder) -> ExactTerms | None:
+    match extra.get("exact"):
+        case None:
+            return None
+        case {
+            "micro_batch_size": int(rows),
+            "tensor_parallel": int(ranks),
+            "version": str(version),
+            "processors": str(processors),
+        }:
+            return ExactTerms(rows, ranks, version, processors)
+    raise ValueError(f"{folder.manifest_file} has an `exact` that no Trainer wrote")

@@ -48,3 +48,11 @@ Resume = Annotated[
     bool, typer.Option("--resume", help="Go on from the checkpoint in --out, on any rank count.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
+StopAfter = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="STEP",
+        help="Save and stop there. Unlike --steps, it leaves the schedule as it is.",
+    ),
+]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ruda_np.cli._flags import with_flags
-from ruda_np.cli._options import Config, Out, Overwrite, Resume
+from ruda_np.cli._options import Config, Out, Overwrite, Resume, StopAfter
 from ruda_np.cli._runs.settings import DistillSettings
 
 _OTHERWISE = {
@@ -21,6 +21,7 @@ def command(
     config: Config = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    stop_after: StopAfter = None,
     **flags: Any,
 ) -> None:
     """Distil a model into a student with Gated DeltaNet layers.
@@ -30,4 +31,12 @@ def command(
     """
     from ruda_np.cli._runs.running import run
 
-    run(DistillSettings, flags, out, config, resume=resume, overwrite=overwrite)
+    run(
+        DistillSettings,
+        flags,
+        out,
+        config,
+        resume=resume,
+        overwrite=overwrite,
+        stop_after=stop_after,
+    )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ruda_np.cli._flags import with_flags
-from ruda_np.cli._options import Config, Out, Overwrite, Resume
+from ruda_np.cli._options import Config, Out, Overwrite, Resume, StopAfter
 from ruda_np.cli._runs.settings import TrainSettings
 
 
@@ -13,14 +13,18 @@ def command(
     config: Config = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    stop_after: StopAfter = None,
     **flags: Any,
 ) -> None:
     """Train a new language model, or fine-tune one.
 
     With only --out, it trains a byte-level Gated DeltaNet of about a million parameters on the
-    English text that ships with Python. The batch size is global, so the number of ranks changes
-    nothing but the speed.
+    English text that ships with Python. The batch size is global, so any number of ranks gives the
+    same run up to rounding, which training magnifies: the final loss moves by about 0.02. With
+    --exact it gives the same bits.
     """
     from ruda_np.cli._runs.running import run
 
-    run(TrainSettings, flags, out, config, resume=resume, overwrite=overwrite)
+    run(
+        TrainSettings, flags, out, config, resume=resume, overwrite=overwrite, stop_after=stop_after
+    )

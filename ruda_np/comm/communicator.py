@@ -1,7 +1,9 @@
 """Communicator: the collectives of a group of ranks, on arrays and on small values."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -9,12 +11,12 @@ import numpy as np
 
 from ruda_np.autograd import Operand, data_of, is_recorded
 from ruda_np.autograd.recording import warn_of_escape
-from ruda_np.backend import Array, Backend, backend_of, is_float
+from ruda_np.backend import Array, Backend, backend_of, is_exact, is_float
 from ruda_np.backend.transport import Reduction, Wait
 from ruda_np.comm import faults
 from ruda_np.comm.partition import even_intervals
 from ruda_np.comm.process_group import Collective, ProcessGroup
-from ruda_np.common import checks
+from ruda_np.common import checks, exact_math
 from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 
@@ -30,7 +32,30 @@ class Communicator(ProcessGroup):
     def rows(self, count: int) -> range:
         """This rank's share of a global batch of `count` rows. The first ranks get any extra."""
         count = check.integer("rows", "count", count, minimum=0)
+        if is_exact():
+            warnings.warn(
+                "comm.rows cuts a batch by the number of ranks, so exact mode cannot promise the "
+                "same bits on another; use comm.micro_batches",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return range(*even_intervals(count, self.size)[self.rank])
+
+    def micro_batches(self, count: int, size: int) -> list[range]:
+        """This rank's rows for each pass over a global batch of `count` rows.
+
+        The batch is cut every `size` rows, and the pieces are dealt to the ranks in turn. So they
+        are the same pieces on any number of ranks. Each rank gets as many; a last one may be empty.
+        """
+        count = check.integer("micro_batches", "count", count, minimum=0)
+        size = check.integer("micro_batches", "size", size)
+        firsts = (start + self.rank * size for start in range(0, count, self.size * size))
+        return [range(count)[first : first + size] for first in firsts]
+
+    def exact_sum(self, values: Iterable[float]) -> float:
+        """The sum of all ranks' numbers, rounded once: the same whichever rank has which."""
+        everyones = self.all_gather_values([float(value) for value in values])
+        return exact_math.exact_sum(itertools.chain.from_iterable(everyones))
 
     def all_reduce(self, array: Operand, op: Reduction = "sum") -> Array:
         """The element-wise "sum", "max" or "min" over ranks. Halves are summed in float32."""
@@ -44,6 +69,9 @@ class Communicator(ProcessGroup):
             rows = self._gather(call, backend, array)
             extreme = getattr(backend.widen(rows), op)(axis=0, keepdims=True)
             return backend.cast(extreme, array.dtype).reshape(array.shape)
+        if is_float(array.dtype) and is_exact():  # each MPI adds in an order of its own
+            rows = backend.widen(self._gather(call, backend, array))
+            return backend.cast(sum(rows[1:, None], rows[:1]), array.dtype).reshape(array.shape)
         total = backend.copy(backend.widen(array))
         with self._issue_on_transport(call, total.nbytes, backend) as transport:
             transport.all_reduce(total.reshape(-1), op)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, Tensor, data_of
-from ruda_np.backend import FLOAT64, Array, backend_of, to_backend, to_host, work_dtype
+from ruda_np.backend import FLOAT64, Array, backend_of, is_exact, to_backend, to_host, work_dtype
 from ruda_np.backend.portable.logit_rows import times
 from ruda_np.comm.communicator import Communicator, require_communicator
 from ruda_np.losses import arguments
@@ -82,6 +82,11 @@ class LossTerms:
         require_communicator("global_mean", comm)
         if total_weight is not None:
             total_weight = check.non_negative("global_mean", "total_weight", total_weight)
+        elif is_exact():
+            raise ValueError(
+                "global_mean: total_weight is missing, and the weight of one pass depends on the "
+                "number of ranks; in exact mode, pass that of the whole batch"
+            )
         return _Mean(self._weight(), comm, total_weight).apply(self.loss_sum())
 
     def global_totals(self, comm: Communicator) -> GlobalTotals:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ruda_np.backend import HostArray
 from ruda_np.common.checks import one_of, optional
+from ruda_np.common.exact_math import log, power
 from ruda_np.common.fields import POSITIVE, FieldError, Flag, Positive, Size, check_fields
 
 
@@ -45,19 +46,20 @@ def amplitude(scaling: RopeScaling) -> float:
     """YaRN's attention factor √(1/t), on the rotated features of queries and keys."""
     if scaling.rope_type != "yarn":
         return 1.0
-    return scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
+    return scaling.attention_factor or 1 + 0.1 * float(log(max(scaling.factor, 1)))
 
 
 def frequencies(scaling: RopeScaling, theta: float, rotary_dim: int) -> HostArray:
     """Radians a position, for each of the rotary_dim / 2 pairs."""
     pairs = np.arange(rotary_dim // 2)
-    plain = theta ** (-2.0 * pairs / rotary_dim)
+    plain = power(theta, -2.0 * pairs / rotary_dim)
     rotations = plain * scaling.original_max_position_embeddings / math.tau
     if scaling.rope_type == "llama3":
-        ramp = np.interp(rotations, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])
+        slow, fast = scaling.low_freq_factor, scaling.high_freq_factor
+        ramp = np.clip((fast - rotations) / (fast - slow), 0, 1)
     elif scaling.rope_type == "yarn":
         first, last = (
-            rotary_dim / 2 * math.log(rotations[0] / count, theta)
+            rotary_dim / 2 * log(rotations[0] / count) / log(theta)
             for count in (scaling.beta_fast, scaling.beta_slow)
         )
         if scaling.truncate:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ruda_np.autograd import FlatSource
 from ruda_np.backend import DTypeLike, HostArray
+from ruda_np.common.exact_math import expm1, log
 from ruda_np.models.configs import ATTENTION, GATED_DELTA, DecoderConfig
 from ruda_np.models.decoder import Decoder
 from ruda_np.models.hf.weights import TOKEN_TABLE, MergedWeights, true_config
@@ -121,9 +122,9 @@ def _delta_sources(
         "in_proj_qkv.weight": _sliced(lambda: np.vstack([matrix(x)[rows[x]] for x in "qkv"])),
         "out_proj.weight": _sliced(lambda: matrix("o")[:, rows["o"]]),
         "conv1d.weight": _sliced(lambda: np.tile(np.eye(taps)[-1], channels)),
-        "A_log": _sliced(lambda: np.log(np.geomspace(*_DECAY_RATES, heads))),
+        "A_log": _sliced(lambda: np.linspace(*map(log, _DECAY_RATES), heads)),
         # softplus gives 1 here, which leaves the rates as they are.
-        "dt_bias": _sliced(lambda: np.full(heads, np.log(np.expm1(1)))),
+        "dt_bias": _sliced(lambda: np.full(heads, log(expm1(1)))),
         **{f"in_proj_{letter}.weight": zeros for letter in "zba"},
     }
     return {f"{block}.linear_attn.{name}": source for name, source in values.items()}

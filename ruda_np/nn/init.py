@@ -13,6 +13,7 @@ import numpy as np
 from ruda_np.autograd import Parameter, Role, Tensor, no_grad
 from ruda_np.autograd.seeds import next_parameter_seed
 from ruda_np.backend import DTypeLike, HostArray, Shape
+from ruda_np.common import exact_math
 from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
 
@@ -48,7 +49,11 @@ def uniform(
     """Uniform between −bound and bound."""
     _check_spread("init.uniform", "bound", bound)
     return drawn(
-        shape, lambda rng, n: rng.uniform(-bound, bound, n), dtype=dtype, device=device, role=role
+        shape,
+        lambda rng, n: exact_math.uniform(rng, -bound, bound, n),
+        dtype=dtype,
+        device=device,
+        role=role,
     )
 
 
@@ -107,13 +112,13 @@ def _refilled(op: str, tensor: _Filled, draw: _Draw) -> _Filled:
 
 def uniform_(tensor: _Filled, a: float = 0.0, b: float = 1.0) -> _Filled:
     _check_spread("init.uniform_", "b − a", b - a)
-    return _refilled("uniform_", tensor, lambda rng, shape: rng.uniform(a, b, shape))
+    return _refilled("uniform_", tensor, lambda rng, shape: exact_math.uniform(rng, a, b, shape))
 
 
 def normal_(tensor: _Filled, mean: float = 0.0, std: float = 1.0) -> _Filled:
     _check_spread("init.normal_", "std", std)
     mean = check.finite("init.normal_", "mean", mean)
-    return _refilled("normal_", tensor, lambda rng, shape: rng.normal(mean, std, shape))
+    return _refilled("normal_", tensor, lambda rng, shape: mean + rng.normal(0.0, std, shape))
 
 
 def constant_(tensor: _Filled, val: float) -> _Filled:

@@ -3,6 +3,7 @@
 import math
 
 from ruda_np.backend import Array
+from ruda_np.common.exact_math import whole_power
 from ruda_np.optim import options as check
 from ruda_np.optim.clipping import Clipping
 from ruda_np.optim.groups import Params
@@ -47,8 +48,8 @@ class AdamRule(UpdateRule):
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = step.xp.maximum(v, state["max_exp_avg_sq"])
         # Both bias corrections are folded into the two numbers, which saves a pass.
-        root = math.sqrt(1 - beta2**step.count)
-        rate = step.lr * root / (1 - beta1**step.count)
+        root = math.sqrt(1 - whole_power(beta2, step.count))
+        rate = step.lr * root / (1 - whole_power(beta1, step.count))
         weight -= rate * m / (step.xp.sqrt(v) + self.eps * root)
         return weight, state
 

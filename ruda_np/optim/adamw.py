@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ruda_np.autograd import Parameter
 from ruda_np.backend import Backend, DType
 from ruda_np.backend.portable.updates import AdamWCall, AdamWStep, adamw_update_each
+from ruda_np.common.exact_math import whole_power
 from ruda_np.optim import options as check
 from ruda_np.optim.agreement import Agreement
 from ruda_np.optim.clipping import Clipping, checked_clipping
@@ -71,8 +72,8 @@ class AdamWRule(BatchedRule):
             beta2,
             nonzero_in(dtype, self.eps),
             keep=1 - lr * self.weight_decay,
-            rate=lr / (1 - beta1**count),
-            root_correction=1 / math.sqrt(1 - beta2**count),
+            rate=lr / (1 - whole_power(beta1, count)),
+            root_correction=1 / math.sqrt(1 - whole_power(beta2, count)),
             cautious=self.cautious_weight_decay,
         )
 

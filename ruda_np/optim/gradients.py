@@ -1,13 +1,16 @@
 """The gradients of one step, with the factors that unscaling and clipping have put on them."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from ruda_np.autograd import Parameter, data_of
 from ruda_np.backend import FLOAT64, Array, Backend, DType, backend_for, backend_of
+from ruda_np.backend.lookup import require_exact_form
 from ruda_np.backend.portable.updates import euclidean_norms, joint_norms
+from ruda_np.comm import Communicator
 from ruda_np.common.checks import kind_of
 from ruda_np.optim.agreement import grouped
 from ruda_np.optim.errors import DeviceMismatch, DTypeMismatch, ShapeMismatch, UnusedGradients
+from ruda_np.optim.invariants import whole_sums
 
 
 class ScaledGradients:
@@ -25,6 +28,7 @@ class ScaledGradients:
         padded: Container[Parameter] | None = None,
     ) -> None:
         self.backend: Backend = backend_for(parameters[0].device)
+        require_exact_form(self.backend)
         self.groups = [p.placement._group if p.placement else None for p in parameters]
         self.arrays = [self._flat(p, padded is None or p in padded) for p in parameters]
         self.factors = self.backend.xp.full(len(parameters), factor, FLOAT64)
@@ -48,17 +52,30 @@ class ScaledGradients:
     def norms(self) -> Array:
         """Each whole tensor's norm, in float64. One all-gather for each communicator."""
         if self._norms is None:
-            self._norms = norms = euclidean_norms(self.backend, self.arrays)
-            members = grouped(range(len(self.arrays)), self.groups.__getitem__)
-            for group, indices in members.items():
-                if group is not None and group.size > 1:
-                    chosen = self.index_of(indices)
-                    norms[chosen] = joint_norms(self.backend, group.all_gather(norms[chosen][None]))
+            self._norms = self._exact_norms() if self.backend.is_exact else self._joined_norms()
         return self._norms * self.factors
 
     def measure(self, norms: Array) -> Array:
         self.total_norm = joint_norms(self.backend, norms)
         return self.total_norm
+
+    def _members(self) -> Iterable[tuple[Communicator | None, list[int]]]:
+        return grouped(range(len(self.arrays)), self.groups.__getitem__).items()
+
+    def _joined_norms(self) -> Array:
+        norms = euclidean_norms(self.backend, self.arrays)
+        for group, indices in self._members():
+            if group is not None and group.size > 1:
+                chosen = self.index_of(indices)
+                norms[chosen] = joint_norms(self.backend, group.all_gather(norms[chosen][None]))
+        return norms
+
+    def _exact_norms(self) -> Array:
+        norms = self.backend.empty((len(self.arrays),), FLOAT64)
+        for group, indices in self._members():
+            parts = [self.arrays[index] for index in indices]
+            norms[indices] = whole_sums(self.backend, parts, group, norms=True)
+        return norms
 
     def _flat(self, parameter: Parameter, may_be_padded: bool) -> Array:
         if parameter.grad is None:

@@ -26,6 +26,7 @@ from ruda_np.optim.errors import (
 )
 from ruda_np.optim.gradients import ScaledGradients, check_gradient, common_backend
 from ruda_np.optim.groups import Group, GroupRules, lr_ratio
+from ruda_np.optim.invariants import digest_of
 from ruda_np.optim.rule import BatchedRule, Update, flat
 from ruda_np.optim.state import ParameterState, StateLayout, States
 
@@ -141,6 +142,18 @@ class Optimizer:
         for state in self.state.values():
             state._move(backend)
         return self
+
+    def weight_digest(self) -> str:
+        """16 hex digits that stand for every bit of the weights, or of their masters if any.
+
+        They do not depend on how the weights are divided. All ranks call this, and all get them.
+        """
+        self._follow_loads()
+        weights = [parameter.data for parameter in self.parameters]
+        for index, parameter in enumerate(self.parameters if self._mastered else ()):
+            state = self.state.get(parameter)
+            weights[index] = state.arrays["master"] if state else weights[index].astype(FLOAT32)
+        return digest_of(weights, self._agreement.placements)
 
     def state_dict(self) -> dict[str, Any]:
         """The options, the progress, and a copy of this rank's state by parameter number."""

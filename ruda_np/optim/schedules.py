@@ -4,6 +4,8 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from ruda_np.backend import is_exact
+from ruda_np.common import exact_math
 from ruda_np.optim import options as check
 
 
@@ -44,5 +46,8 @@ class WarmupDecay:
         if self.decay == "constant" or step < start:
             return self.peak_lr
         done = 1.0 if step >= self.total_steps else (step - start) / (self.total_steps - start)
-        left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
+        left = 1 - done
+        if self.decay == "cosine":
+            cos = exact_math.cos if is_exact() else math.cos
+            left = (1 + float(cos(math.pi * done))) / 2
         return self.peak_lr * (self.final_ratio + (1 - self.final_ratio) * left)

@@ -12,6 +12,7 @@ from ruda_np.backend.portable.updates import euclidean_norms, joint_norms
 from ruda_np.comm import Communicator
 from ruda_np.common.checks import kind_of
 from ruda_np.optim.errors import RuleError
+from ruda_np.optim.invariants import whole_sums
 
 Reduction: TypeAlias = Literal["norm", "sum", "max"]
 Reducer: TypeAlias = Callable[[Reduction, Array], Array]
@@ -97,6 +98,11 @@ def reducer(backend: Backend, weight: Array, lockstep: Lockstep | None = None) -
             )
         x = backend.asarray(x)
         x = backend.contiguous(x if is_float(x.dtype) else backend.cast(x, FLOAT64)).reshape(-1)
+        if backend.is_exact and kind != "max":
+            if lockstep:
+                lockstep.announce(kind)
+            group = lockstep.group if lockstep else None
+            return whole_sums(backend, [x], group, norms=kind == "norm").astype(dtype).reshape(())
         if not x.size:
             total = backend.xp.full((1,), -np.inf if kind == "max" else 0, FLOAT64)
         elif kind == "norm":

@@ -62,11 +62,9 @@ class ExpertLoad:
         loads = [counts / counts.mean() for counts in self._counts if counts.any()]
         if not loads:
             return {}
-        share = self.share(self._recorded)
+        shares = (number(self.share([routing])) for routing in self._recorded)
         return {
-            "balance_loss": float(
-                comm.all_reduce(np.array(0.0 if share is None else number(share)))
-            ),
+            "balance_loss": comm.exact_sum(shares),
             "min_expert_load": float(min(map(min, loads))),
             "max_expert_load": float(max(map(max, loads))),
         }

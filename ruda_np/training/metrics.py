@@ -13,8 +13,11 @@ from ruda_np.models.hf.origin import as_path
 
 Metrics: TypeAlias = dict[str, Any]
 
+DIGEST = "weight_digest"
+"""The one metric that is no number."""
+
 BUILT_IN = (
-    *("step", "loss", "lr", "grad_norm", "skipped", "count"),
+    *("step", "loss", "lr", "grad_norm", "skipped", "count", DIGEST),
     *("tokens_per_second", "rows_per_second", "peak_memory_bytes"),
     *("balance_loss", "min_expert_load", "max_expert_load"),
 )
@@ -45,7 +48,10 @@ class MetricsLog:
 
 def finite_or_null(metrics: Metrics) -> Metrics:
     """JSON has no NaN or infinity."""
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    return {
+        name: value if name == DIGEST or math.isfinite(value) else None
+        for name, value in metrics.items()
+    }
 
 
 def require_free_name(name: object) -> None:
@@ -61,7 +67,8 @@ def as_numbers(metrics: Metrics) -> Metrics:
     plain = {}
     for name, value in metrics.items():
         plain[name] = value.item() if getattr(value, "size", None) == 1 else value
-        if not isinstance(name, str) or not isinstance(plain[name], int | float):
+        kinds = str if name == DIGEST else int | float
+        if not isinstance(name, str) or not isinstance(plain[name], kinds):
             raise ValueError(f"the metric {name!r} is {brief(value)}, expected a number")
     return plain
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ruda_np.autograd import Tensor, data_of
-from ruda_np.backend import FLOAT64, backend_of, is_float, to_host
+from ruda_np.backend import FLOAT64, backend_of, is_exact, is_float, to_host
 from ruda_np.comm import Communicator, even_intervals
 from ruda_np.common.checks import brief, kind_of
+from ruda_np.common.exact_math import exact_sum
 from ruda_np.losses import LossTerms
 from ruda_np.nn import Module
 from ruda_np.training.metrics import require_free_name
@@ -35,6 +36,12 @@ def micro_batches(
     Each pass is collective, so a rank that has run out of rows gets a filler: the first row, with
     no weight. That spares models and losses the empty batch.
     """
+    if is_exact():
+        # The filler repeats a pass, so it gives no weight a gradient that would have had none.
+        first = range(min(limit or count, count))
+        for rows in comm.micro_batches(count, limit or count):
+            yield MicroBatch(rows or first, read(rows or first), len(rows))
+        return
     own, most = range(*even_intervals(count, comm.size)[comm.rank]), -(-count // comm.size)
     for offset in range(0, most, limit or most):
         rows = own[offset : offset + (limit or most)]
@@ -104,11 +111,14 @@ class Means:
     def totals(self, comm: Communicator) -> dict[str, tuple[float, float]]:
         """Each name's sum and weight over all ranks, which need not have seen the same names."""
         own = [(name, number(total), number(weight)) for name, total, weight in self._parts]
-        found: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+        found = defaultdict[str, list[list[float]]](list)
         for parts in comm.all_gather_values(own):
-            for name, total, weight in parts:
-                found[name] = found[name][0] + total, found[name][1] + weight
-        return dict(found)
+            for name, *pair in parts:
+                found[name].append(pair)
+        return {
+            name: (exact_sum(pair[0] for pair in pairs), exact_sum(pair[1] for pair in pairs))
+            for name, pairs in found.items()
+        }
 
 
 def quotients(totals: Mapping[str, tuple[float, float]]) -> dict[str, float]:

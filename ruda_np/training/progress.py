@@ -17,7 +17,7 @@ from ruda_np import nn
 from ruda_np.comm import Mesh, world
 from ruda_np.comm.console import console, interject, is_root, is_terminal, say
 from ruda_np.data.datasets import Dataset
-from ruda_np.training.metrics import BUILT_IN, Metrics
+from ruda_np.training.metrics import BUILT_IN, DIGEST, Metrics
 
 _LINE_SECONDS = 10
 
@@ -77,6 +77,8 @@ class StepDisplay(Bar):
             parts.append(f"held-out {', '.join(values)}")
         elif step < self._total and (self.is_drawn or time.monotonic() < self._next_line):
             return
+        if DIGEST in metrics:
+            parts.append(f"digest {metrics[DIGEST]}")
         self._next_line = time.monotonic() + _LINE_SECONDS
         self.say("  ".join([f"step {step:{len(str(self._total))}}/{self._total}", *parts]))
 

@@ -15,13 +15,14 @@ import numpy as np
 from ruda_np import checkpoint, models, nn, optim
 from ruda_np.backend import to_host
 from ruda_np.checkpoint.run_folder import RunFolder, to_toml
-from ruda_np.checkpoint.run_state import SCRIPT, RunState
+from ruda_np.checkpoint.run_state import SCRIPT, ExactTerms, RunState
 from ruda_np.comm import Communicator
 from ruda_np.data.datasets import Dataset
 from ruda_np.models.hf.origin import as_path
 from ruda_np.models.hf.weights import Model, adapted_layers
 from ruda_np.models.runs import needed_models
 from ruda_np.training.description import describing_config, require_described
+from ruda_np.training.exactness import require_same_terms
 from ruda_np.training.frozen import FrozenModel
 from ruda_np.training.metrics import Metrics, MetricsLog, last_kept
 
@@ -72,6 +73,7 @@ class Recorder:
         self.folder, self._state, self._comm = RunFolder(as_path(out)), state, comm
         self._log: MetricsLog | None = None
         self._stack = ExitStack()
+        self.earlier_terms: ExactTerms | None = None
         self.saved_step, self.saved_time = 0, time.monotonic()
         self._resumes = resume and comm.run_on_root(lambda: self.folder.has_checkpoint)
         self._may_resume, self._overwrite = resume, overwrite
@@ -79,11 +81,16 @@ class Recorder:
             comm.run_on_root(self._claim)
 
     def restore(
-        self, model: nn.Module, optimizer: optim.Optimizer, data: Dataset, frozen: str | None
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        data: Dataset,
+        frozen: str | None,
+        exact: ExactTerms | None,
     ) -> Metrics:
         """Load the checkpoint of a resume, and give its step's metrics."""
         rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._state = replace(self._state, built_rates=rates)
+        self._state = replace(self._state, built_rates=rates, exact=exact)
         with self._comm.shared_errors():
             if not self._resumes:
                 for name in needed_models(frozen) if frozen else ():
@@ -92,6 +99,7 @@ class Recorder:
                 return {}
             earlier = RunState.read(self.folder)
             self._require_continues(earlier, data.name, frozen)
+            require_same_terms(exact, earlier.exact)
             if earlier.command == SCRIPT:  # a command builds the model from the run itself
                 self._require_same_scales(earlier)
                 require_described(model, self.folder)
@@ -102,7 +110,7 @@ class Recorder:
         if rates != earlier.built_rates:  # else the saved ones, which `on_step` may have lowered
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
-        self.saved_step = earlier.step
+        self.saved_step, self.earlier_terms = earlier.step, earlier.exact
         return last
 
     def open(self, model: nn.Module, step: int) -> None:

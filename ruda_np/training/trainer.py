@@ -11,16 +11,16 @@ import numpy as np
 
 from ruda_np import nn, optim
 from ruda_np.autograd.seeds import get_random_state
-from ruda_np.backend import FLOAT16, backend_for
+from ruda_np.backend import FLOAT16, backend_for, exact_mode, is_exact
 from ruda_np.comm import Mesh
 from ruda_np.common.checks import FLAG, Constraint, integer, number, optional
 from ruda_np.data.datasets import as_dataset
 from ruda_np.models.hf.origin import as_path
-from ruda_np.training import passes
+from ruda_np.training import exactness, passes
 from ruda_np.training.accumulation import Accumulation
 from ruda_np.training.evaluation import evaluate
 from ruda_np.training.frozen import FrozenModel, require_as_loaded
-from ruda_np.training.metrics import Metrics, as_numbers
+from ruda_np.training.metrics import DIGEST, Metrics, as_numbers
 from ruda_np.training.preparation import checked_mesh, prepare, read_weights, require_agreement
 from ruda_np.training.progress import StepDisplay, banner
 from ruda_np.training.recording import Recorder, TrainingFailed, describe_run
@@ -50,6 +50,10 @@ class Trainer:
     `mesh`, by default all ranks as data ranks. Or it is an optimizer already, of a model that is
     sharded already or runs in one process. Half precision gets float32 masters and gradients, and
     float16 a dynamic loss scale. `schedule(step)` gives the base learning rate, from step 0.
+
+    With `exact`, or in `rn.exact_mode`, the run gives the same bits on any number of ranks and
+    threads, and logs a digest of its weights with each step. `micro_batch_size` is then a part of
+    its definition, by default a quarter of the batch. docs/exact.md has the limits.
 
     The gradient includes that of the `nn.MoE` layers' mean balance loss, times `balance_weight`.
     With several micro-batches, all but the first then take a second forward pass.
@@ -101,6 +105,7 @@ class Trainer:
         frozen: FrozenModel | None = None,
         progress: bool = True,
         loss_name: str = "loss",
+        exact: bool = False,
     ) -> None:
         self.mesh, who = checked_mesh("Trainer", mesh), "Trainer"
         comm, seed = self.mesh.world, get_random_state().seed
@@ -112,6 +117,9 @@ class Trainer:
             self.steps = integer(1)(who, "steps", steps)
             self._batch_size = integer(1)(who, "batch_size", batch_size)
             self._micro_batch_size = optional(integer(1))(who, "micro_batch_size", micro_batch_size)
+            self._is_exact = FLAG(who, "exact", exact) or is_exact()
+            if self._is_exact and micro_batch_size is None:
+                self._micro_batch_size = exactness.default_micro_batch_size(self._batch_size)
             self._balance_weight = number(at_least=0)(who, "balance_weight", balance_weight)
             every = max(10, math.ceil(steps / 6)) if eval_every is None else eval_every
             self._eval_every = integer(0)(who, "eval_every", every)
@@ -150,11 +158,16 @@ class Trainer:
         with comm.shared_errors():
             self._backend = backend_for(first.device)
             self._hardware = self._backend.describe(first.dtype)
+        self._terms = None
+        if self._is_exact:
+            self._terms = exactness.terms_of(model, self.optimizer, self.mesh, self._rows_at_once())
         if self._recorder:
             if frozen and frozen.model is model:
                 require_as_loaded(frozen, comm)
             name = frozen.name if frozen else None
-            self._last = self._recorder.restore(model, self.optimizer, self._data, name)
+            self._last = self._recorder.restore(
+                model, self.optimizer, self._data, name, self._terms
+            )
         for each in (model, frozen.model) if frozen else (model,):
             read_weights(each, comm)
         self.step, self._stopping = self.saved_step, False
@@ -174,6 +187,10 @@ class Trainer:
         With `out`, SIGINT and SIGTERM make it save and raise `Interrupted`, and SIGUSR1 makes it
         save and go on. A loss that is not finite, or a full disk, raises `TrainingFailed`.
         """
+        with exact_mode(self._is_exact):
+            return self._run()
+
+    def _run(self) -> Metrics:
         display = StepDisplay(self.step, self.steps, self._loss_name, shown=self._progress)
         display.say(self._banner())
         requests, recorder = SignalRequests(display.announce_stop), self._recorder
@@ -223,7 +240,8 @@ class Trainer:
         """`training.evaluate` on `data`, or on all of `eval_data`. All ranks call this."""
         if data is None and self._eval_data is None:
             raise ValueError("evaluate: data is missing, and the trainer has no `eval_data`")
-        return self._means(self._eval_data if data is None else data, rows)
+        with exact_mode(self._is_exact):
+            return self._means(self._eval_data if data is None else data, rows)
 
     def _means(
         self, data: Any, rows: int | None, on_progress: Callable[[int], None] | None = None
@@ -283,6 +301,8 @@ class Trainer:
             metrics["skipped"] = True
         elif optimizer.gradient_norm is not None:
             metrics["grad_norm"] = passes.number(optimizer.gradient_norm)
+        if self._is_exact:
+            metrics[DIGEST] = optimizer.weight_digest()
         return metrics
 
     def _drop_gradients(self) -> None:
@@ -344,6 +364,7 @@ class Trainer:
             "the data": [self._data.shape, self._data.digest],
             "eval_data": None if held_out is None else [held_out.shape, held_out.digest],
             "micro_batch_size": self._micro_batch_size,
+            "exact": self._is_exact,
             "balance_weight": self._balance_weight,
             "eval_every": self._eval_every,
             "eval_rows": self._eval_rows,
@@ -355,6 +376,11 @@ class Trainer:
 
     def _banner(self) -> str:
         data = self._data, self._eval_data
-        return banner(
+        text = banner(
             self.model, self.mesh, self._hardware, *data, self._batch_size, self.step, self.steps
         )
+        if not self._terms:
+            return text
+        earlier = self._recorder.earlier_terms if self._recorder else None
+        promise = exactness.promise(self._terms, earlier, self.model, self.mesh, self._batch_size)
+        return f"{text}\n{promise}"

@@ -150,7 +150,7 @@ def test_is_right_on_a_cpu_without_wide_vectors():
     code = """
         import numpy as np
         from ruda_np.backend import get_backend
-        from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
+        from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 
         a, b = np.random.default_rng(0).integers(-3, 4, (2, 91, 301)).astype("float16")
         product = get_backend("cpu").matmul(a, b.T)

@@ -4,5 +4,5 @@ TUNED_FAMILIES = (
     "activations", "attention", "channel_norms", "convolution", "dropout", "elementwise",
     "embedding", "logit_rows", "newton_schulz", "norms", "pooling", "recurrent", "resampling",
     "rotary", "routing", "short_conv", "softmax", "sums", "updates",
-    "delta_gating", "gated_delta", "mamba3",
+    "delta_gating", "gated_delta", "invariants", "mamba3",
 )  # fmt: skip

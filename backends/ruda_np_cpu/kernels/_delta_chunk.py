@@ -23,12 +23,13 @@ from ruda_np_cpu.kernels._scan_tiles import (
     tile_dot,
 )
 from ruda_np_cpu.runtime import (
+    fma,
     inline,
     lanes,
     like,
+    new_total,
     product,
     routine,
-    splat,
     sqrt,
     vload,
     vstore,
@@ -100,7 +101,7 @@ def normalise_backward(
             along = row_dot(grad, rows, i) * unscale
             stretch = like(scale, rows)
             for j in range(0, rows.shape[1], lanes(rows)):
-                across = vload(grad, (i, j)) * stretch - vload(rows, (i, j)) * along
+                across = fma(vload(rows, (i, j)), -along, vload(grad, (i, j)) * stretch)
                 vstore(grad, (i, j), across * factors[i])
     elif scale != 1:
         scale_rows(grad, grad, factors, scale)
@@ -129,7 +130,7 @@ def fold_key_norms_backward(grads: GradientTiles, chunk: Chunk, n: int) -> None:
         grads.gates[BETA, i] /= square
         along = row_dot(d_keys, keys, i) / square
         for j in range(0, keys.shape[1], lanes(keys)):
-            vstore(d_keys, (i, j), vload(d_keys, (i, j)) - vload(keys, (i, j)) * along)
+            vstore(d_keys, (i, j), fma(vload(keys, (i, j)), -along, vload(d_keys, (i, j))))
     scale_rows(grads.value[:n], grads.value[:n], norms, 1.0)
 
 
@@ -140,15 +141,15 @@ def _substitute(x: Array, matrix: Array, i: int, first: int, last: int) -> None:
     while column + 2 * step <= x.shape[1]:
         left, right = vload(x, (i, column)), vload(x, (i, column + step))
         for j in range(first, last):
-            left -= vload(x, (j, column)) * matrix[i, j]
-            right -= vload(x, (j, column + step)) * matrix[i, j]
+            left = fma(vload(x, (j, column)), -matrix[i, j], left)
+            right = fma(vload(x, (j, column + step)), -matrix[i, j], right)
         vstore(x, (i, column), left)
         vstore(x, (i, column + step), right)
         column += 2 * step
     if column < x.shape[1]:
         left = vload(x, (i, column))
         for j in range(first, last):
-            left -= vload(x, (j, column)) * matrix[i, j]
+            left = fma(vload(x, (j, column)), -matrix[i, j], left)
         vstore(x, (i, column), left)
 
 
@@ -183,7 +184,7 @@ def solve(chunk: Chunk, spare: Spare, n: int, reads_queries: bool) -> None:
             vstore(mixing, (i, j), vload(scores, (i, j), i + 1 - j) * decay)
             vstore(mixing, (n + i, j), vload(scores, (n + i, j), i - j) * decay * beta[i])
         for j in range(0, errors.shape[1], step):
-            error = vload(errors, (i, j)) - vload(reads, (n + i, j)) * cumulative[i]
+            error = fma(vload(reads, (n + i, j)), -cumulative[i], vload(errors, (i, j)))
             vstore(errors, (i, j), error)
             vstore(updates, (i, j), error * beta[i])
     substitute_forward(updates[:n], mixing[n:])
@@ -229,7 +230,7 @@ def chunk_backward(
     d_scores = grads.scores[: 2 * n]
     product_with_rows(None, d_scores[:, :n], stacked, updates, spare.transposed)
     for i in range(n):
-        through_beta = splat(like(0, qk))
+        through_beta = new_total(qk)
         for j in range(0, n, step):
             decay = vload(chunk.decays, (i, j), i + 1 - j)
             upper = vload(d_scores, (i, j), i + 1 - j) * decay
@@ -253,7 +254,7 @@ def chunk_backward(
         d_cumulative[i] = row_dot(d_qk, qk, i) + row_dot(d_keys, keys, i)
         d_remaining[i] = row_dot(writing, keys, i) * remaining[i]
         for j in range(0, qk.shape[1], step):
-            vstore(d_keys, (i, j), vload(d_keys, (i, j)) + vload(writing, (i, j)) * remaining[i])
+            vstore(d_keys, (i, j), fma(vload(writing, (i, j)), remaining[i], vload(d_keys, (i, j))))
     total = cumulative[n - 1]
     decay_gradient(
         grads.gates[LOG_DECAY],

@@ -11,6 +11,7 @@ from ruda_np_cpu.runtime import (
     Rows,
     exp,
     fetch,
+    fma,
     lanes,
     parallel,
     read_tile,
@@ -35,16 +36,16 @@ def _write_and_read(new: Array, state: Array, keys: Array, values: Array, beta: 
     for i in range(len(state)):
         row, probe = row_of(state, i), keys[_KEY, i] * keys[_DECAY, i]
         for j in range(0, len(row), lanes(row)):
-            vstore(update, j, vload(update, j) - take(row, j) * probe)
+            vstore(update, j, fma(take(row, j), -probe, vload(update, j)))
     for j in range(0, len(update), lanes(update)):
         vstore(update, j, vload(update, j) * beta)
     for i in range(len(state)):
         row, new_row = row_of(state, i), row_of(new, i)
         query, key, decay = keys[_QUERY, i], keys[_KEY, i], keys[_DECAY, i]
         for j in range(0, len(row), lanes(row)):
-            entry = take(row, j) * decay + vload(update, j) * key
+            entry = fma(take(row, j), decay, vload(update, j) * key)
             put(new_row, j, entry)
-            vstore(output, j, vload(output, j) + entry * query)
+            vstore(output, j, fma(entry, query, vload(output, j)))
 
 
 @parallel

@@ -14,9 +14,10 @@ from ruda_np.backend import Array
 from ruda_np_cpu.runtime import Rows, inline, lanes, product, routine
 from ruda_np_cpu.runtime.compiler import intrinsic, strided_routine
 from ruda_np_cpu.runtime.memory import make_array
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 from ruda_np_cpu.runtime.rows import stored
 from ruda_np_cpu.runtime.tiles import WIDE_HEIGHT, WIDE_VECTORS
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES, prefetch
+from ruda_np_cpu.runtime.vectors import prefetch
 
 Wanted: TypeAlias = tuple[Array, ...]
 """Results of `bytes_of` and `tile_bytes`."""

@@ -25,10 +25,13 @@ from ruda_np_cpu.kernels._delta_chunk import (
 )
 from ruda_np_cpu.kernels._scan_tiles import copy_tile, decay_further, row_dot, row_dots, scale_rows
 from ruda_np_cpu.runtime import (
+    add_product,
     exp,
+    fma,
     inline,
     lanes,
     like,
+    new_total,
     product,
     routine,
     splat,
@@ -38,7 +41,7 @@ from ruda_np_cpu.runtime import (
     vsum,
 )
 from ruda_np_cpu.runtime.memory import on_stack
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 from ruda_np_cpu.units import Unit, product_on, product_with_rows
 
 _MIN_PRODUCT = 8  # smaller blocks of scores would not fill the register tiles of `product`
@@ -73,13 +76,13 @@ def _decay_later_backward(grads: GradientTiles, chunk: Chunk, n: int, edge: int,
         factor, spanning = splat(like(1, qk)), splat(like(0, qk))
         for i in range(edge, stop):
             factor = decay_further(factor, vload(chunk.decays, (i, c)))
-            vstore(d_qk, (i, c), vload(d_qk, (i, c)) + vload(d_decayed, (i, c)) * factor)
-            dk = vload(d_qk, (n + i, c)) + vload(d_decayed, (n + i, c)) * factor
+            vstore(d_qk, (i, c), fma(vload(d_decayed, (i, c)), factor, vload(d_qk, (i, c))))
+            dk = fma(vload(d_decayed, (n + i, c)), factor, vload(d_qk, (n + i, c)))
             vstore(d_qk, (n + i, c), dk)
         for i in range(stop - 1, edge - 1, -1):
             through_query = vload(d_decayed, (i, c)) * vload(chunk.decayed, (i, c))
-            spanning += through_query + vload(d_decayed, (n + i, c)) * vload(
-                chunk.decayed, (n + i, c)
+            spanning += fma(
+                vload(d_decayed, (n + i, c)), vload(chunk.decayed, (n + i, c)), through_query
             )
             vstore(dg, (i, c), vload(dg, (i, c)) + spanning)
 
@@ -92,11 +95,12 @@ def _decay_earlier_backward(
     for c in range(0, qk.shape[1], lanes(qk)):
         factor, spanning = splat(like(1, qk)), splat(like(0, qk))
         for j in range(edge - 1, start - 1, -1):
-            dk = vload(d_qk, (n + j, c)) + vload(d_decayed, (2 * n + j, c)) * factor
+            dk = fma(vload(d_decayed, (2 * n + j, c)), factor, vload(d_qk, (n + j, c)))
             vstore(d_qk, (n + j, c), dk)
             factor = decay_further(factor, vload(chunk.decays, (j, c)))
         for j in range(start, edge - 1):
-            spanning += vload(d_decayed, (2 * n + j, c)) * vload(chunk.decayed, (2 * n + j, c))
+            key = 2 * n + j, c
+            spanning = fma(vload(d_decayed, key), vload(chunk.decayed, key), spanning)
             vstore(dg, (j + 1, c), vload(dg, (j + 1, c)) + spanning)
 
 
@@ -112,10 +116,7 @@ def _find_scores(chunk: Chunk, room: Array, n: int) -> None:
     """Those of the queries up to the diagonal, and those of the keys below it."""
     qk, decayed, scores, step = chunk.qk, chunk.decayed, chunk.scores, lanes(chunk.qk)
     for i in range(n):
-        total = splat(like(0, qk))
-        for c in range(0, qk.shape[1], step):
-            total += vload(qk, (i, c)) * vload(qk, (n + i, c))
-        scores[i, i] = vsum(total)
+        scores[i, i] = row_dot(qk, qk[n:], i)
     for edge in range(1, n):
         start, stop = _around(edge, n)
         _decay_later(decayed, qk, chunk.decays, n, edge, stop)
@@ -129,11 +130,11 @@ def _find_scores(chunk: Chunk, room: Array, n: int) -> None:
             continue
         for i in range(edge, stop):
             for j in range(start, edge):
-                of_query = of_key = splat(like(0, qk))
+                of_query = of_key = new_total(qk)
                 for c in range(0, qk.shape[1], step):
                     key = vload(decayed, (2 * n + j, c))
-                    of_query += vload(decayed, (i, c)) * key
-                    of_key += vload(decayed, (n + i, c)) * key
+                    of_query = add_product(of_query, vload(decayed, (i, c)), key)
+                    of_key = add_product(of_key, vload(decayed, (n + i, c)), key)
                 scores[i, j], scores[n + i, j] = vsum(of_query), vsum(of_key)
 
 
@@ -146,17 +147,14 @@ def _small_block_backward(
             dq = dk = splat(like(0, decayed))
             for j in range(start, edge):
                 key = vload(decayed, (2 * n + j, c))
-                dq += key * d_scores[i, j]
-                dk += key * d_scores[n + i, j]
+                dq, dk = fma(key, d_scores[i, j], dq), fma(key, d_scores[n + i, j], dk)
             vstore(d_decayed, (i, c), dq)
             vstore(d_decayed, (n + i, c), dk)
         for j in range(start, edge):
             dk = splat(like(0, decayed))
             for i in range(edge, stop):
-                dk += (
-                    vload(decayed, (i, c)) * d_scores[i, j]
-                    + vload(decayed, (n + i, c)) * d_scores[n + i, j]
-                )
+                through_query = vload(decayed, (i, c)) * d_scores[i, j]
+                dk += fma(vload(decayed, (n + i, c)), d_scores[n + i, j], through_query)
             vstore(d_decayed, (2 * n + j, c), dk)
 
 
@@ -271,10 +269,10 @@ def chunk_backward(
     row_dots(d_beta, minus_e, chunk.errors)
     product_with_rows(None, d_scores[:, :n], stacked, updates, spare.transposed)
     for i in range(n):
-        through_beta = splat(like(0, qk))
+        through_beta = new_total(qk)
         for j in range(0, i, step):
             lower = vload(d_scores, (n + i, j), i - j)
-            through_beta += lower * vload(chunk.scores, (n + i, j), i - j)
+            through_beta = add_product(through_beta, lower, vload(chunk.scores, (n + i, j), i - j))
             vstore(d_scores, (n + i, j), lower * beta[i])
         d_beta[i] = vsum(through_beta) - d_beta[i]
 

@@ -16,10 +16,13 @@ from ruda_np_cpu.kernels._scan_tiles import (
     tile_dot,
 )
 from ruda_np_cpu.runtime import (
+    add_product,
+    fma,
     inline,
     lane_numbers,
     lanes,
     like,
+    new_total,
     product,
     routine,
     select,
@@ -254,11 +257,11 @@ def read_out_backward(
                     z = vload(spare.z, (t, j))
                     u = z * z_scale
                     opening = sigmoid(u)
-                    du = dy * o * scale * opening * (1 + u * (1 - opening))
+                    du = dy * o * scale * opening * fma(u, 1 - opening, 1)
                     _gather(grads.z, (t, j), du * z_scale, r)
-                    d_z_scale += du * z
+                    d_z_scale = fma(du, z, d_z_scale)
                     dy *= u * opening
-                d_scale += dy * o
+                d_scale = fma(dy, o, d_scale)
                 vstore(grads.o, (t * rank + r, j), dy * scale)
             _add(d_scales, (MIMO_Z, r, j), d_z_scale)
             _add(d_scales, (MIMO_O, r, j), d_scale * weight)
@@ -267,7 +270,7 @@ def read_out_backward(
         for i in range(n * rank):
             along = row_dot(grads.o, reads.o, i) / gate.width
             for j in range(0, width, step):
-                across = vload(grads.o, (i, j)) - vload(reads.o, (i, j)) * along
+                across = fma(vload(reads.o, (i, j)), -along, vload(grads.o, (i, j)))
                 vstore(grads.o, (i, j), across * reads.inverse_rms[i])
 
 
@@ -283,7 +286,11 @@ def _weights_backward(
     m, step, zero = n * rank, lanes(chunk.v), like(0, chunk.v)
     d_factors = grads.factors
     for t in range(n):
-        grads.gates[GAMMA, t] = 0
+        d_gamma = zero
+        for i in range(t * rank, (t + 1) * rank):
+            for j in range(t * rank, (t + 1) * rank):
+                d_gamma = fma(grads.scores[i, j], reads.scores[i, j], d_gamma)
+        grads.gates[GAMMA, t] = d_gamma
     for j in range(0, m, step):
         columns, d_kept = lane_numbers(chunk.v) + j, vload(d_factors, (_KEPT, j), m - j)
         d_key_scale = d_kept * vload(chunk.mask, (m - 1, j), m - j)
@@ -296,14 +303,12 @@ def _weights_backward(
             for i in range(first, last):
                 scores = vload(reads.scores, (i, j), last - j)
                 d_mixing = vload(grads.scores, (i, j), last - j)
-                d_weights += d_mixing * scores
+                d_weights = fma(d_mixing, scores, d_weights)
                 vstore(spare.mixing, (i, j), scores * weights)
                 vstore(grads.scores, (i, j), d_mixing * weights)
                 vstore(grads.log_weights, (i, j), d_mixing * scores * weights)
             decays = vload(chunk.mask, (first, j), first - j)
             d_key_scale += select(columns < first, d_weights * decays, zero)
-            if first < j + step:
-                grads.gates[GAMMA, t] += vsum(select(columns < first, zero, d_weights))
         vstore(d_factors, (_KEY_SCALE, j), d_key_scale)
 
 
@@ -350,10 +355,10 @@ def attend_backward(
     fetching_product(d_state, q.T, values, total, wanted[4:])
     for i in range(m):
         d_factors[_CUMULATIVE, i] = row_dot(dq, q, i)
-        kept, d_kept = factors[_KEPT, i], splat(like(0, v))
+        kept, d_kept = factors[_KEPT, i], new_total(v)
         for j in range(0, v.shape[1], step):
             term = vload(dv, (i, j))
-            d_kept += term * vload(v, (i, j))
+            d_kept = add_product(d_kept, term, vload(v, (i, j)))
             vstore(dv, (i, j), term * kept)
         d_factors[_KEPT, i] = vsum(d_kept)
 
@@ -384,6 +389,6 @@ def attend_backward(
             scale, d_scale = vload(scales, (MIMO_X, r, j)), splat(like(0, v))
             for t in range(n):
                 term = vload(dv, (t * rank + r, j))
-                d_scale += term * vload(chunk.x, (t, j))
+                d_scale = fma(term, vload(chunk.x, (t, j)), d_scale)
                 _gather(grads.x, (t, j), term * scale, r)
             _add(d_scales, (MIMO_X, r, j), d_scale)

@@ -8,7 +8,7 @@ import math
 from ruda_np.backend import Array, Backend
 from ruda_np.backend.portable.windows import Pair
 from ruda_np_cpu.runtime import inline, lanes, transpose
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 
 _STRIP_PIXELS = 1024
 

@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 
 from ruda_np.backend import Array
-from ruda_np_cpu.runtime import inline, lanes, like, routine, vload, vstore
+from ruda_np_cpu.runtime import fma, inline, lanes, like, routine, vload, vstore
 from ruda_np_cpu.runtime.compiler import intrinsic
 from ruda_np_cpu.runtime.expressions import F64, Value, shuffle
 from ruda_np_cpu.runtime.vectors import elementwise
@@ -118,7 +118,7 @@ def rotate(tile: Array, cos: Array, sin: Array, rank: int, angles: int, gap: int
             for t in range(len(tile) // rank):
                 c, s, i = vload(cos, (t, j)), vload(sin, (t, j)), t * rank + r
                 u, v = _load_pairs(tile, i, j, angles, gap)
-                _store_pairs(tile, i, j, angles, gap, u * c - v * s, u * s + v * c)
+                _store_pairs(tile, i, j, angles, gap, fma(u, c, -v * s), fma(u, s, v * c))
 
 
 @routine
@@ -139,5 +139,5 @@ def rotate_backward(
                 c, s, i = vload(cos, (t, j)), vload(sin, (t, j)), t * rank + r
                 u, v = _load_pairs(rotated, i, j, angles, gap)
                 du, dv = _load_pairs(grad, i, j, angles, gap)
-                vstore(d_theta, (t, j), vload(d_theta, (t, j)) + dv * u - du * v)
-                _store_pairs(grad, i, j, angles, gap, du * c + dv * s, dv * c - du * s)
+                vstore(d_theta, (t, j), fma(-du, v, fma(dv, u, vload(d_theta, (t, j)))))
+                _store_pairs(grad, i, j, angles, gap, fma(du, c, dv * s), fma(dv, c, -du * s))

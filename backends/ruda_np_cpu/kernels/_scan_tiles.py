@@ -8,12 +8,14 @@ from ruda_np_cpu.kernels._spans import put, take
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
+    add_product,
     exp,
     fetch_tile,
     inline,
     lane_numbers,
     lanes,
     like,
+    new_total,
     parallel,
     routine,
     select,
@@ -23,7 +25,7 @@ from ruda_np_cpu.runtime import (
     vstore,
     vsum,
 )
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 from ruda_np_cpu.threads import thread_count
 
 # A decay this small is dropped before it turns subnormal, which many CPUs compute slowly.
@@ -35,9 +37,14 @@ def padded(size: int, dtype: DType) -> int:
     return -(-size // step) * step
 
 
-def column_parts(heads: int, width: int, dtype: DType) -> tuple[int, int]:
-    """Into how many parts, of what width, to cut each state so that every thread has one."""
-    part_width = padded(-(-width // math.ceil(thread_count() / heads)), dtype)
+def wanted_parts(backend: Backend, heads: int) -> int:
+    """How many parts of each head give every thread one. Cutting changes the order of sums."""
+    return 1 if backend.is_exact else math.ceil(thread_count() / heads)
+
+
+def column_parts(backend: Backend, heads: int, width: int, dtype: DType) -> tuple[int, int]:
+    """Into how many parts, of what width, to cut each state."""
+    part_width = padded(-(-width // wanted_parts(backend, heads)), dtype)
     return -(-width // part_width), part_width
 
 
@@ -100,9 +107,9 @@ def scale_rows(out: Array, tile: Array, factors: Array, constant: float) -> None
 
 @inline
 def row_dot(a: Array, b: Array, i: int) -> float:
-    total = splat(like(0, a))
+    total = new_total(a)
     for j in range(0, a.shape[1], lanes(a)):
-        total += vload(a, (i, j)) * vload(b, (i, j))
+        total = add_product(total, vload(a, (i, j)), vload(b, (i, j)))
     return vsum(total)
 
 
@@ -114,11 +121,11 @@ def row_dots(out: Array, a: Array, b: Array) -> None:
 
 @routine
 def tile_dot(a: Array, b: Array) -> float:
-    total = splat(like(0, a))
+    total = new_total(a)
     for i in range(a.shape[0]):
-        row = splat(like(0, a))
+        row = new_total(a)
         for j in range(0, a.shape[1], lanes(a)):
-            row += vload(a, (i, j)) * vload(b, (i, j))
+            row = add_product(row, vload(a, (i, j)), vload(b, (i, j)))
         total += row
     return vsum(total)
 
@@ -157,7 +164,7 @@ def decay_gradient(
     step, running = lanes(dg), total
     for i in range(len(mask) - 1, -1, -1):
         running += cumulative[i]
-        spanning = splat(like(0, dg))
+        spanning = new_total(dg)
         for j in range(0, i, step):
             later_rows = vload(remaining, j, i - j) + vload(mask, (i, j), i - j)
             vstore(remaining, j, later_rows)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, Array, Backend
-from ruda_np_cpu.runtime import SPAN, Rows, inline, lanes, span_count, vload, vstore
+from ruda_np_cpu.runtime import SPAN, Rows, inline, lanes, select, span_count, vload, vstore
 from ruda_np_cpu.runtime.launch import RangeKernel
 
 TUNED_DTYPES = frozenset((FLOAT32, FLOAT16, BFLOAT16))
@@ -43,6 +43,14 @@ def put(row: Array, j: int, vector: Any) -> None:
 def is_inside(row: Array, j: int) -> Any:
     """Which lanes of the float32 vector at j lie within the row."""
     return vload(_LANE_NUMBERS, 0) < row.size - j
+
+
+@inline
+def take_or(row: Array, j: int, fill: float) -> Any:
+    """`take` of float32, with another number past the row's end."""
+    if j + lanes(row) <= row.size:
+        return vload(row, j)
+    return select(is_inside(row, j), vload(row, j, row.size - j), fill)
 
 
 @inline

@@ -12,6 +12,7 @@ from ruda_np_cpu.runtime import (
     Rows,
     exp,
     expm1,
+    fma,
     inline,
     lanes,
     maximum,
@@ -81,7 +82,7 @@ def _value(code: int, x: Any, alpha: float) -> Any:
     if code == _TANH:
         return tanh(x)
     if code == _GELU_TANH:
-        return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+        return x * sigmoid(x * fma(GELU_CUBIC * x, x, GELU_LINEAR))
     if code == _GELU_ERF:
         return x * _normal_parts(x)[0]
     if code == _ELU:
@@ -102,16 +103,16 @@ def _gradient(code: int, g: Any, saved: Any, alpha: float) -> Any:
         return select(x > 0, g, g * alpha)
     if code == _SILU:
         s = sigmoid(x)
-        return g * (s * (1 + x * (1 - s)))
+        return g * (s * fma(x, 1 - s, 1))
     if code == _SIGMOID:
         return g * (y * (1 - y))
     if code == _TANH:
-        return g * (1 - y * y)
+        return g * fma(-y, y, 1)
     if code == _ELU:
         return select(y > 0, g, g * (y + alpha))
     if code == _MISH:
         t, bend = _mish_parts(x)
-        return g * (t + x * bend)
+        return g * fma(x, bend, t)
     if code == _SOFTPLUS:
         return -g * expm1(-y)
     if code == _EXP:
@@ -119,9 +120,9 @@ def _gradient(code: int, g: Any, saved: Any, alpha: float) -> Any:
     x = maximum(minimum(x, GELU_FLAT), -GELU_FLAT)
     if code == _GELU_ERF:
         below, density = _normal_parts(x)
-        return g * (below + x * density)
-    s = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
-    return g * (s + x * s * (1 - s) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
+        return g * fma(x, density, below)
+    s = sigmoid(x * fma(GELU_CUBIC * x, x, GELU_LINEAR))
+    return g * fma(x * s * (1 - s), fma(3 * GELU_CUBIC * x, x, GELU_LINEAR), s)
 
 
 @parallel
@@ -203,7 +204,7 @@ def _gated_backward(
         for j in range(0, size, lanes(row)):
             g, z = take(grads, j), take(gates, j)
             s = sigmoid(z)
-            put(dgates, j, g * take(row, j) * (s * (1 + z * (1 - s) if is_silu else 1 - s)))
+            put(dgates, j, g * take(row, j) * (s * (fma(z, 1 - s, 1) if is_silu else 1 - s)))
             put(drow, j, g * (z * s if is_silu else s))
         write(dgate, i, dgates, first)
         write(dx, i, drow, first)

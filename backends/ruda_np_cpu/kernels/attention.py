@@ -20,12 +20,15 @@ from ruda_np_cpu.kernels._spans import TUNED_DTYPES, forward_is_tuned, put, take
 from ruda_np_cpu.kernels.dropout import random_bits
 from ruda_np_cpu.runtime import (
     Rows,
+    add_product,
     exp,
     fetch,
+    fma,
     inline,
     lanes,
     like,
     log,
+    new_total,
     parallel,
     read,
     routine,
@@ -260,10 +263,10 @@ def _backward(
             _fetch_columns(q, columns, count, q_rows[:width], q_transposed)
             _fetch_columns(grad, columns, count, g_rows[:width], g_transposed)
             for c in range(width):
-                output, delta = read(y, columns[_ROW, c], row_of(v_buffer, 0)), zero
+                output, along = read(y, columns[_ROW, c], row_of(v_buffer, 0)), new_total(y)
                 for j in range(0, v.width, step):
-                    delta += take(output, j) * take(row_of(g_rows, c), j)
-                logsumexps[c], deltas[c] = lse[columns[_ROW, c]], vsum(delta)
+                    along = add_product(along, take(output, j), take(row_of(g_rows, c), j))
+                logsumexps[c], deltas[c] = lse[columns[_ROW, c]], vsum(along)
             for d in range(q.width):
                 for j in range(0, width, step):
                     vstore(dq_transposed, (d, j), zero)
@@ -285,7 +288,9 @@ def _backward(
                         weight = exp(_masked(vload(scores, (n, j)) - shift, places[n], low, high))
                         factor = vload(factors, (n, j)) if plan.threshold else zero + 1
                         vstore(scores, (n, j), weight * factor)
-                        vstore(dscores, (n, j), weight * (vload(dscores, (n, j)) * factor - delta))
+                        vstore(
+                            dscores, (n, j), weight * fma(vload(dscores, (n, j)), factor, -delta)
+                        )
                 last = first + size
                 product_on(
                     unit, dvalues[first:last], scores[:size, :count], g_rows[:count], 1.0, 1.0

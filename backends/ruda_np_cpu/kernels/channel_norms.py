@@ -11,10 +11,13 @@ from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, span_of, take
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
+    add_product,
     fetch_tile,
+    fma,
     inline,
     lanes,
     like,
+    new_total,
     parallel,
     read,
     row_of,
@@ -66,7 +69,7 @@ def _centre_columns(tile: Array, j: int, eps: float) -> tuple[Any, Any]:
         x = vload(tile, (c, j)) - high
         vstore(tile, (c, j), x)
         rest += x
-        squares += x * x
+        squares = fma(x, x, squares)
     low = rest / len(tile)
     return low, 1 / sqrt(abs(squares / len(tile) - low * low) + eps)
 
@@ -80,7 +83,7 @@ def _channel_norm(start: int, stop: int, x: Rows, affine: Array, eps: float, out
             low, rstd = _centre_columns(tile, j, eps)
             for c in range(len(tile)):
                 x_hat = (vload(tile, (c, j)) - low) * rstd
-                vstore(tile, (c, j), x_hat * affine[0, c] + affine[1, c])
+                vstore(tile, (c, j), fma(x_hat, affine[0, c], affine[1, c]))
         write_tile(out, top, tile[:, :size], left)
 
 
@@ -100,12 +103,12 @@ def _channel_norm_gradients(
                 g, x_hat = vload(grads, (c, j)), (vload(tile, (c, j)) - low) * rstd
                 sums[item, 0, c] += vsum(g * x_hat)
                 sums[item, 1, c] += vsum(g)
-                level += g * affine[0, c]
-                along += g * affine[0, c] * x_hat
+                h = g * affine[0, c]
+                level, along = level + h, fma(h, x_hat, along)
             level, along = level / channels, along * rstd / channels
             for c in range(channels):
                 h = vload(grads, (c, j)) * affine[0, c]
-                vstore(grads, (c, j), (h - level - (vload(tile, (c, j)) - low) * along) * rstd)
+                vstore(grads, (c, j), fma(vload(tile, (c, j)) - low, -along, h - level) * rstd)
         write_tile(dx, top, grads[:, :size], left)
 
 
@@ -171,12 +174,12 @@ def _span_products(start: int, stop: int, x: Rows, grad: Rows, high: Array, sums
         i, first, size = span_of(item, x)
         row = read(x, i, row_of(buffers, 0)[:size], first)
         grads = read(grad, i, row_of(buffers, 1)[:size], first)
-        total = along = splat(like(0, x))
+        total = along = new_total(x)
         centre = high[i % len(high)]
         for j in range(0, size, lanes(row)):
             g = take(grads, j)
             total += g
-            along += g * (take(row, j) - centre)
+            along = add_product(along, g, take(row, j) - centre)
         sums[0, item], sums[1, item] = vsum(total), vsum(along)
 
 
@@ -192,8 +195,8 @@ def _mix(start: int, stop: int, x: Rows, grad: Rows, table: Array, out: Rows) ->
         grads = read(grad, i, row_of(buffers, 1)[:size], first) if has_grad else row
         y = target(out, i, row_of(buffers, 2)[:size], first)
         for j in range(0, size, lanes(row)):
-            value = (take(row, j) - centre) * slope + level
-            put(y, j, value + take(grads, j) * gain if has_grad else value)
+            value = fma(take(row, j) - centre, slope, level)
+            put(y, j, fma(take(grads, j), gain, value) if has_grad else value)
         write(out, i, y, first)
 
 

@@ -5,7 +5,18 @@ import numpy as np
 from ruda_np.backend import Array, Backend, replaces
 from ruda_np.backend.portable import elementwise as portable
 from ruda_np_cpu.kernels._spans import TUNED_DTYPES, put, run_spans, span_of, take
-from ruda_np_cpu.runtime import SPAN, Rows, lanes, parallel, read, row_of, scratch, target, write
+from ruda_np_cpu.runtime import (
+    SPAN,
+    Rows,
+    fma,
+    lanes,
+    parallel,
+    read,
+    row_of,
+    scratch,
+    target,
+    write,
+)
 from ruda_np_cpu.runtime.rows import has_contiguous_rows
 
 _MIN_SIZE = 1 << 14  # below it NumPy is as quick
@@ -27,11 +38,11 @@ def _combine(
         for j in range(0, size, lanes(x)):
             u, v = take(x, j), take(y, j)
             if form == _SUM:
-                u = u + v * factor
+                u = fma(v, factor, u)
             elif form == _PRODUCT:
                 u = u * v
             else:
-                u = u * factor + shift
+                u = fma(u, factor, shift)
             put(result, j, u)
         write(out, i, result, first)
 

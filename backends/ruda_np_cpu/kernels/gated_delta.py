@@ -32,7 +32,7 @@ def scan_forward(
     is_step = inputs.value.shape[2] == 1 and options.boundaries is None
     if is_step and inputs.initial_state is not None and not keep:
         return *_step(backend, inputs, options), None
-    plan, sequences = _plan(inputs, options)
+    plan, sequences = _plan(backend, inputs, options)
     dtype = work_dtype(inputs.value.dtype)
     output = _empty_like(backend, inputs.value)
     final_state = backend.empty(state_shape(inputs, options), dtype)
@@ -54,7 +54,7 @@ def scan_backward(
     d_output: Array,
     d_final_state: Array | None,
 ) -> Inputs:
-    plan, sequences = _plan(inputs, options)
+    plan, sequences = _plan(backend, inputs, options)
     dtype, sharers = work_dtype(inputs.value.dtype), plan.group * plan.parts
     # Items that share a key head, or a gate, each write their own part of its gradient.
     batch, key_heads, tokens, key_size = inputs.key.shape
@@ -103,7 +103,7 @@ def _unit(inputs: Inputs, options: Options) -> Unit | None:
     return unit_for(*(x.dtype for x in inputs[:3])) if is_long and is_wide else None
 
 
-def _plan(inputs: Inputs, options: Options) -> tuple[Plan, Sequences]:
+def _plan(backend: Backend, inputs: Inputs, options: Options) -> tuple[Plan, Sequences]:
     batch, key_heads, tokens, key_size = inputs.key.shape
     count, heads, _, value_size = state_shape(inputs, options)
     dtype = work_dtype(inputs.value.dtype)
@@ -111,7 +111,7 @@ def _plan(inputs: Inputs, options: Options) -> tuple[Plan, Sequences]:
     usual = _WIDE_HEAD_CHUNK if is_wide else _CHUNK
     chunk = 1 if options.recurrent else min(options.chunk_size or usual, _MAX_CHUNK, tokens)
     segment = segment_size(chunk, min(_SEGMENT, tokens))
-    parts, part_width = column_parts(count * heads, value_size, dtype)
+    parts, part_width = column_parts(backend, count * heads, value_size, dtype)
     widths = padded(chunk, dtype), padded(key_size, dtype), part_width
     sizes = tokens, heads, heads // key_heads, parts, chunk, segment
     plan = Plan(*sizes, options.scale, options.l2norm, *widths)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ruda_np.backend import FLOAT32, FLOAT64, Array, Backend, DType, replaces
 from ruda_np.backend.portable import logit_rows as portable
+from ruda_np_cpu.kernels._spans import put, take, take_or
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
@@ -20,6 +21,7 @@ from ruda_np_cpu.runtime import (
     like,
     log,
     maximum,
+    new_total,
     parallel,
     read,
     row_max,
@@ -29,6 +31,7 @@ from ruda_np_cpu.runtime import (
     target,
     vload,
     vstore,
+    vsum,
     write,
 )
 from ruda_np_cpu.units import unit_for
@@ -48,29 +51,23 @@ def _times(factor: float, value: float) -> float:
 
 @inline
 def _span_statistics(z: Array, t: Array, kind: int, level: float) -> tuple[float, float, float]:
-    total = mass = gap = like(0, z)
+    total = mass = gap = new_total(z)
     if kind == _NOTHING:
-        for j in range(len(z)):
-            total += exp(z[j] - level)
-    elif kind == _COEFFICIENTS:
-        for j in range(len(z)):
-            shifted = z[j] - level
-            total += exp(shifted)
-            mass += t[j]
-            gap -= _times(t[j], shifted)
-    elif kind == _MASSES:
-        for j in range(len(z)):
-            shifted = z[j] - level
-            total += exp(shifted)
-            mass += t[j]
-            gap += _times(t[j], log(t[j]) - shifted)
-    else:
-        for j in range(len(z)):
-            shifted, m = z[j] - level, exp(t[j])
-            total += exp(shifted)
-            mass += m
-            gap += _times(m, t[j] - shifted)
-    return total, mass, gap
+        for j in range(0, len(z), lanes(z)):
+            total += exp(take_or(z, j, -math.inf) - level)
+        return vsum(total), like(0, z), like(0, z)
+    for j in range(0, len(z), lanes(z)):
+        shifted = take_or(z, j, -math.inf) - level
+        if kind == _LOG_MASSES:
+            logs = take_or(t, j, -math.inf)
+            masses = exp(logs)
+            gap += _times(masses, logs - shifted)
+        else:
+            masses = take(t, j)
+            gap += _times(masses, log(masses) - shifted if kind == _MASSES else -shifted)
+        total += exp(shifted)
+        mass += masses
+    return vsum(total), vsum(mass), vsum(gap)
 
 
 @parallel
@@ -189,25 +186,18 @@ def softmax_gradient(
 
 
 @inline
-def _span_divergence(log_p: Array, log_q: Array, a: Array, kind: int, share: float) -> float:
-    """Fills in the coefficients, and gives this span's part of the divergence."""
-    value = like(0, a)
+def _divergence_terms(log_p: Any, log_q: Any, kind: int, share: float) -> tuple[Any, Any]:
+    """The coefficients, and the terms of the divergence."""
     if kind == _FORWARD_KL:
-        for j in range(len(a)):
-            a[j] = exp(log_q[j])
-            value += _times(a[j], log_q[j] - log_p[j])
-    elif kind == _REVERSE_KL:
-        for j in range(len(a)):
-            a[j] = _times(exp(log_p[j]), log_q[j] - log_p[j])
-            value -= a[j]
-    else:
-        theirs, ours, least = like(share, a), like(1 - share, a), like(_SMALLEST_NORMAL, a)
-        for j in range(len(a)):
-            p, q = ours * exp(log_p[j]), theirs * exp(log_q[j])
-            log_mix = log(maximum(p + q, least))
-            a[j] = _times(p, log_mix - log_p[j])
-            value += _times(q, log_q[j] - log_mix) - a[j]
-    return value
+        q = exp(log_q)
+        return q, _times(q, log_q - log_p)
+    if kind == _REVERSE_KL:
+        a = _times(exp(log_p), log_q - log_p)
+        return a, -a
+    p, q = (1 - share) * exp(log_p), share * exp(log_q)
+    log_mix = log(maximum(p + q, _SMALLEST_NORMAL))
+    a = _times(p, log_mix - log_p)
+    return a, _times(q, log_q - log_mix) - a
 
 
 @parallel
@@ -225,27 +215,25 @@ def _divergence(
     buffers = scratch((2, SPAN), student.dtype)
     for i in range(start, stop):
         value = mass = 0.0
+        peak, log_total = normalizers[0, i], normalizers[1, i]
+        teachers_peak, teachers_log_total = normalizers[2, i], normalizers[3, i]
         for first in range(0, classes, SPAN):
             size = min(SPAN, classes - first)
-            log_p, log_q = buffers[0, :size], buffers[1, :size]
-            _normalize(log_p, read(student, i, log_p, first), normalizers[0, i], normalizers[1, i])
-            _normalize(log_q, read(teacher, i, log_q, first), normalizers[2, i], normalizers[3, i])
-            a = target(teacher, i, log_q, first)
-            value += _span_divergence(log_p, log_q, a, kind, share)
-            span_mass = like(0, a)
-            for j in range(size):
-                span_mass += a[j]
-            mass += span_mass
+            z, t = (
+                read(student, i, buffers[0, :size], first),
+                read(teacher, i, buffers[1, :size], first),
+            )
+            out_span = target(teacher, i, buffers[1, :size], first)
+            values = masses = new_total(z)
+            for j in range(0, size, lanes(z)):
+                log_p = take_or(z, j, -math.inf) - peak - log_total
+                log_q = take_or(t, j, -math.inf) - teachers_peak - teachers_log_total
+                coefficients, terms = _divergence_terms(log_p, log_q, kind, share)
+                put(out_span, j, coefficients)
+                values += terms
+                masses += coefficients
+            value, mass = value + vsum(values), mass + vsum(masses)
         out[0, i], out[1, i] = value, mass
-
-
-@inline
-def _normalize(out: Array, z: Array, peak: float, log_total: float) -> None:
-    """Two loops, or the compiler would add the constants first and lose the second's digits."""
-    for j in range(len(z)):
-        out[j] = z[j] - peak
-    for j in range(len(z)):
-        out[j] -= log_total
 
 
 @replaces(portable.divergence_in_place, when=lambda _, student, *rest: student.dtype != FLOAT64)

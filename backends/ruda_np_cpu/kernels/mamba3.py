@@ -13,10 +13,10 @@ from ruda_np_cpu.kernels import _mamba_heads as heads_kernels
 from ruda_np_cpu.kernels._mamba_chunk import MIMO_O, MIMO_X, MIMO_Z, NORM_WEIGHT, SKIP, Gate, Reads
 from ruda_np_cpu.kernels._mamba_heads import Arrays, Plan, States
 from ruda_np_cpu.kernels._scan_grid import Sequences, segment_size
-from ruda_np_cpu.kernels._scan_tiles import padded, sum_parts
+from ruda_np_cpu.kernels._scan_tiles import padded, sum_parts, wanted_parts
 from ruda_np_cpu.runtime import Rows
 from ruda_np_cpu.runtime.launch import RangeKernel
-from ruda_np_cpu.threads import thread_count
+from ruda_np_cpu.threads import planned_threads
 
 _CHUNK_ROWS = 32
 _SEGMENT_ROWS = 128
@@ -48,7 +48,7 @@ def _has_tokens(_: Backend, inputs: Inputs, *__: Any) -> bool:
 def scan_forward(
     backend: Backend, inputs: Inputs, options: Options, keep: bool
 ) -> tuple[Array, Array, Array, Any]:
-    parts = _parts(inputs)
+    parts = _parts(backend, inputs)
     y, ssm, theta, saved = _Scan(backend, _narrow_heads(inputs, parts), options, keep).forward()
     return y.reshape(inputs.x.shape), ssm.reshape(inputs.ssm.shape), theta[:, ::parts], saved
 
@@ -63,7 +63,7 @@ def scan_backward(
     d_ssm: Array,
     d_theta: Array,
 ) -> Inputs:
-    parts = _parts(inputs)
+    parts = _parts(backend, inputs)
     narrow = _narrow_heads(inputs, parts)
     d_thetas = np.zeros(narrow.theta.shape)
     d_thetas[:, ::parts] = d_theta
@@ -73,12 +73,12 @@ def scan_backward(
     return _whole_heads(grads, inputs, parts)
 
 
-def _parts(inputs: Inputs) -> int:
+def _parts(backend: Backend, inputs: Inputs) -> int:
     """Into how many narrower heads to cut each head, when there are fewer heads than threads."""
     if inputs.norm_weight is not None:  # the norm ties a head's columns together
         return 1
     count, heads, width, _ = inputs.ssm.shape
-    most = min(math.ceil(thread_count() / (count * heads)), width // _MIN_PART_WIDTH)
+    most = min(wanted_parts(backend, count * heads), width // _MIN_PART_WIDTH)
     return max(parts for parts in range(1, max(most, 1) + 1) if width % parts == 0)
 
 
@@ -111,10 +111,10 @@ def _whole_heads(grads: Inputs, inputs: Inputs, parts: int) -> Inputs:
     return grads._replace(**changed)
 
 
-def _plan(inputs: Inputs, options: Options, keep: bool) -> Plan:
+def _plan(backend: Backend, inputs: Inputs, options: Options, keep: bool) -> Plan:
     _, tokens, rank, groups, size = inputs.c.shape
     count, heads, width, _ = inputs.ssm.shape
-    dtype, threads = inputs.ssm.dtype, thread_count()
+    dtype, threads = inputs.ssm.dtype, planned_threads(backend)
     chunk = min(max(_CHUNK_ROWS // rank, 1), tokens)
     # As few teams as keep all threads busy, since each has its own gradients of b and c.
     teams = 1 if count * groups >= 4 * threads else threads // math.gcd(count * groups, threads)
@@ -139,7 +139,7 @@ def _plan(inputs: Inputs, options: Options, keep: bool) -> Plan:
 class _Scan:
     def __init__(self, backend: Backend, inputs: Inputs, options: Options, keep: bool) -> None:
         self.backend, self.inputs, self.dtype = backend, inputs, inputs.ssm.dtype
-        self.plan = plan = _plan(inputs, options, keep)
+        self.plan = plan = _plan(backend, inputs, options, keep)
         count, heads, width, size = inputs.ssm.shape
         self.gate = Gate(
             width, inputs.z is not None, inputs.norm_weight is not None, options.norm_eps

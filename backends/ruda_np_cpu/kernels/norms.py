@@ -9,18 +9,20 @@ from ruda_np_cpu.kernels._spans import TUNED_DTYPES, backward_is_tuned, forward_
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
+    add_product,
     block_count,
     block_range,
     fetch_tile,
+    fma,
     inline,
     lanes,
     like,
+    new_total,
     parallel,
     read_tile,
     row_of,
     scratch,
     sigmoid,
-    splat,
     sqrt,
     target_tile,
     vsum,
@@ -188,7 +190,7 @@ def _backward(
                 high, low, variance = moments(row, centred)
                 rstd = like(1, x) / sqrt(variance + like(eps, x))
 
-                total = along = splat(like(0, x))
+                total = along = new_total(x)
                 for j in range(0, x.width, lanes(row)):
                     g, gain = take(row_of(grads, i), j), take(row_of(affine, group), j) + offset
                     x_hat = (take(row, j) - high - low) * rstd
@@ -197,20 +199,20 @@ def _backward(
                         if has_bias:
                             value += take(row_of(affine, groups + group), j)
                         s = sigmoid(z)
-                        put(row_of(dgates, i), j, g * value * (s * (1 + z * (1 - s))))
+                        put(row_of(dgates, i), j, g * value * (s * fma(z, 1 - s, 1)))
                         g *= z * s
-                    put(dgains, j, take(dgains, j) + g * x_hat)
+                    put(dgains, j, fma(g, x_hat, take(dgains, j)))
                     if centred or has_bias:
                         put(dshifts, j, take(dshifts, j) + g)
                     h = g * gain
                     total += h
-                    along += h * x_hat
+                    along = add_product(along, h, x_hat)
                     put(drow, j, h)
 
                 level = vsum(total) * share if centred else like(0, x)
                 slope = vsum(along) * share * rstd
                 for j in range(0, x.width, lanes(row)):
-                    h = (take(drow, j) - level - (take(row, j) - high - low) * slope) * rstd
+                    h = fma(take(row, j) - high - low, -slope, take(drow, j) - level) * rstd
                     put(drow, j, h + take(row_of(terms, i), j) if has_term else h)
             write_tile(dx, top, drows)
             if has_copy:

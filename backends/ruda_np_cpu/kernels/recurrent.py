@@ -14,8 +14,8 @@ from ruda_np_cpu.runtime import (
     tanh,
 )
 from ruda_np_cpu.runtime.launch import RangeKernel
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 from ruda_np_cpu.runtime.tiles import WIDE_VECTORS
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
 from ruda_np_cpu.threads import thread_count
 
 _MIN_STEPS = 2  # a single step does not repay the rearranging of the weight

@@ -5,6 +5,7 @@ from ruda_np.backend.portable import rotary as portable
 from ruda_np_cpu.kernels._spans import forward_is_tuned, put, take
 from ruda_np_cpu.runtime import (
     Rows,
+    fma,
     lanes,
     like,
     parallel,
@@ -48,8 +49,8 @@ def _rotate(
                 for j in range(0, pairs, lanes(row)):
                     c, s = take(cosines, j), take(sines, j) * sign
                     a, b = take(row[:pairs], j), take(row[pairs : 2 * pairs], j)
-                    put(y[:pairs], j, a * c - b * s)
-                    put(y[pairs : 2 * pairs], j, a * s + b * c)
+                    put(y[:pairs], j, fma(a, c, -b * s))
+                    put(y[pairs : 2 * pairs], j, fma(a, s, b * c))
             for j in range(2 * pairs, x.width, lanes(row)):
                 put(y, j, take(row, j))
         write_tile(out, token * heads, ys)

@@ -4,7 +4,18 @@ import numpy as np
 
 from ruda_np.backend import Array, Backend, replaces, work_dtype
 from ruda_np.backend.portable import routing as portable
-from ruda_np_cpu.runtime import Rows, like, parallel, read, scratch
+from ruda_np_cpu.kernels._spans import take
+from ruda_np_cpu.runtime import (
+    Rows,
+    add_product,
+    fma,
+    lanes,
+    new_total,
+    parallel,
+    read,
+    scratch,
+    vsum,
+)
 
 _MAX_INSERTED = 64  # beyond it, sorting the row is quicker
 
@@ -43,7 +54,7 @@ def _sum_routes(start: int, stop: int, packed: Rows, routes: Array, gate: Array,
         for k in range(routes.shape[1]):
             row, weight = read(packed, routes[t, k], buffer), gate[t, k]
             for j in range(packed.width):
-                y[t, j] += weight * row[j]
+                y[t, j] = fma(weight, row[j], y[t, j])
 
 
 @replaces(portable.sum_routes)
@@ -84,10 +95,10 @@ def _route_products(
     for t in range(start, stop):
         row = read(grad, t, buffers[0])
         for k in range(routes.shape[1]):
-            other, total = read(packed, routes[t, k], buffers[1]), like(0, row)
-            for j in range(grad.width):
-                total += row[j] * other[j]
-            products[t, k] = total
+            other, total = read(packed, routes[t, k], buffers[1]), new_total(row)
+            for j in range(0, grad.width, lanes(row)):
+                total = add_product(total, take(row, j), take(other, j))
+            products[t, k] = vsum(total)
 
 
 @replaces(portable.route_products)

@@ -11,6 +11,7 @@ from ruda_np_cpu.kernels._spans import TUNED_DTYPES
 from ruda_np_cpu.runtime import (
     Rows,
     fetch_tile,
+    fma,
     inline,
     lanes,
     like,
@@ -82,10 +83,10 @@ def _filtered(total: Any, line: Array, t: int, direction: int, filters: Array, j
     """total + Σ line[t + direction·tap]·filters[tap], for the vector of channels at j."""
     if len(filters) == _USUAL_TAPS + 1:  # a constant count unrolls
         for tap in range(_USUAL_TAPS):
-            total += vload(line, (t + direction * tap, j)) * vload(filters, (tap, j))
+            total = fma(vload(line, (t + direction * tap, j)), vload(filters, (tap, j)), total)
         return total
     for tap in range(len(filters) - 1):
-        total += vload(line, (t + direction * tap, j)) * vload(filters, (tap, j))
+        total = fma(vload(line, (t + direction * tap, j)), vload(filters, (tap, j)), total)
     return total
 
 
@@ -160,7 +161,7 @@ def _backward(
                 for j in range(0, size, lanes(line)):
                     z = _convolved(line, filters, t, j)
                     s = sigmoid(z)
-                    vstore(dz, (t, j), vload(dz, (t, j)) * (s * (1 + z * (1 - s))))
+                    vstore(dz, (t, j), vload(dz, (t, j)) * (s * fma(z, 1 - s, 1)))
 
         for j in range(0, size, lanes(line)):
             for tap in range(0, taps, 2):  # two at a time, so that the sums overlap
@@ -168,8 +169,8 @@ def _backward(
                 dtap = dother = dbias = zero
                 for t in range(count):
                     g = vload(dz, (t, j))
-                    dtap += g * vload(line, (t + tap, j))
-                    dother += g * vload(line, (t + other, j))
+                    dtap = fma(g, vload(line, (t + tap, j)), dtap)
+                    dother = fma(g, vload(line, (t + other, j)), dother)
                     dbias += g
                 vstore(dfilters, (item, tap, j), dtap)
                 vstore(dfilters, (item, other, j), dother)

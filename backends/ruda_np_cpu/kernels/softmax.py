@@ -10,16 +10,17 @@ from ruda_np_cpu.kernels._spans import backward_is_tuned, forward_is_tuned, is_i
 from ruda_np_cpu.runtime import (
     Rows,
     exp,
+    fma,
     lanes,
     like,
     log,
+    new_total,
     parallel,
     read,
     row_max,
     row_of,
     scratch,
     select,
-    splat,
     target,
     vsum,
     write,
@@ -44,7 +45,7 @@ def _forward(
         peak = row_max(row)
         is_hidden = form >= _SCALED and peak == -math.inf
         peak = zero if is_hidden else peak
-        totals = splat(zero)
+        totals = new_total(x)
         for j in range(0, x.width, lanes(row)):
             shifted = take(row, j) - peak
             weight = select(is_inside(row, j), exp(shifted), 0.0)
@@ -53,7 +54,7 @@ def _forward(
         total = like(1, x) if is_hidden else vsum(totals)
         factor, shift = (like(1, x), log(total)) if form == _LOG else (like(1, x) / total, zero)
         for j in range(0, x.width, lanes(row)):
-            put(y, j, take(y, j) * factor - shift)
+            put(y, j, fma(take(y, j), factor, -shift))
         write(out, i, y)
 
 
@@ -64,7 +65,7 @@ def _backward(
     buffers = scratch((3, y.width), y.dtype)
     for i in range(start, stop):
         grads, row = read(grad, i, row_of(buffers, 0)), read(y, i, row_of(buffers, 1))
-        dx, totals = target(out, i, row_of(buffers, 2)), splat(like(0, y))
+        dx, totals = target(out, i, row_of(buffers, 2)), new_total(y)
         for j in range(0, y.width, lanes(row)):
             totals += take(grads, j) if is_log else take(grads, j) * take(row, j)
         total = vsum(totals)

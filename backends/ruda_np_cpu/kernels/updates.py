@@ -20,9 +20,11 @@ from ruda_np_cpu.runtime import (
     Rows,
     block_count,
     block_range,
+    fma,
     inline,
     lanes,
     maximum,
+    new_total,
     parallel,
     read,
     scratch,
@@ -31,10 +33,13 @@ from ruda_np_cpu.runtime import (
     sqrt,
     vload,
     vstore,
+    vsum,
 )
 
 _PREFETCH_DISTANCE = 512
 """In elements. A processor's own prefetching stops at the end of each page."""
+
+_STRIP = 512
 
 _Numbers = tuple[float, ...]
 
@@ -82,8 +87,8 @@ def _adamw_vector(
 ) -> None:
     beta1, beta2, eps, keep, rate, root_correction, keep_if_opposed, scale = numbers
     g, theta = scale * _next(grad, j, count), _next(weight, j, count)
-    m = beta1 * _next(exp_avg, j, count) + (1 - beta1) * g
-    v = beta2 * _next(exp_avg_sq, j, count) + (1 - beta2) * g * g
+    m = fma(beta1, _next(exp_avg, j, count), (1 - beta1) * g)
+    v = fma(beta2, _next(exp_avg_sq, j, count), (1 - beta2) * g * g)
     vstore(exp_avg, j, m, count)
     vstore(exp_avg_sq, j, v, count)
     if max_exp_avg_sq is not None:
@@ -92,7 +97,7 @@ def _adamw_vector(
     kept = select(
         m >= 0, select(theta >= 0, keep, keep_if_opposed), select(theta >= 0, keep_if_opposed, keep)
     )
-    theta = kept * theta - rate * m / (root_correction * sqrt(v) + eps)
+    theta = fma(kept, theta, -rate * m / fma(root_correction, sqrt(v), eps))
     _set_weight(weight, working, theta, j, count)
 
 
@@ -138,10 +143,10 @@ def _momentum_vector(
 ) -> None:
     decay, inflow, ahead, direct = numbers
     g = _next(grad, j, count)
-    m = decay * _next(momentum, j, count) + inflow * g
+    m = fma(decay, _next(momentum, j, count), inflow * g)
     vstore(momentum, j, m, count)
     prefetch_element(direction, j + _PREFETCH_DISTANCE)
-    vstore(direction, j, ahead * m + direct * g, count)
+    vstore(direction, j, fma(ahead, m, direct * g), count)
 
 
 @parallel
@@ -177,7 +182,7 @@ def _descend_vector(
     keep, rate = numbers
     theta = keep * _next(weight, j, count)
     if direction is not None:
-        theta = theta - rate * _next(direction, j, count)
+        theta = fma(-rate, _next(direction, j, count), theta)
     _set_weight(weight, working, theta, j, count)
 
 
@@ -221,27 +226,31 @@ def _squares(start: int, stop: int, x: Rows, partial: Array) -> None:
 
     A block's four quarters are read side by side, as one stream leaves the memory half idle.
     """
-    buffers = scratch((4, SPAN), x.dtype)
+    buffers, columns = scratch((4, _STRIP), x.dtype), scratch(_STRIP, np.float64)
     for block in range(start, stop):
         begin, end = block_range(block, len(partial), x.width)
-        quarter, total = (end - begin) // 4, 0.0
-        for first in range(begin, begin + quarter, SPAN):
-            size = min(SPAN, begin + quarter - first)
+        quarter, total = (end - begin) // 4, new_total(columns)
+        for j in range(_STRIP):
+            columns[j] = 0
+        for first in range(begin, begin + quarter, _STRIP):
+            size = min(_STRIP, begin + quarter - first)
             a = read(x, 0, buffers[0, :size], first)
             b = read(x, 0, buffers[1, :size], first + quarter)
             c = read(x, 0, buffers[2, :size], first + 2 * quarter)
             d = read(x, 0, buffers[3, :size], first + 3 * quarter)
             for j in range(size):
-                total += _square(a[j]) + _square(b[j]) + _square(c[j]) + _square(d[j])
+                columns[j] = _added(_added(_added(_added(columns[j], a[j]), b[j]), c[j]), d[j])
         rest = read(x, 0, buffers[0, : (end - begin) % 4], begin + 4 * quarter)
         for j in range(len(rest)):
-            total += _square(rest[j])
-        partial[block] = total
+            columns[j] = _added(columns[j], rest[j])
+        for j in range(0, _STRIP, lanes(columns)):
+            total += vload(columns, j)
+        partial[block] = vsum(total)
 
 
 @inline
-def _square(value: float) -> Any:
-    return np.float64(value) * np.float64(value)
+def _added(total: float, value: float) -> Any:
+    return fma(np.float64(value), np.float64(value), total)
 
 
 def _norm(array: Array) -> float:
@@ -250,7 +259,7 @@ def _norm(array: Array) -> float:
     # Blocks of several pages a quarter, or the streams never get going.
     partial = np.empty(block_count(array.size // 4, 1))
     _squares.run(len(partial), array.size // len(partial), Rows(array), partial)
-    return math.sqrt(sum(partial.tolist()))
+    return math.sqrt(math.fsum(partial.tolist()))
 
 
 @replaces(portable.euclidean_norms)

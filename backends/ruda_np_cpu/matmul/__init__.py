@@ -58,7 +58,9 @@ def _multiply(backend: Backend, a: Array, b: Array, out: Array, accumulate: bool
     if a.ndim > 2 and b.ndim == 2 and a.flags.c_contiguous and out.flags.c_contiguous:
         a, out = a.reshape(-1, a.shape[-1]), out.reshape(-1, out.shape[-1])
     batch, (m, k) = out.shape[:-2], a.shape[-2:]
-    if not batch and _suits_lanes(a, b):
+    if backend.is_exact:  # the kernels for few rows order their sums by the width of a register
+        gemm(backend, a, b, out, beta=float(accumulate))
+    elif not batch and _suits_lanes(a, b):
         in_lanes.multiply(Rows(a), Rows(b.T), Rows(out), accumulate)
     elif m > few_rows.MAX_ROWS:
         gemm(backend, a, b, out, beta=float(accumulate))
@@ -97,4 +99,4 @@ def gemm(
     if k >= on_unit.MIN_DEPTH and (unit := unit_for(a.dtype, b.dtype)):
         on_unit.multiply(unit, work)
     else:
-        in_vectors.multiply(work)
+        in_vectors.multiply(work, is_exact=backend.is_exact)

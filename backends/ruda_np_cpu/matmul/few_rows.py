@@ -12,6 +12,7 @@ from ruda_np_cpu.matmul.tasks import task_shape
 from ruda_np_cpu.runtime import (
     Rows,
     fetch_tile,
+    fma,
     inline,
     lanes,
     like,
@@ -75,13 +76,15 @@ def _add_dots(totals: Array, a: Array, b: Array) -> None:
             s0 = s1 = s2 = s3 = splat(like(0, x))
             for i in range(0, whole, step):
                 factor = vload(x, i)
-                s0, s1 = s0 + factor * _streamed(b0, i), s1 + factor * _streamed(b1, i)
-                s2, s3 = s2 + factor * _streamed(b2, i), s3 + factor * _streamed(b3, i)
+                s0, s1 = fma(factor, _streamed(b0, i), s0), fma(factor, _streamed(b1, i), s1)
+                s2, s3 = fma(factor, _streamed(b2, i), s2), fma(factor, _streamed(b3, i), s3)
             if whole < size:
                 rest = size - whole
                 factor = vload(x, whole, rest)
-                s0, s1 = s0 + factor * vload(b0, whole, rest), s1 + factor * vload(b1, whole, rest)
-                s2, s3 = s2 + factor * vload(b2, whole, rest), s3 + factor * vload(b3, whole, rest)
+                s0 = fma(factor, vload(b0, whole, rest), s0)
+                s1 = fma(factor, vload(b1, whole, rest), s1)
+                s2 = fma(factor, vload(b2, whole, rest), s2)
+                s3 = fma(factor, vload(b3, whole, rest), s3)
             found = vsum(s0), vsum(s1), vsum(s2), vsum(s3)
             for stream in range(4):
                 if j + stream * quarter <= last:

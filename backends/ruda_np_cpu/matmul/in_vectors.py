@@ -18,26 +18,29 @@ from ruda_np_cpu.runtime import (
     transpose,
     write_tile,
 )
+from ruda_np_cpu.runtime.processor import REGISTERS
 from ruda_np_cpu.runtime.rows import NATIVE
 from ruda_np_cpu.runtime.tiles import WIDE_VECTORS
-from ruda_np_cpu.runtime.vectors import REGISTERS
 
 # A block of b, _DEPTH × _WIDTH, stays in the L2 cache while strips of a pass over it. Processors
 # with 32 vector registers have 1 MB of that cache or more, and others often half as much.
 _DEPTH, _WIDTH, _STRIP = (256, 512, 48) if REGISTERS >= 32 else (192, 576, 96)
+# A sum is rounded once more at the end of each block, so exact mode has one depth everywhere.
+_EXACT_DEPTH, _EXACT_WIDTH = 256, 512 if REGISTERS >= 32 else 432
 _PADDING = 16  # keeps the rows of a buffer out of each other's cache sets
 _MAX_HALF_ROWS = 960  # a half-precision result is summed in a buffer of this height
 GRAIN = Grain(rows=1, columns=64, b_packing=16, a_packing=4)
 
 
-def multiply(work: Product) -> None:
+def multiply(work: Product, *, is_exact: bool = False) -> None:
+    block = (_EXACT_DEPTH, _EXACT_WIDTH) if is_exact else (_DEPTH, _WIDTH)
     height, width = task_shape(
         work.out.count // work.m, work.m, work.out.width, GRAIN, work.is_lower
     )
-    if work.out.storage != NATIVE and work.k > _DEPTH:
+    if work.out.storage != NATIVE and work.k > block[0]:
         height = min(height, _MAX_HALF_ROWS)
     cost = max(height, 16) * width * work.k // 16
-    _multiply.run(task_count(work, height, width), cost, *work, height, width)
+    _multiply.run(task_count(work, height, width), cost, *work, height, width, *block)
 
 
 @inline
@@ -85,14 +88,18 @@ def _multiply(
     is_lower: bool,
     task_height: int,
     task_width: int,
+    block_depth: int,
+    widest: int,
 ) -> None:
-    n, max_depth = out.width, min(k, _DEPTH)
-    a_buffer = scratch((_DEPTH, _STRIP) if a_transposed else (_STRIP, _DEPTH + _PADDING), out.dtype)
+    n, max_depth = out.width, min(k, block_depth)
+    a_buffer = scratch(
+        (block_depth, _STRIP) if a_transposed else (_STRIP, block_depth + _PADDING), out.dtype
+    )
     step = WIDE_VECTORS * lanes(a_buffer)
-    panel_count = -(-min(task_width, _WIDTH) // step)
+    panel_count = -(-min(task_width, widest) // step)
     panels = scratch((panel_count, max_depth, step), out.dtype)
-    b_buffer = scratch((step, _DEPTH + _PADDING), out.dtype)
-    keeps_sums = out.storage != NATIVE and k > _DEPTH
+    b_buffer = scratch((step, block_depth + _PADDING), out.dtype)
+    keeps_sums = out.storage != NATIVE and k > block_depth
     sums = scratch(
         (task_height if keeps_sums else _STRIP, panel_count * step + _PADDING), out.dtype
     )
@@ -103,10 +110,10 @@ def _multiply(
         )
         last_column = min(last_column, last_row) if is_lower else last_column
         b_base = matrix * (n if b_transposed else k)
-        for left in range(first_column, last_column, _WIDTH):
-            block_width = min(_WIDTH, last_column - left)
-            for front in range(0, k, _DEPTH):
-                depth = min(_DEPTH, k - front)
+        for left in range(first_column, last_column, widest):
+            block_width = min(widest, last_column - left)
+            for front in range(0, k, block_depth):
+                depth = min(block_depth, k - front)
                 _pack(panels, b_buffer, b, b_transposed, b_base, front, left, depth, block_width)
                 for top in range(max(first_row, left * is_lower), last_row, _STRIP):
                     height, row = min(_STRIP, last_row - top), matrix * m + top

@@ -16,6 +16,7 @@ from ruda_np_cpu.runtime.rows import (
     write_tile,
 )
 from ruda_np_cpu.runtime.tiles import product, transpose
+from ruda_np_cpu.runtime.totals import add_product, new_total
 from ruda_np_cpu.runtime.vectors import (
     fma,
     lane_numbers,
@@ -36,6 +37,7 @@ from ruda_np_cpu.runtime.vectors import (
 __all__ = [
     "SPAN",
     "Rows",
+    "add_product",
     "block_count",
     "block_range",
     "exp",
@@ -52,6 +54,7 @@ __all__ = [
     "maximum",
     "mills_ratio",
     "minimum",
+    "new_total",
     "parallel",
     "product",
     "read",

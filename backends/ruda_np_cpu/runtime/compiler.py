@@ -18,14 +18,8 @@ from ruda_np_cpu.runtime.caching import KernelCache, external_symbol
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {
-    "nopython": True,
-    "nogil": True,
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    # Never nnan or ninf: masks are −∞, and a NaN must show.
-    "fastmath": {"contract", "reassoc", "nsz"},
-}
+# No fastmath: the compiler may neither reorder nor fuse, so the source alone decides the bits.
+_OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # A child must not inherit the compiler in the middle of another thread's work.
 os.register_at_fork(

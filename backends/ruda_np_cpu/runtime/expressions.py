@@ -6,13 +6,12 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
+from ruda_np_cpu.runtime.processor import HAS_FMA
+
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I16, I32 = ir.IntType(16), ir.IntType(32)
 
 Operand: TypeAlias = "Value | float"
-
-# An instruction without flags would get the kernel's, and reassociation undoes careful rounding.
-_IN_ORDER = ("contract",)
 
 
 class Value:
@@ -41,7 +40,7 @@ class Value:
         return self._new(call_llvm(self.builder, name, self.raw.type, operands, [self.raw.type]))
 
     def fma(self, factor: Operand, term: Operand) -> "Value":
-        return self.call("fmuladd", factor, term)
+        return self.call("fma" if HAS_FMA else "fmuladd", factor, term)
 
     def polynomial(self, coefficients: Sequence[float]) -> "Value":
         """Highest power first."""
@@ -105,7 +104,7 @@ class Value:
     def _binary(self, name: str, other: Operand) -> "Value":
         operands = self.raw, self.like(other).raw
         if self._is_float:
-            return self._new(getattr(self.builder, f"f{name}")(*operands, flags=_IN_ORDER))
+            return self._new(getattr(self.builder, f"f{name}")(*operands))
         return self._new(getattr(self.builder, name)(*operands))
 
     def _new(self, raw: Any) -> "Value":

@@ -11,8 +11,8 @@ from numba.core import cgutils
 from ruda_np.backend import Array
 from ruda_np_cpu.runtime.compiler import intrinsic, strided_routine
 from ruda_np_cpu.runtime.expressions import Value, broadcast, shuffle
+from ruda_np_cpu.runtime.processor import REGISTERS
 from ruda_np_cpu.runtime.vectors import (
-    REGISTERS,
     first_lanes,
     lanes,
     like,

@@ -6,38 +6,18 @@ takes the vector's dtype.
 
 import math
 import operator
-import platform
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, extending, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 
 from ruda_np.backend import Array
 from ruda_np_cpu.runtime.compiler import inline, intrinsic
 from ruda_np_cpu.runtime.expressions import I32, Value, broadcast, call_llvm, shuffle
 from ruda_np_cpu.runtime.halves import NARROW, WIDEN
-
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-
-
-def has_feature(name: str) -> bool:
-    """Whether kernels are compiled for a processor with the feature that LLVM calls so."""
-    return f"+{name}" in _FEATURES.split(",")
-
-
-def _register_file() -> tuple[int, int]:
-    """The bytes in a vector register, and the number of them."""
-    if has_feature("avx512f"):
-        return 64, 32
-    if has_feature("avx"):
-        return 32, 16
-    return 16, 16 if platform.machine() == "x86_64" else 32
-
-
-VECTOR_BYTES, REGISTERS = _register_file()
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -141,7 +121,7 @@ _define_operators()
 
 @elementwise
 def fma(a: Value, b: Value, c: Value) -> Value:
-    """a·b + c."""
+    """a·b + c, rounded once."""
     return a.fma(b, c)
 
 

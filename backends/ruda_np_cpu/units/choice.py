@@ -12,7 +12,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from ruda_np.backend import BFLOAT16, FLOAT32, FLOAT64, Array, DType
 from ruda_np_cpu.runtime import jit
-from ruda_np_cpu.runtime.vectors import has_feature
+from ruda_np_cpu.runtime.processor import has_feature
 from ruda_np_cpu.units.kinds import AMX, ARM_BF16, AVX512_BF16, PLAIN, UNITS, Unit
 from ruda_np_cpu.units.products import product_on
 

@@ -18,7 +18,8 @@ from numba.core import cgutils
 from ruda_np_cpu.runtime.compiler import intrinsic
 from ruda_np_cpu.runtime.expressions import F32, I16, I32, Value, broadcast, call_llvm, shuffle
 from ruda_np_cpu.runtime.halves import NARROW
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES, has_feature, load_vector, store_vector
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES, has_feature
+from ruda_np_cpu.runtime.vectors import load_vector, store_vector
 
 BLOCK = 32
 TILE = 16

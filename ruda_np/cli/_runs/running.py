@@ -10,6 +10,7 @@ import typer
 
 from ruda_np import models, training
 from ruda_np.autograd import manual_seed
+from ruda_np.backend import exact_mode
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import RunState
 from ruda_np.cli._errors import CommandError, InputError, bad_input, in_flags
@@ -34,6 +35,7 @@ def run(
     *,
     resume: bool,
     overwrite: bool,
+    stop_after: int | None,
 ) -> None:
     if resume and overwrite:
         raise InputError("--resume does not go with --overwrite; leave one out")
@@ -44,11 +46,20 @@ def run(
             comm.run_on_root(lambda: folder.claim(resume=resume, overwrite=overwrite))
         with comm.shared_errors():
             settings = _settings(kind, flags, config, folder, comm.size, resume=resume)
-        trainer = _trainer(settings, folder, comm, resume=resume, overwrite=overwrite)
+        with exact_mode(settings.exact):  # reading a model may merge its adapters
+            trainer = _trainer(
+                settings, folder, comm, stop_after, resume=resume, overwrite=overwrite
+            )
         _sample(trainer.model, settings)  # checks what the end will need, and generates nothing yet
+        if stop_after and stop_after <= trainer.step:
+            raise ValueError(f"--stop-after is {stop_after}, but the run is at step {trainer.step}")
     was_finished = trainer.step == trainer.steps
     launcher = ["mpirun", "-n", str(comm.size)] if comm.size > 1 else []
-    _train(trainer, shlex.join([*launcher, "ruda-np", kind.command, "--out", str(out), "--resume"]))
+    resuming = shlex.join([*launcher, "ruda-np", kind.command, "--out", str(out), "--resume"])
+    _train(trainer, resuming)
+    if trainer.step < trainer.steps:
+        say(f"Saved step {trainer.step}. To go on, on any number of ranks: {resuming}")
+        return
     if was_finished:
         say("The run is finished; a larger --steps extends it.")
     say(f"Saved in {out}.")
@@ -86,8 +97,18 @@ def _settings(
 
 
 def _trainer(
-    settings: RunSettings, folder: RunFolder, comm: Communicator, *, resume: bool, overwrite: bool
+    settings: RunSettings,
+    folder: RunFolder,
+    comm: Communicator,
+    stop_after: int | None,
+    *,
+    resume: bool,
+    overwrite: bool,
 ) -> training.Trainer:
+    if settings.exact and settings.device != "cpu":
+        raise ValueError(
+            f"--exact cannot promise the same bits on --device {settings.device}; leave one out"
+        )
     opening.require_device(settings.device, comm)
     mesh = opening.build_mesh(comm, settings.tensor_parallel)
     manual_seed(settings.seed)
@@ -116,6 +137,11 @@ def _trainer(
         for decoder in objective.decoders:
             models.parallelize(decoder, mesh)
     model.recompute = settings.recompute
+
+    def stop_if_due(trainer: training.Trainer, _: object) -> None:
+        if trainer.step == stop_after:
+            trainer.stop()
+
     return training.Trainer(
         model,
         objective.loss,
@@ -131,6 +157,7 @@ def _trainer(
         eval_every=settings.eval_every,
         eval_rows=settings.eval_rows,
         eval_first=settings.is_pretrained,
+        on_step=stop_if_due if stop_after else None,
         out=folder.path,
         resume=resume,
         overwrite=overwrite,
@@ -139,6 +166,7 @@ def _trainer(
         command=settings.command,
         frozen=objective.frozen,
         loss_name=objective.loss_name,
+        exact=settings.exact,
     )
 
 

@@ -127,10 +127,17 @@ class RunSettings:
         "Hardware",
         "Rows that a rank takes at once; gradients accumulate.",
         COUNT,
-        shown="all of its rows",
+        shown="all of its rows; a quarter of the batch with --exact",
     )
     recompute: bool = declare(
         False, "Hardware", "Save memory by running each block again in the backward pass."
+    )
+    exact: bool = declare(
+        False,
+        "Hardware",
+        "Give the same bits on any number of ranks and threads and, in float32, on any AVX2, "
+        "AVX-512 or NEON processor, for one --micro-batch-size, --tensor-parallel and version of "
+        "ruda-np. Log a digest of the weights with each step.",
     )
 
     # After the dtype, which they follow, so that a resume with another is refused by its name.

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ruda_np.cli._runs.setting_fields import flag
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.data.documents import read_text
 
 _Kind = TypeVar("_Kind", bound=RunSettings)
 
-_COMMAND_LINE_ONLY = ("out", "config", "resume", "overwrite")
+_COMMAND_LINE_ONLY = ("out", "config", "resume", "overwrite", "stop_after")
 
 
 def gather_settings(
@@ -42,7 +43,7 @@ def read_settings(kind: type[RunSettings], path: Path) -> dict[str, Any]:
     values = _read_toml(path)
     for name in _COMMAND_LINE_ONLY:
         if name in values:
-            raise ValueError(f"{path}: {name} is no setting; pass --{name} on the command line")
+            raise ValueError(f"{path}: {name} is no setting; pass {flag(name)} on the command line")
     return kind.check(values, str(path))
 
 

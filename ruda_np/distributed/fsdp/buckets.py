@@ -10,6 +10,8 @@ import numpy as np
 from ruda_np.autograd import Parameter, current_tape
 from ruda_np.autograd.gradients import Leaf
 from ruda_np.backend import Array, Backend, DType, Shape, backend_for, host_backend, work_dtype
+from ruda_np.backend.lookup import require_exact_form
+from ruda_np.backend.portable.invariants import unsign_zeros
 from ruda_np.comm.placement import Placement, UnshardedBase
 
 if TYPE_CHECKING:
@@ -169,7 +171,7 @@ class Bucket:
             for weight in weights:
                 grad: Array = weight.unreduced
                 weight.unreduced = None
-                Leaf(weight.shard).add(backend, grad.ravel(), True)
+                _add_term(backend, weight.shard, grad.ravel(), is_fresh=True)
 
     def start_all_gather(self) -> Callable[[bool], None]:
         """Start one all-gather. Call the result to finish it, with whether to keep the weights."""
@@ -228,6 +230,26 @@ class Bucket:
 
         return finish
 
+    def reduce_in_rank_order(self) -> None:
+        """Exact mode's reduction: each owner adds the ranks' slices to its gradient one by one.
+
+        That is the order in which one rank would add the same micro-batches.
+        """
+        comm, backend = self.schedule.comm, self._backend()
+        large, small = _by_size(backend, [w for w in self.weights if w.shard.requires_grad])
+        flags = comm.all_gather(np.array([[w.unreduced is not None for w in large + small]]))
+        senders = iter(flags.T)
+        for group in filter(None, [*([weight] for weight in large), small]):
+            packed = _pack(backend, comm.size, group, [])
+            counts, start = [packed.shape[1]] * comm.size, 0
+            rows = comm.all_to_all(packed.reshape(-1), counts, counts).reshape(packed.shape)
+            for weight in group:
+                terms, weight.unreduced = rows[:, start : start + weight.shard.size], None
+                start += weight.shard.size
+                for rank in np.flatnonzero(next(senders)):
+                    _add_term(backend, weight.shard, terms[rank], is_fresh=False)
+        self.drop_gradients()
+
     def drop_gradients(self) -> None:
         for weight in self.weights:
             weight.unreduced = None
@@ -239,7 +261,17 @@ class Bucket:
         if len(devices) > 1:
             found = " and ".join(f"{w._describe()} on {device}" for device, w in devices.items())
             raise ValueError(f"one sharded block has {found}, expected one device")
-        return backend_for(self.weights[0].device)
+        backend = backend_for(self.weights[0].device)
+        require_exact_form(backend)
+        return backend
+
+
+def _add_term(backend: Backend, shard: Parameter, term: Array, *, is_fresh: bool) -> None:
+    is_first = shard.grad is None
+    Leaf(shard).add(backend, term, is_fresh)
+    # The zeros of a rank with no rows would turn a −0 into +0, so no rank count may keep one.
+    if backend.is_exact and is_first and shard.grad is not None:
+        unsign_zeros(backend, shard.grad)
 
 
 def _by_size(

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from ruda_np.autograd import Tape, current_tape, is_replaying
+from ruda_np.backend import is_exact
 from ruda_np.comm import CommunicationError, Communicator
 from ruda_np.distributed.fsdp.buckets import Bucket
 
@@ -44,6 +45,9 @@ class FSDPSchedule:
         self._forward_tapes: list[Tape | None] = []
         self._backward_passes = 0
         self._hooked_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self._awaited: weakref.WeakKeyDictionary[Tape, set[Bucket]] = weakref.WeakKeyDictionary()
+        self._reduced: set[int] = set()
+        """In exact mode, the buckets that this backward pass has reduced."""
         self._is_voting = False
         self._last_gather: tuple[Bucket, object] | None = None
         self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
@@ -65,11 +69,26 @@ class FSDPSchedule:
         else:
             self._vote_until(_request(bucket, backward=self._backward_passes > 0))
 
+    def hook_block(self, tape: Tape, buckets: list[Bucket]) -> None:
+        """Before a block's call. In exact mode only its first call on a tape ends in a reduction.
+
+        A micro-batch's gradient then joins the sum in one piece, and so in its turn.
+        """
+        if is_exact():
+            awaited = self._awaited.setdefault(tape, set())
+            for bucket in (bucket for bucket in buckets if bucket in awaited):
+                tape._register_backward_hook(bucket.release)
+            buckets = [bucket for bucket in buckets if bucket not in awaited]
+            awaited.update(buckets)
+        tape._register_backward_hook(functools.partial(self.post_backward, buckets))
+
     def post_backward(self, buckets: Iterable[Bucket]) -> None:
         """The backward pass is done with these: free their weights and reduce their gradients."""
         for bucket in buckets:
             bucket.release()
             if self.comm.size == 1:
+                if is_exact() and bucket.has_gradients:
+                    self._require_first_reduction(bucket)
                 bucket.reduce_locally()
             elif not bucket.has_gradients:
                 bucket.drop_gradients()
@@ -82,7 +101,7 @@ class FSDPSchedule:
             return
         if tape not in self._hooked_tapes:
             self._hooked_tapes.add(tape)
-            tape._register_backward_hook(self._post_backward_all)
+            tape._register_backward_hook(self._post_backward_outside_calls)
         self.last_hooked = tape._identity
 
     @contextmanager
@@ -94,8 +113,9 @@ class FSDPSchedule:
         if tape in self._forward_tapes:
             tape = None
         if tape:
+            reduces = not (is_exact() and tape in self._hooked_tapes)
             self._hooked_tapes.add(tape)
-            tape._register_backward_hook(self._end_backward)
+            tape._register_backward_hook(functools.partial(self._end_backward, reduces))
         self._forward_tapes.append(tape)
         try:
             yield
@@ -113,11 +133,18 @@ class FSDPSchedule:
     def _begin_backward(self) -> None:
         self._backward_passes += 1
 
-    def _end_backward(self) -> None:
-        self._post_backward_all()
+    def _end_backward(self, reduces: bool) -> None:
+        if reduces:
+            self._post_backward_all()
         self._end_pass()
+        if reduces:
+            self._reduced.clear()
         self._end_reduction()
         self._backward_passes -= 1
+
+    def _post_backward_outside_calls(self) -> None:
+        self._post_backward_all()
+        self._reduced.clear()
 
     def _post_backward_all(self) -> None:
         self.last_replayed = ()
@@ -132,6 +159,7 @@ class FSDPSchedule:
 
     def _forget_failed_pass(self) -> None:
         self._stop_prefetching()
+        self._reduced.clear()
         if self._backward_passes:
             self._backward_passes = 0
             self._end_reduction(keep=False)
@@ -172,9 +200,23 @@ class FSDPSchedule:
     def _run_reduce_scatter(self, bucket: Bucket) -> None:
         """A device may go on reducing one bucket during the backward pass of the next."""
         self._end_reduction()
+        if is_exact():
+            self._require_first_reduction(bucket)
+            bucket.reduce_in_rank_order()
+            return
         self._reduction = bucket.start_reduce_scatter()
         if bucket.is_on_host or not self._backward_passes:
             self._end_reduction()
+
+    def _require_first_reduction(self, bucket: Bucket) -> None:
+        if bucket.number in self._reduced:
+            raise ValueError(
+                f"the gradient of the block with {bucket.weights[0]._describe()} came in two "
+                "pieces, whose order exact mode cannot keep: a weight is read outside its block, "
+                "or the ranks take the blocks in different orders; give fully_shard `blocks` that "
+                "enclose all the uses"
+            )
+        self._reduced.add(bucket.number)
 
     def _end_reduction(self, *, keep: bool = True) -> None:
         finish, self._reduction = self._reduction, None

@@ -167,7 +167,7 @@ class ShardedCalls:
             schedule.last_replayed = buckets
             return call(*args, **kwargs)
         if tape := current_tape():
-            tape._register_backward_hook(functools.partial(schedule.post_backward, buckets))
+            schedule.hook_block(tape, buckets)
         result = call(*args, **kwargs)
         _release_after_forward(buckets, _buckets_in(result))
         return result

@@ -9,6 +9,7 @@ import numpy as np
 from ruda_np.autograd import Node, Operand
 from ruda_np.backend import Array, Backend, DType, Shape, is_float, work_dtype
 from ruda_np.backend.portable.rotary import rotate
+from ruda_np.common import exact_math
 from ruda_np.ops import checks as check
 
 
@@ -30,11 +31,13 @@ def _tables(backend: Backend, dtype: DType, given: Angles) -> tuple[Array, Array
     positions = np.arange(given.length)
     if given.positions is not None:
         positions = np.frombuffer(given.positions, np.int64)
-    rates = given.theta_base ** (-np.arange(0, given.width, 2) / given.width)
+    functions = exact_math if backend.is_exact else np
+    rates = functions.power(given.theta_base, -np.arange(0, given.width, 2) / given.width)
     if given.rates is not None:
         rates = np.frombuffer(given.rates)
     angles = (positions + given.offset).reshape(-1, given.length, 1) * rates
-    cos, sin = ((given.scale * wave(angles)).astype(dtype) for wave in (np.cos, np.sin))
+    waves = functions.cos(angles), functions.sin(angles)
+    cos, sin = ((given.scale * wave).astype(dtype) for wave in waves)
     return backend.asarray(cos), backend.asarray(sin)
 
 

@@ -138,7 +138,8 @@ class _Mamba3Preprocess(Node):
         return self.backend.widen(array).reshape(*array.shape[:-1], array.shape[-1] // size, size)
 
     def _inverse_rms(self, vectors: Array) -> Array:
-        return ((vectors * vectors).mean(axis=-1, keepdims=True) + float(self.config.eps)) ** -0.5
+        mean_square = (vectors * vectors).mean(axis=-1, keepdims=True)
+        return 1 / self.xp.sqrt(mean_square + float(self.config.eps))
 
     def _norm(self, array: Array, weight: Array | None) -> Array:
         vectors = self._vectors(array)

@@ -14,7 +14,7 @@ from ruda_np.backend.portable.windows import Windows
 from ruda_np_cpu.kernels.convolution.grid import grid_of
 from ruda_np_cpu.kernels.convolution.loops import add_correlations, apply_filters, sum_planes
 from ruda_np_cpu.kernels.convolution.plans import dot_plan, filter_plan
-from ruda_np_cpu.threads import thread_count
+from ruda_np_cpu.threads import planned_threads
 
 _MAX_CELLS_PER_WINDOW = 4
 
@@ -56,7 +56,7 @@ def correlate(
 ) -> Array:
     dtype = work_dtype(image.dtype)
     shape = (features.shape[1], image.shape[1] // groups, *windows.kernel_size)
-    plan = dot_plan(windows, len(image), shape, groups, dtype.itemsize, thread_count())
+    plan = dot_plan(windows, len(image), shape, groups, dtype.itemsize, planned_threads(backend))
     sums = backend.zeros((plan.parts, shape[0], len(plan.terms)), dtype)
     flat = _flat(backend, image), _flat(backend, features)
     add_correlations.run(plan.items, plan.item_cost, plan, *flat, sums)
@@ -94,7 +94,13 @@ def _filter(
 ) -> Array:
     dtype = work_dtype(x.dtype)
     plan, phase_terms, steps = filter_plan(
-        windows, len(x), weight.shape, groups, dtype.itemsize, thread_count(), transposed=transposed
+        windows,
+        len(x),
+        weight.shape,
+        groups,
+        dtype.itemsize,
+        planned_threads(backend),
+        transposed=transposed,
     )
     y = backend.empty(plan.target.shape, dtype)
     bias = backend.zeros(y.shape[1:2], dtype) if bias is None else bias

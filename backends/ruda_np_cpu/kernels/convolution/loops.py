@@ -3,6 +3,7 @@
 from ruda_np.backend import Array
 from ruda_np.backend.portable.windows import Pair
 from ruda_np_cpu.kernels._scan_tiles import clear
+from ruda_np_cpu.kernels._spans import take
 from ruda_np_cpu.kernels.convolution.grid import Side, copy_in, copy_out, find_runs
 from ruda_np_cpu.kernels.convolution.plans import CACHE_BYTES, Plan
 from ruda_np_cpu.kernels.convolution.tiles import (
@@ -19,7 +20,17 @@ from ruda_np_cpu.kernels.convolution.tiles import (
     single_dot_tile,
     single_filter_tile,
 )
-from ruda_np_cpu.runtime import block_range, inline, lanes, parallel, routine, scratch
+from ruda_np_cpu.runtime import (
+    block_range,
+    inline,
+    lanes,
+    new_total,
+    parallel,
+    routine,
+    row_of,
+    scratch,
+    vsum,
+)
 
 
 @inline
@@ -150,7 +161,7 @@ def add_correlations(
 @parallel
 def sum_planes(start: int, stop: int, planes: Array, sums: Array) -> None:
     for i in range(start, stop):
-        total = planes.dtype.type(0)
-        for j in range(planes.shape[1]):
-            total += planes[i, j]
-        sums[i] = total
+        plane, total = row_of(planes, i), new_total(planes)
+        for j in range(0, len(plane), lanes(plane)):
+            total += take(plane, j)
+        sums[i] = vsum(total)

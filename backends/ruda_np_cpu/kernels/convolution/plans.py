@@ -10,7 +10,7 @@ from ruda_np.backend import HostArray, Shape
 from ruda_np.backend.portable.windows import Pair, Windows
 from ruda_np_cpu.kernels.convolution.grid import Grid, Side, grid_of
 from ruda_np_cpu.kernels.convolution.tiles import FILTER_ROWS, SINGLE_FILTER_VECTORS
-from ruda_np_cpu.runtime.vectors import VECTOR_BYTES
+from ruda_np_cpu.runtime.processor import VECTOR_BYTES
 
 CACHE_BYTES = 384 << 10
 """What an operand may take, if it is to stay in a core's L2 cache."""

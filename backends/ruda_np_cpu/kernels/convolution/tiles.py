@@ -12,7 +12,8 @@ from numba.core import cgutils
 
 from ruda_np_cpu.runtime.compiler import intrinsic
 from ruda_np_cpu.runtime.expressions import Value, broadcast, shuffle
-from ruda_np_cpu.runtime.vectors import REGISTERS, load_vector, store_vector, vector_of
+from ruda_np_cpu.runtime.processor import REGISTERS
+from ruda_np_cpu.runtime.vectors import load_vector, store_vector, vector_of
 
 # A tile's sums, one operand of each of its columns and one of its rows must fit the registers.
 FILTER_ROWS, FILTER_VECTORS = (8 if REGISTERS >= 32 else 4), 3
