@@ -35,7 +35,7 @@ def _new(config: models.DecoderConfig | None = None, dtype: str = "float32") -> 
     return models.Decoder(config, dtype=dtype)
 
 
-def _our_model(pretrained: bool, small: bool, dtype: str = "float32") -> models.Decoder:
+def our_model(pretrained: bool, small: bool, dtype: str = "float32") -> models.Decoder:
     if pretrained and not small:
         return models.load(_SMOLLM, dtype=dtype)
     return _new(_SMALL_LLAMA if pretrained else None).to(dtype)
@@ -50,7 +50,7 @@ def _peer_model(pretrained: bool, small: bool) -> Any:
     if pretrained and not small:
         return load(_SMOLLM)
     with tempfile.TemporaryDirectory() as folder:
-        models.save(_our_model(pretrained, small), folder)
+        models.save(our_model(pretrained, small), folder)
         return load(folder)
 
 
@@ -104,7 +104,7 @@ def _stepper(model: models.Decoder, muon: bool = False) -> Callable[[Any], float
 
 
 def _our_step(pretrained: bool, dtype: str, small: bool, muon: bool = False) -> Run:
-    model = _our_model(pretrained, small, dtype)
+    model = our_model(pretrained, small, dtype)
     ids, step = _batch(pretrained, small, model.config.vocab_size), _stepper(model, muon)
     return lambda: {"loss": step(ids)}
 
@@ -134,7 +134,7 @@ def _peer_step(
 
 def _decoder(pretrained: bool, dtype: str, small: bool) -> tuple[models.Decoder, int]:
     """The model, and how many tokens to decode."""
-    model = _our_model(pretrained, small, dtype).eval()
+    model = our_model(pretrained, small, dtype).eval()
     for parameter in model.parameters():
         parameter.numpy()  # Loading is lazy, and no part of the work.
     return model, 4 if small else _NEW_TOKENS

@@ -10,7 +10,7 @@ import numpy as np
 
 from ruda_np.backend import FLOAT32, FLOAT64, Array, Backend, DType, replaces
 from ruda_np.backend.portable import logit_rows as portable
-from ruda_np_cpu.kernels._spans import put, take, take_or
+from ruda_np_cpu.kernels._spans import put, take_or
 from ruda_np_cpu.runtime import (
     SPAN,
     Rows,
@@ -46,28 +46,46 @@ _SMALLEST_NORMAL = 2.0**-126
 
 @inline
 def _times(factor: float, value: float) -> float:
-    return select(factor == 0, factor, factor * value)
+    return select(factor == 0, like(0, factor), factor * value)
+
+
+@inline
+def _added(sums: tuple[Any, Any, Any], shifted: Any, t: Any, kind: int) -> tuple[Any, Any, Any]:
+    """The total, the mass and the gap, with one more vector of each."""
+    total, mass, gap = sums
+    total += exp(shifted)
+    if kind != _NOTHING:
+        masses = exp(t) if kind == _LOG_MASSES else t
+        mass += masses
+        if kind == _COEFFICIENTS:
+            gap += _times(masses, -shifted)
+        else:
+            gap += _times(masses, (log(t) if kind == _MASSES else t) - shifted)
+    return total, mass, gap
+
+
+@inline
+def _sums_of_kind(z: Array, t: Array, kind: int, level: float) -> tuple[float, float, float]:
+    sums, step = (new_total(z), new_total(z), new_total(z)), lanes(z)
+    paired, no_mass = len(z) - len(z) % (2 * step), -math.inf if kind == _LOG_MASSES else 0.0
+    for j in range(0, paired, 2 * step):
+        sums = _added(sums, vload(z, j) - level, vload(t, j), kind)
+        sums = _added(sums, vload(z, j + step) - level, vload(t, j + step), kind)
+    for j in range(paired, len(z), step):
+        sums = _added(sums, take_or(z, j, -math.inf) - level, take_or(t, j, no_mass), kind)
+    return vsum(sums[0]), vsum(sums[1]), vsum(sums[2])
 
 
 @inline
 def _span_statistics(z: Array, t: Array, kind: int, level: float) -> tuple[float, float, float]:
-    total = mass = gap = new_total(z)
+    """With constant kinds, so that each gets a loop of its own."""
     if kind == _NOTHING:
-        for j in range(0, len(z), lanes(z)):
-            total += exp(take_or(z, j, -math.inf) - level)
-        return vsum(total), like(0, z), like(0, z)
-    for j in range(0, len(z), lanes(z)):
-        shifted = take_or(z, j, -math.inf) - level
-        if kind == _LOG_MASSES:
-            logs = take_or(t, j, -math.inf)
-            masses = exp(logs)
-            gap += _times(masses, logs - shifted)
-        else:
-            masses = take(t, j)
-            gap += _times(masses, log(masses) - shifted if kind == _MASSES else -shifted)
-        total += exp(shifted)
-        mass += masses
-    return vsum(total), vsum(mass), vsum(gap)
+        return _sums_of_kind(z, t, _NOTHING, level)
+    if kind == _COEFFICIENTS:
+        return _sums_of_kind(z, t, _COEFFICIENTS, level)
+    if kind == _MASSES:
+        return _sums_of_kind(z, t, _MASSES, level)
+    return _sums_of_kind(z, t, _LOG_MASSES, level)
 
 
 @parallel
