@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from ruda_np.autograd import Tape, current_tape, is_replaying
+from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import is_exact
 from ruda_np.comm import CommunicationError, Communicator
 from ruda_np.distributed.fsdp.buckets import Bucket
@@ -48,6 +49,7 @@ class FSDPSchedule:
         self._awaited: weakref.WeakKeyDictionary[Tape, set[Bucket]] = weakref.WeakKeyDictionary()
         self._reduced: set[int] = set()
         """In exact mode, the buckets that this backward pass has reduced."""
+        self._has_rows = True
         self._is_voting = False
         self._last_gather: tuple[Bucket, object] | None = None
         self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
@@ -122,7 +124,8 @@ class FSDPSchedule:
         finally:
             self._forward_tapes.remove(tape)
             if tape:
-                tape._register_backward_hook(self._begin_backward)
+                has_rows = get_random_state().rows != range(0)
+                tape._register_backward_hook(functools.partial(self._begin_backward, has_rows))
         if not self._forward_tapes:
             self._end_pass()
 
@@ -130,7 +133,8 @@ class FSDPSchedule:
     def _in_pass(self) -> bool:
         return bool(self._forward_tapes or self._backward_passes)
 
-    def _begin_backward(self) -> None:
+    def _begin_backward(self, has_rows: bool) -> None:
+        self._has_rows = has_rows
         self._backward_passes += 1
 
     def _end_backward(self, reduces: bool) -> None:
@@ -139,6 +143,7 @@ class FSDPSchedule:
         self._end_pass()
         if reduces:
             self._reduced.clear()
+            self._has_rows = True
         self._end_reduction()
         self._backward_passes -= 1
 
@@ -202,6 +207,8 @@ class FSDPSchedule:
         self._end_reduction()
         if is_exact():
             self._require_first_reduction(bucket)
+            if not self._has_rows:  # its path may be one that no rows take
+                bucket.drop_gradients()
             bucket.reduce_in_rank_order()
             return
         self._reduction = bucket.start_reduce_scatter()
