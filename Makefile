@@ -19,11 +19,12 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n auto --dist worksteal
 MPICH := $(abspath $(VENV))/mpich
-MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_ranks.py
+MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_ranks.py \
+	tests/exact/test_ranks.py
 VERDICT = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu \
 	$(if $(OUT),--out '$(OUT)') $(if $(WHEELS),--wheels '$(WHEELS)') $(OPTIONS)
 
-.PHONY: demo test test-mpich test-install test-peers test-cuda lint bench
+.PHONY: demo test test-mpich test-install test-peers test-cuda test-arm lint bench
 .PHONY: gpu-verdict test-gpu bench-gpu
 
 demo: $(VENV)/.base
@@ -46,6 +47,9 @@ test-peers: $(VENV)/.peers
 
 test-cuda: $(VENV)/.cuda-test
 	$(PYTEST) $(PARALLEL) tests/cuda
+
+test-arm: $(VENV)/.base
+	tests/exact/on_arm.sh $(BIN)/python $(abspath $(VENV))/arm
 
 # The GPU targets install nothing, so that they run from a bare checkout without a network.
 gpu-verdict:

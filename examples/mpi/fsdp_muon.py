@@ -1,7 +1,7 @@
 """A small Gated DeltaNet language model, fully sharded and trained with Muon.
 
-The losses are the same on any number of ranks. With an argument, that many ranks also split each
-layer between them.
+The losses are the same on any number of ranks, up to rounding. With an argument, that many ranks
+also split each layer between them.
 
 mpirun -n 2 python examples/mpi/fsdp_muon.py [TENSOR_RANKS]
 """

@@ -128,7 +128,7 @@ def _cos(x: Any) -> Any:
     return _sin(x, 1)
 
 
-_FORMULAS = _exp, _expm1, _log, _log1p, _logaddexp, _tanh, _sin, _cos
+_FORMULAS: list[Any] = [_exp, _expm1, _log, _log1p, _logaddexp, _tanh, _sin, _cos]
 exp, expm1, log, log1p, logaddexp, tanh, sin, cos = map(_like_numpys, _FORMULAS)
 
 

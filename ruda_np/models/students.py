@@ -122,7 +122,7 @@ def _delta_sources(
         "in_proj_qkv.weight": _sliced(lambda: np.vstack([matrix(x)[rows[x]] for x in "qkv"])),
         "out_proj.weight": _sliced(lambda: matrix("o")[:, rows["o"]]),
         "conv1d.weight": _sliced(lambda: np.tile(np.eye(taps)[-1], channels)),
-        "A_log": _sliced(lambda: np.linspace(*map(log, _DECAY_RATES), heads)),
+        "A_log": _sliced(lambda: np.linspace(log(_DECAY_RATES[0]), log(_DECAY_RATES[1]), heads)),
         # softplus gives 1 here, which leaves the rates as they are.
         "dt_bias": _sliced(lambda: np.full(heads, log(expm1(1)))),
         **{f"in_proj_{letter}.weight": zeros for letter in "zba"},

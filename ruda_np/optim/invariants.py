@@ -16,8 +16,6 @@ from ruda_np.backend.portable.invariants import (
 from ruda_np.comm import Communicator, Placement
 from ruda_np.optim.agreement import grouped
 
-_MAX_SHIFT = 1000  # for float64's subnormal numbers, whose scale would overflow
-
 
 def whole_sums(
     backend: Backend, parts: Sequence[Array], group: Communicator | None, *, norms: bool
@@ -30,17 +28,18 @@ def whole_sums(
     group = group or Communicator()
     peaks = group.all_reduce(np.array([largest_magnitude(backend, x) for x in parts]), "max")
     bits = FIXED_POINT_BITS // 2 if norms else FIXED_POINT_BITS
-    scales = [math.ldexp(1, min(bits - math.frexp(peak)[1], _MAX_SHIFT)) for peak in peaks]
+    shifts = [bits - math.frexp(peak)[1] for peak in peaks]
     own = [
-        fixed_point_sum(backend, x, scale, norms) if math.isfinite(peak) else _unbounded(x, norms)
-        for x, scale, peak in zip(parts, scales, peaks, strict=True)
+        fixed_point_sum(backend, x, shift, norms) if math.isfinite(peak) else _unbounded(x, norms)
+        for x, shift, peak in zip(parts, shifts, peaks, strict=True)
     ]
     totals = np.array(
         [float(sum(terms)) for terms in zip(*group.all_gather_values(own), strict=True)]
     )
-    return (np.sqrt(totals) if norms else totals) / scales
+    return np.ldexp(np.sqrt(totals) if norms else totals, -np.array(shifts))
 
 
+@np.errstate(invalid="ignore")
 def _unbounded(part: Array, norms: bool) -> float:
     """What the infinities and NaNs add up to."""
     terms = part[~np.isfinite(part)].astype(np.float64)

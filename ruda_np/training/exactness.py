@@ -65,8 +65,10 @@ def promise(
     count = -(-batch_size // rows)
     idle = max(mesh.data.size - count, 0) * split
     lines = [
-        f"{_many(count, 'micro-batch', 'es')} of {_many(rows, 'row')}, enough to keep "
-        f"{_many(count * split, 'rank')} busy" + f" ({idle} here will idle)" * bool(idle),
+        f"{_many(count, 'micro-batch', 'es')} of {'up to ' * bool(batch_size % rows)}"
+        f"{_many(rows, 'row')}, enough to keep {_many(count * split, 'rank')} busy"
+        + f" ({idle} here will idle)"
+        * bool(idle),
         f"the same bits on any ranks and threads, with ruda-np {terms.version} and a "
         f"tensor-parallel size of {split},",
         f"on {terms.processors}",

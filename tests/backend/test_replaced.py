@@ -14,6 +14,7 @@ REPLACED = {
     "elementwise": "add subtract multiply affine copy_into",
     "embedding": "take_rows scatter_rows add_rows_into",
     "gated_delta": "scan_forward scan_backward",
+    "invariants": "largest_magnitude fixed_point_sum position_hash unsign_zeros",
     "logit_rows": "softmax_statistics kl_statistics softmax_gradient "
     "divergence_in_place head_operand",
     "mamba3": "scan_forward scan_backward",

@@ -5,7 +5,7 @@ import pytest
 
 import ruda_np_cpu
 from ruda_np.backend import BFLOAT16, FLOAT32, get_backend
-from ruda_np.backend.portable import embedding, gated_delta, newton_schulz, sums
+from ruda_np.backend.portable import embedding, gated_delta, invariants, newton_schulz, sums
 from ruda_np.reference import catalogue
 from ruda_np_cpu.runtime import parallel
 from ruda_np_cpu.runtime.launch import RangeKernel
@@ -20,7 +20,7 @@ CPU, PORTABLE = get_backend("cpu"), get_backend("portable")
 
 
 def beyond_the_catalogue(backend):
-    """Gradients that arrive twice, several matrices for Newton-Schulz, and decoded tokens."""
+    """Gradients that arrive twice, several matrices for Newton-Schulz, decoding, and exact mode."""
     shapes = (9, 300), (9, 300), (3, 5, 7)
     table, rows, matrices = (array.astype(BFLOAT16) for array in normals(*shapes))
     embedding.add_rows_into(backend, table, rows, np.array([8, 0, 3, 3, 1, 8, 5, 6, 3]))
@@ -34,7 +34,16 @@ def beyond_the_catalogue(backend):
         inputs = gated_delta.Inputs(*(array.astype(FLOAT32) for array in arrays))
         options = gated_delta.Options(0.3, True, None, None, recurrent=False)
         results += gated_delta.scan_forward(backend, inputs, options, False)[:2]
-    return results
+    return results + exact_reductions(backend)
+
+
+def exact_reductions(backend):
+    flat = np.minimum(*normals((9000,)), -0.0).astype(FLOAT32)
+    invariants.unsign_zeros(backend, flat)
+    peak = invariants.largest_magnitude(backend, flat)
+    total = invariants.fixed_point_sum(backend, flat, 20, True)
+    mark = invariants.position_hash(backend, flat, np.array([[0, 7, flat.size]]))
+    return [np.array(number, float) for number in (peak, total, mark)]
 
 
 # One test, so that it knows what all the cases reach under pytest-xdist too. With no kernels in the

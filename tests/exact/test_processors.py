@@ -15,7 +15,7 @@ from tests.support.mpi import ROOT, environment
 PINNED = json.loads(pinned.PINNED_FILE.read_text())
 RENEWAL = (
     "If a change is meant to alter the bits, run `python -m tests.exact.pinned > "
-    "tests/exact/pinned.json` and `make test-processors`, and say so in the commit."
+    "tests/exact/pinned.json` and `make test-arm`, and say so in the commit."
 )
 
 

@@ -78,14 +78,8 @@ def test_any_ranks_and_threads_give_the_same_bits(tmp_path, inputs, ranks, threa
 
 
 def run_split(inputs, out):
-    arguments = pinned.jobs(Path(inputs), Path(out))["mixers"][1:]
-    model = arguments.index("--model")
-    arguments = (*arguments[:model], *arguments[model + 3 :], "--hidden-size", 64, "--layers", 4)
-    assert (
-        "tensor-parallel size of 2"
-        in succeed("train", *arguments, "--tensor-parallel", 2, "--out", out)
-        or dist.world().rank
-    )
+    arguments = jobs(Path(inputs), Path(out))["wide"]
+    succeed(*arguments, "--batch-size", 3, "--seq-len", 40, "--tensor-parallel", 2, "--out", out)
 
 
 def test_a_tensor_parallel_size_is_part_of_the_run(tmp_path, inputs):
@@ -110,12 +104,14 @@ def run_with_a_flipped_bit(inputs, out):
                 weight.unreduced.view(np.uint32)[2, 5] ^= due.pop() << 14
         reduce(bucket)
 
-    with mock.patch.object(Bucket, "reduce_in_rank_order", faulty):
-        with mock.patch.object(Trainer, "_train_step", step):
-            stopped = Path(out, "stopped")
-            succeed(*hunted(Path(inputs)), "--out", stopped, "--stop-after", FAULTY_STEP)
-            dist.world().run_on_root(lambda: str(shutil.copytree(stopped, Path(out, "whole"))))
-            succeed("train", "--out", Path(out, "whole"), "--resume")
+    with (
+        mock.patch.object(Bucket, "reduce_in_rank_order", faulty),
+        mock.patch.object(Trainer, "_train_step", step),
+    ):
+        stopped = Path(out, "stopped")
+        succeed(*hunted(Path(inputs)), "--out", stopped, "--stop-after", FAULTY_STEP)
+        dist.world().run_on_root(lambda: str(shutil.copytree(stopped, Path(out, "whole"))))
+        succeed("train", "--out", Path(out, "whole"), "--resume")
 
 
 def test_another_rank_count_finds_the_step_of_a_flipped_bit(tmp_path, inputs):

@@ -120,7 +120,7 @@ def test_images_larger_than_a_block_give_one_result_on_any_thread_count(name, mo
     assert_backends_agree(function, *arrays)
     expected = value_and_gradients(function, *arrays)
     for threads in 1, 7:
-        monkeypatch.setattr(tuned, "thread_count", lambda threads=threads: threads)
+        monkeypatch.setattr(tuned, "planned_threads", lambda _, threads=threads: threads)
         np.testing.assert_equal(value_and_gradients(function, *arrays), expected)
 
 

@@ -1,5 +1,7 @@
 """Reductions that do not depend on where an array is cut. An item is a span."""
 
+import math
+
 import numpy as np
 
 from ruda_np.backend import Array, Backend, HostArray, replaces
@@ -36,22 +38,25 @@ def largest_magnitude(backend: Backend, flat: Array) -> float:
 
 
 @parallel
-def _sums(start: int, stop: int, x: Rows, scale: float, squares: bool, sums: Array) -> None:
+def _sums(
+    start: int, stop: int, x: Rows, low: float, high: float, squares: bool, sums: Array
+) -> None:
     """A span's sum fits 64 bits, so it does not matter that the running one wraps round."""
     buffer = scratch(SPAN, x.dtype)
     for item in range(start, stop):
         span, total = read(x, 0, buffer[: min(SPAN, x.width - item * SPAN)], item * SPAN), 0
         for j in range(len(span)):
-            term = np.float64(span[j]) * scale
+            term = np.float64(span[j]) * low * high
             rounded = np.float64((term * term if squares else term) + _ROUNDER)
-            total += rounded.view(np.int64) - _ROUNDER_BITS
+            total += int(rounded.view(np.int64)) - _ROUNDER_BITS
         sums[item] = total
 
 
 @replaces(portable.fixed_point_sum)
-def fixed_point_sum(backend: Backend, flat: Array, scale: float, squares: bool) -> int:
+def fixed_point_sum(backend: Backend, flat: Array, shift: int, squares: bool) -> int:
     sums = np.empty(span_count(flat.size), np.int64)
-    _sums.run(len(sums), SPAN, Rows(flat), scale, squares, sums)
+    factors = math.ldexp(1, shift // 2), math.ldexp(1, shift - shift // 2)  # one could overflow
+    _sums.run(len(sums), SPAN, Rows(flat), *factors, squares, sums)
     return sum(sums.tolist())
 
 
@@ -82,7 +87,7 @@ def _unsign(start: int, stop: int, bits: Array, minus_zero: int) -> None:
         for j in range(len(span)):
             is_found |= span[j] == minus_zero
         for j in range(len(span) if is_found else 0):
-            span[j] = 0 if span[j] == minus_zero else span[j]
+            span[j] = bits.dtype.type(0) if span[j] == minus_zero else span[j]
 
 
 @replaces(portable.unsign_zeros)

@@ -60,19 +60,18 @@ def add_product(_typing: Any, total: Any, a: Any, b: Any) -> Any:
     return (total(total, a, b), emit) if is_valid else None
 
 
-@extending.type_callable(operator.add)
-@extending.type_callable(operator.iadd)
-def _type_addition(_typing: Any) -> Any:
-    def resolve(total: Any, term: Any) -> Any:
-        is_valid = isinstance(total, Total) and term in (total, Vector(total.dtype))
-        return total if is_valid else None
-
-    return resolve
+def _sum_type(total: Any, term: Any) -> Any:
+    is_valid = isinstance(total, Total) and term in (total, Vector(total.dtype))
+    return total if is_valid else None
 
 
-@extending.lower_builtin(operator.add, Total, Vector)
-@extending.lower_builtin(operator.add, Total, Total)
 def _add(_context: Any, builder: Any, signature: Any, raws: Any) -> Any:
     """Totals may be added to a total if all of them have taken equally many vectors."""
     term = Value(builder, raws[1])
     return _advanced(builder, raws[0], signature.args[1].lanes, lambda first: first + term)
+
+
+for _function in operator.add, operator.iadd:
+    extending.type_callable(_function)(lambda _typing: _sum_type)
+for _term in Vector, Total:
+    extending.lower_builtin(operator.add, Total, _term)(_add)

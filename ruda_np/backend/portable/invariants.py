@@ -20,9 +20,9 @@ def largest_magnitude(backend: Backend, flat: Array) -> float:
 
 
 @kernel
-def fixed_point_sum(backend: Backend, flat: Array, scale: float, squares: bool) -> int:
-    """Σ round(t), for t = scale·x or its square in float64. No |t| may exceed 2⁵⁰."""
-    terms = flat.astype(FLOAT64) * scale
+def fixed_point_sum(backend: Backend, flat: Array, shift: int, squares: bool) -> int:
+    """Σ round(t), for t = x·2^shift or its square in float64. No |t| may exceed 2⁵⁰."""
+    terms = np.ldexp(flat.astype(FLOAT64), shift)
     return sum(np.rint(terms * terms if squares else terms).astype(np.int64).tolist())
 
 
