@@ -21,8 +21,7 @@ def command(
     With only --out, it trains a byte-level Gated DeltaNet of about a million parameters on the
     English text that ships with Python. The batch size is global, so any number of ranks gives the
     same run up to rounding, which training magnifies: in bfloat16, to a fifth of the weights' norm
-    within 60 steps. With
-    --exact it gives the same bits.
+    within 60 steps. With --exact it gives the same bits.
     """
     from ruda_np.cli._runs.running import run
 

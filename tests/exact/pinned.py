@@ -7,8 +7,10 @@ import hashlib
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from ruda_np import models
+from ruda_np_cpu.units import choice
 from tests.cli.support import metrics, succeed
 
 PINNED_FILE = Path(__file__).with_name("pinned.json")
@@ -86,6 +88,10 @@ def jobs(inputs, out):
         "lora": ("train", *shared, *lora),
         "forward_kl": distill,
         "jsd": (*distill, "--divergence", "jsd", "--temperature", 2),
+        "siso": ("train", *shared, "--hidden-size", 64, "--layer-types", "mamba3"),
+        "reverse_kl": (*distill[:-2], "--student", out / "siso", "--divergence", "reverse_kl"),
+        "bfloat16": (*new("mixers"), "--dtype", "bfloat16", "--micro-batch-size", 1, "--steps", 3),
+        "float16": (*new("experts"), "--dtype", "float16", "--batch-size", 17),
     }
 
 
@@ -95,6 +101,7 @@ def numbers(run):
     return [{key: line[key] for key in sorted(line.keys() - measured)} for line in metrics(run)]
 
 
+@mock.patch.object(choice, "chosen_unit", lambda: None)
 def hashes(folder):
     prepare(folder)
     found = {}

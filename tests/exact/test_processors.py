@@ -1,4 +1,4 @@
-"""Exact runs in float32 have the same bits on every processor. Each machine checks them again."""
+"""Exact runs without a matrix unit have the same bits on every processor. Each machine checks them again."""
 
 import json
 import platform

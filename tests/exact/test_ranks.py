@@ -21,10 +21,8 @@ FAULTY_STEP = 3
 def jobs(inputs, out):
     """Five rows in three micro-batches, unless a job says otherwise."""
     found = pinned.jobs(inputs, out)
-    mixers, experts = found["mixers"], found["experts"]
+    experts = found["experts"]
     return found | {
-        "bfloat16": (*mixers, "--dtype", "bfloat16", "--micro-batch-size", 1),
-        "float16": (*experts, "--dtype", "float16", "--batch-size", 9, "--micro-batch-size", 1),
         "float64": (*experts, "--dtype", "float64", "--recompute", "--balance-weight", 0),
         "one row": (*found["gpt2"], "--batch-size", 1),
         # Large enough for every kernel to share its work among threads.
