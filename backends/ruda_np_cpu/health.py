@@ -1,6 +1,7 @@
 """What `ruda-np doctor` and the training banner show of this backend."""
 
 import os
+import platform
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -36,14 +37,13 @@ def describe(dtype: DType) -> str:
 
 
 def same_bits_on(dtypes: Collection[DType]) -> str:
-    if not HAS_FMA:
-        return "processors like this one, which has no fused multiply-add"
-    if FLOAT64 in dtypes:  # some kernels call the C library
-        return "this kind of processor and system only, as it is in float64"
+    """Ranks and resumes are compared by this text, so it names whatever the bits depend on."""
+    if not HAS_FMA or FLOAT64 in dtypes:  # in float64, some kernels call the C library
+        why = "in float64" if HAS_FMA else "without fused multiply-add"
+        library = " ".join(platform.libc_ver()).strip() or platform.platform()
+        return f"{_processor()} processors with {library} only, as it works {why}"
     if BFLOAT16 in dtypes and (unit := choice.unit_for(BFLOAT16)):
-        return (
-            f"processors whose {unit.title} is like this one's (or set {choice.UNIT_VARIABLE}=off)"
-        )
+        return f"processors that multiply bfloat16 on {unit.title}"
     without = " that uses no matrix unit" * (BFLOAT16 in dtypes)
     return f"any AVX2, AVX-512 or NEON processor{without}"
 
@@ -80,8 +80,11 @@ def _threads() -> Finding:
 def _compiler() -> Finding:
     if numba.config.DISABLE_JIT:
         return Finding("compiler", "Numba is switched off", "broken", "unset NUMBA_DISABLE_JIT")
-    processor = numba.config.CPU_NAME or get_host_cpu_name()
-    return Finding("compiler", f"Numba {numba.__version__}, for {processor}")
+    return Finding("compiler", f"Numba {numba.__version__}, for {_processor()}")
+
+
+def _processor() -> str:
+    return str(numba.config.CPU_NAME or get_host_cpu_name())
 
 
 def _matrix_unit() -> Finding:

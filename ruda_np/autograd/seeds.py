@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ruda_np.backend.lookup import warn_if_exact
+
 
 class RandomState(NamedTuple):
     seed: int = 0
@@ -79,6 +81,8 @@ def next_parameter_seed() -> int:
 
 def next_mask_seed() -> int:
     state = _thread.state
+    if state.step is None:
+        warn_if_exact("masks follow the order of this rank's calls", "use rn.random_step")
     _thread.state = state._replace(masks_drawn=state.masks_drawn + 1)
     return _hash("mask", state.seed, state.step, state.masks_drawn)
 

@@ -1,6 +1,7 @@
 """Find the backend for a name, a device or an array."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -79,6 +80,21 @@ def require_exact_form(backend: Backend) -> None:
             f'exact mode cannot promise the same bits on "{backend.device}"; train on "cpu", or '
             "leave the mode off"
         )
+
+
+def warn_if_exact(problem: str, remedy: str) -> None:
+    """Name what exact mode cannot cover, if it is on."""
+    if is_exact():
+        message = f"{problem}, so exact mode cannot promise the same bits on other ranks; {remedy}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def exact_if_possible(backend: Backend) -> Backend:
+    """For work that gives the weights which a later exact run may start from."""
+    try:
+        return backend.exact_form()
+    except BackendError:
+        return backend
 
 
 def _exact_form(backend: Backend) -> Backend:

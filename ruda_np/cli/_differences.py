@@ -12,11 +12,12 @@ from ruda_np.training.metrics import BUILT_IN, DIGEST, Metrics, read_metrics
 
 _LISTED = 20
 _MEASURED = ("tokens_per_second", "rows_per_second", "peak_memory_bytes")
-# A script's own metrics may be times, and held-out ones depend on how many rows were read.
-_COMPUTED = [name for name in BUILT_IN if name not in (*_MEASURED, "step")]
+# A script's own metrics may be times.
+_COMPUTED = [name for name in BUILT_IN if name not in (*_MEASURED, "step", DIGEST)]
+_OCCASIONAL = (DIGEST, "eval_loss", "initial_eval_loss")
 _WITHOUT_EFFECT = (
-    *("data", "eval_data", "cache_dir", "model", "teacher"),  # their digests count instead
-    *("save_every", "eval_every", "eval_rows", "prompt", "sample_tokens", "recompute"),
+    *("data", "cache_dir", "model", "teacher"),  # their digests count instead
+    *("save_every", "eval_every", "prompt", "sample_tokens", "recompute"),
 )
 
 
@@ -55,23 +56,26 @@ def report(first: Path, second: Path, *, everything: bool) -> tuple[list[str], b
         raise ValueError(f"{first} and {second} have no step in common; let both take one")
     parting = next((step for step in steps if _differing(a.steps[step], b.steps[step])), None)
     if parting is None:
-        lines = [f"Steps {steps[0]} to {steps[-1]} are the same."]
+        lacking = steps[-1] - steps[0] + 1 - len(steps)
+        aside = f", but for {lacking} that a log lacks" * bool(lacking)
+        lines = [f"Steps {steps[0]} to {steps[-1]} are the same{aside}."]
     else:
         lines = [f"Step {parting} is the first that differs."]
         lines += _differing(a.steps[parting], b.steps[parting])
-        if a.state and b.state and (settings := _pairs(a.definition(), b.definition())):
-            lines += ["The runs differ in what defines them:", *settings]
-    for run in (run for run in (a, b) if DIGEST not in run.steps[parting or steps[-1]]):
+    if a.state and b.state and (settings := _pairs(a.definition(), b.definition())):
+        lines += ["The runs differ in what defines them:", *settings]
+    step = parting or steps[-1]
+    for run in (run for run in (a, b) if DIGEST not in run.steps[step]):
         lines.append(
-            f"{run.folder.path} is not exact: it logs no digest of its weights, and other ranks, "
-            "threads or processors change its rounding. Train with --exact."
+            f"{run.folder.path} took step {step} without --exact: it has no digest of its weights, "
+            "and other ranks, threads or processors change its rounding."
         )
     checkpoint_lines, tensors_differ = _checkpoints(a, b, parting, everything)
     return lines + checkpoint_lines, parting is not None or tensors_differ
 
 
 def _differing(ours: Metrics, theirs: Metrics) -> list[str]:
-    names = [name for name in _COMPUTED if name != DIGEST or (name in ours and name in theirs)]
+    names = _COMPUTED + [name for name in _OCCASIONAL if name in ours and name in theirs]
     return _pairs(*({name: each.get(name) for name in names} for each in (ours, theirs)))
 
 
@@ -84,9 +88,8 @@ def _pairs(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def _checkpoints(a: _Run, b: _Run, parting: int | None, everything: bool) -> tuple[list[str], bool]:
-    advice = [f"To see where it starts, run both again with --stop-after {parting}."] * bool(
-        parting
-    )
+    again = f"run both again, into new folders, with --stop-after {parting}"
+    advice = [f"To see where it starts, {again}."] if parting else []
     if not a.state or not b.state:
         unsaved = " and ".join(str(run.folder.path) for run in (a, b) if not run.state)
         return [f"No tensors were compared, for want of a checkpoint in {unsaved}.", *advice], False

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -12,6 +11,7 @@ import numpy as np
 from ruda_np.autograd import Operand, data_of, is_recorded
 from ruda_np.autograd.recording import warn_of_escape
 from ruda_np.backend import Array, Backend, backend_of, is_exact, is_float
+from ruda_np.backend.lookup import warn_if_exact
 from ruda_np.backend.transport import Reduction, Wait
 from ruda_np.comm import faults
 from ruda_np.comm.partition import even_intervals
@@ -32,13 +32,7 @@ class Communicator(ProcessGroup):
     def rows(self, count: int) -> range:
         """This rank's share of a global batch of `count` rows. The first ranks get any extra."""
         count = check.integer("rows", "count", count, minimum=0)
-        if is_exact():
-            warnings.warn(
-                "comm.rows cuts a batch by the number of ranks, so exact mode cannot promise the "
-                "same bits on another; use comm.micro_batches",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        warn_if_exact("comm.rows cuts a batch by the number of ranks", "use comm.micro_batches")
         return range(*even_intervals(count, self.size)[self.rank])
 
     def micro_batches(self, count: int, size: int) -> list[range]:

@@ -139,6 +139,14 @@ class ProcessGroup:
 
         return finish
 
+    def _swap_rows(self, backend: Backend, rows: Array) -> list[Array]:
+        """An all-to-all of a C-ordered [size, n] on the host. This rank's own row is not copied."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        found = {rank: backend.empty(rows.shape[1:], rows.dtype) for rank in others}
+        with self._issue(Collective("all_to_all", rows.dtype, rows.shape), rows.nbytes):
+            self._host._exchange({rank: rows[rank] for rank in others}, found)
+        return [found.get(rank, rows[rank]) for rank in range(self.size)]
+
     @contextmanager
     def _issue_on_transport(
         self, call: Collective, size_in_bytes: int, backend: Backend

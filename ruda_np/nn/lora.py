@@ -10,6 +10,7 @@ from typing import TypeVar
 from ruda_np import ops
 from ruda_np.autograd import Operand, Parameter, Tensor
 from ruda_np.backend import DTypeLike, backend_for, work_dtype
+from ruda_np.backend.lookup import exact_if_possible
 from ruda_np.common.checks import kind_of
 from ruda_np.nn import init
 from ruda_np.nn.linear import Linear
@@ -71,7 +72,8 @@ class LoRALinear(Module):
     def merged(self) -> Linear:
         """A frozen Linear with the same bias, and a new weight that has the adapter added in."""
         _require_whole("merged", self.weight, "merge an undivided copy of the model")
-        backend, factors = backend_for(self.weight.device), (self.weight, self.lora_a, self.lora_b)
+        backend = exact_if_possible(backend_for(self.weight.device))
+        factors = self.weight, self.lora_a, self.lora_b
         dtype = work_dtype(*(factor.dtype for factor in factors))
         weight, a, b = (backend.cast(factor.data, dtype) for factor in factors)
         update = backend.matmul(a, b) if self.layout == "in_out" else backend.matmul(b.T, a.T)

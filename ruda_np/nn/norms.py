@@ -6,14 +6,14 @@ BatchNorm of Ioffe and Szegedy (arXiv 1502.03167).
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor, data_of, is_replaying, tensor
-from ruda_np.backend import DTypeLike, Shape, backend_of, is_exact
+from ruda_np.backend import DTypeLike, Shape, backend_of
+from ruda_np.backend.lookup import warn_if_exact
 from ruda_np.nn import init
 from ruda_np.nn.module import Module
 from ruda_np.ops import checks as check
@@ -232,13 +232,9 @@ class _BatchNorm(_Norm):
         )
         if batches is not None and self.training and y.size and not is_replaying():
             batches.data += 1
-            if is_exact():
-                warnings.warn(
-                    "each rank keeps its own running statistics, so exact mode cannot promise the "
-                    "same bits in them, or in evaluation; pass track_running_stats=False",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
+            warn_if_exact(
+                "each rank has its own running statistics", "pass track_running_stats=False"
+            )
         return y
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ruda_np.autograd import Parameter
-from ruda_np.backend import FLOAT32, Array, DType, Shape, backend_for, to_host
+from ruda_np.backend import FLOAT32, Array, DType, Shape, backend_for, is_exact, to_host
+from ruda_np.backend.lookup import warn_if_exact
 from ruda_np.comm import Placement, placement_of
 from ruda_np.common.checks import kind_of, listing
 from ruda_np.optim import options as check
@@ -116,6 +117,8 @@ class Optimizer:
         )
         if skipped:
             return False
+        if is_exact() and not all(member.placement._is_flat for member in members):
+            warn_if_exact("a parameter is not sharded", "use fully_shard, in one process too")
         members = [member for member, used in zip(members, present, strict=True) if used]
         parameters, gradients = [member.parameter for member in members], None
         self.gradient_norm = None

@@ -1,5 +1,9 @@
 """What an exact run promises, and what it must keep as it was to go on."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from ruda_np import __version__, nn, optim
 from ruda_np.backend import (
     BFLOAT16,
@@ -18,29 +22,32 @@ from ruda_np.training.preparation import require_agreement
 _DEFAULT_MICRO_BATCHES = 4
 
 
-def default_micro_batch_size(batch_size: int) -> int:
-    return -(-batch_size // _DEFAULT_MICRO_BATCHES)
+def micro_batch_size(batch_size: int, given: int | None) -> int:
+    return min(given or -(-batch_size // _DEFAULT_MICRO_BATCHES), batch_size)
 
 
 def terms_of(
-    model: nn.Module, optimizer: optim.Optimizer, mesh: Mesh, micro_batch_size: int
+    models: Sequence[nn.Module], optimizer: optim.Optimizer, mesh: Mesh, rows: int
 ) -> ExactTerms:
     """All ranks call this. It refuses a run that cannot be exact."""
+    parameters = [parameter for model in models for parameter in model.parameters()]
     with mesh.world.shared_errors(), exact_mode():
-        for device in {parameter.device for parameter in model.parameters()}:
+        for device in {parameter.device for parameter in parameters}:
             require_exact_form(backend_for(device))
         if not all(placement_of(parameter)._is_flat for parameter in optimizer.parameters):
             raise ValueError(
                 "Trainer: an exact run needs a sharded model, in one process too; pass a function "
                 "that builds the optimizer, such as `lambda model: optim.AdamW(model.parameters())`"
             )
-        dtypes = {parameter.dtype for parameter in model.parameters()}
+        dtypes = {parameter.dtype for parameter in parameters}
         dtypes |= {unsharded_parameters[id(parameter)].dtype for parameter in optimizer.parameters}
         if any(group.get("ns_dtype") == "bfloat16" for group in optimizer.param_groups):
             dtypes.add(BFLOAT16)
         processors = host_backend().same_bits_on(dtypes)
-    require_agreement({"the kind of processor": processors, "ruda_np": __version__}, mesh.world)
-    return ExactTerms(micro_batch_size, mesh.tensor.size, __version__, processors)
+    # NumPy draws the first weights and orders the batches.
+    version = f"ruda-np {__version__} on NumPy {np.__version__}"
+    require_agreement({"the kind of processor": processors, "the version": version}, mesh.world)
+    return ExactTerms(rows, mesh.tensor.size, version, processors)
 
 
 def require_same_terms(now: ExactTerms | None, earlier: ExactTerms | None) -> None:
@@ -61,7 +68,7 @@ def promise(
     terms: ExactTerms, earlier: ExactTerms | None, model: nn.Module, mesh: Mesh, batch_size: int
 ) -> str:
     """The banner's lines."""
-    rows, split = min(terms.micro_batch_size, batch_size), terms.tensor_parallel
+    rows, split = terms.micro_batch_size, terms.tensor_parallel
     count = -(-batch_size // rows)
     idle = max(mesh.data.size - count, 0) * split
     lines = [
@@ -69,9 +76,8 @@ def promise(
         f"{_many(rows, 'row')}, enough to keep {_many(count * split, 'rank')} busy"
         + f" ({idle} here will idle)"
         * bool(idle),
-        f"the same bits on any ranks and threads, with ruda-np {terms.version} and a "
-        f"tensor-parallel size of {split},",
-        f"on {terms.processors}",
+        f"the same bits on any ranks and threads, with {terms.version},",
+        f"at a tensor-parallel size of {split}, on {terms.processors}",
     ]
     if not isinstance(model, Decoder):
         lines[-1] += ", if the model keeps to the decoders' ops"
@@ -79,7 +85,7 @@ def promise(
         lines.append("not in buffers that training changes, nor in evaluation that reads them")
     if earlier and earlier != terms:
         lines.append(
-            f"but not those of an unbroken run: the steps so far were of ruda-np "
+            f"but perhaps not those of an unbroken run: the steps so far were of "
             f"{earlier.version}, for {earlier.processors}"
         )
     return "Exact: " + "\n       ".join(lines)

@@ -59,7 +59,7 @@ class StepDisplay(Bar):
         self._total, self._loss_name, self._is_shown = total, loss_name, shown
         self._next_line = 0.0
 
-    def show(self, metrics: Metrics) -> None:
+    def show(self, metrics: Metrics, *, is_last: bool = False) -> None:
         step, parts = metrics["step"], []
         own = [name for name in metrics if name not in BUILT_IN and not name.startswith("initial_")]
         held_out = [name for name in own if name.startswith("eval_")]
@@ -75,7 +75,9 @@ class StepDisplay(Bar):
         if held_out:
             values = (self._part(name.removeprefix("eval_"), metrics[name]) for name in held_out)
             parts.append(f"held-out {', '.join(values)}")
-        elif step < self._total and (self.is_drawn or time.monotonic() < self._next_line):
+        elif not (is_last or step == self._total) and (
+            self.is_drawn or time.monotonic() < self._next_line
+        ):
             return
         if DIGEST in metrics:
             parts.append(f"digest {metrics[DIGEST]}")

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,9 @@ class Trainer:
     sharded already or runs in one process. Half precision gets float32 masters and gradients, and
     float16 a dynamic loss scale. `schedule(step)` gives the base learning rate, from step 0.
 
-    With `exact`, or in `rn.exact_mode`, the run gives the same bits on any number of ranks and
-    threads, and logs a digest of its weights with each step. `micro_batch_size` is then a part of
-    its definition, by default a quarter of the batch. docs/exact.md has the limits.
+    With `exact`, or if built in `rn.exact_mode`, the run gives the same bits on any number of
+    ranks and threads, and logs a digest of its weights with each step. `micro_batch_size` is then
+    a part of its definition, by default a quarter of the batch. docs/exact.md has the limits.
 
     The gradient includes that of the `nn.MoE` layers' mean balance loss, times `balance_weight`.
     With several micro-batches, all but the first then take a second forward pass.
@@ -118,8 +118,10 @@ class Trainer:
             self._batch_size = integer(1)(who, "batch_size", batch_size)
             self._micro_batch_size = optional(integer(1))(who, "micro_batch_size", micro_batch_size)
             self._is_exact = FLAG(who, "exact", exact) or is_exact()
-            if self._is_exact and micro_batch_size is None:
-                self._micro_batch_size = exactness.default_micro_batch_size(self._batch_size)
+            if self._is_exact:
+                self._micro_batch_size = exactness.micro_batch_size(
+                    self._batch_size, self._micro_batch_size
+                )
             self._balance_weight = number(at_least=0)(who, "balance_weight", balance_weight)
             every = max(10, math.ceil(steps / 6)) if eval_every is None else eval_every
             self._eval_every = integer(0)(who, "eval_every", every)
@@ -160,7 +162,8 @@ class Trainer:
             self._hardware = self._backend.describe(first.dtype)
         self._terms = None
         if self._is_exact:
-            self._terms = exactness.terms_of(model, self.optimizer, self.mesh, self._rows_at_once())
+            used = [model, *([frozen.model] if frozen else [])]
+            self._terms = exactness.terms_of(used, self.optimizer, self.mesh, self._rows_at_once())
         if self._recorder:
             if frozen and frozen.model is model:
                 require_as_loaded(frozen, comm)
@@ -187,7 +190,7 @@ class Trainer:
         With `out`, SIGINT and SIGTERM make it save and raise `Interrupted`, and SIGUSR1 makes it
         save and go on. A loss that is not finite, or a full disk, raises `TrainingFailed`.
         """
-        with exact_mode(self._is_exact):
+        with self._own_mode():
             return self._run()
 
     def _run(self) -> Metrics:
@@ -226,7 +229,7 @@ class Trainer:
                     if save:
                         display.note(f"Saved step {self.step}")
                 self._last, before = metrics, {}
-                display.show(metrics)
+                display.show(metrics, is_last=self._stopping and self._is_exact)
         if signal_number and self.step < self.steps:
             display.say(f"Saved step {self.step}.")
             raise Interrupted(128 + signal_number)
@@ -240,8 +243,15 @@ class Trainer:
         """`training.evaluate` on `data`, or on all of `eval_data`. All ranks call this."""
         if data is None and self._eval_data is None:
             raise ValueError("evaluate: data is missing, and the trainer has no `eval_data`")
-        with exact_mode(self._is_exact):
+        with self._own_mode():
             return self._means(self._eval_data if data is None else data, rows)
+
+    def _own_mode(self) -> AbstractContextManager[object]:
+        if is_exact() and not self._is_exact:
+            raise ValueError(
+                "Trainer: exact mode is on, but was off when the trainer was built; pass exact=True"
+            )
+        return exact_mode() if self._is_exact else nullcontext()
 
     def _means(
         self, data: Any, rows: int | None, on_progress: Callable[[int], None] | None = None

@@ -32,10 +32,10 @@ def test_runs_that_agree_as_far_as_both_go(tmp_path, exact):
 
 
 def test_another_setting_is_named_with_the_step_and_the_tensors(tmp_path, exact):
-    out = differences(exact, train(tmp_path, "--decay", "constant", "--eval-rows", 2))
+    out = differences(exact, train(tmp_path, "--decay", "constant", "--eval-every", 1))
     assert out.startswith("Step 2 is the first that differs.\n  lr: 0.0045000000000000005 against")
     assert "decay: 'linear' against 'constant'" in out
-    assert "eval_rows" not in out
+    assert "eval_every" not in out
     assert "model.embed_tokens.weight, its exp_avg: " in out
     assert "more, which --all lists" in out
     assert "lm_head" not in out
@@ -49,7 +49,9 @@ def test_another_model(tmp_path, exact):
 
 
 def test_an_ordinary_run_is_said_to_be_one(tmp_path, exact):
-    assert f"{tmp_path} is not exact" in differences(exact, train(tmp_path, "--no-exact"))
+    assert f"{tmp_path} took step 1 without --exact" in differences(
+        exact, train(tmp_path, "--no-exact")
+    )
 
 
 def test_a_released_run_agrees_with_itself():
@@ -66,6 +68,15 @@ def test_a_run_that_has_not_saved_and_was_killed_in_a_line(tmp_path, exact):
     assert out.startswith("Step 3 ")
     assert "\x1b" not in out
     assert f"for want of a checkpoint in {tmp_path}" in out
+
+
+def test_held_out_losses_count_and_missing_steps_are_said(tmp_path, exact):
+    first, *_, last = metrics(exact)
+    log = tmp_path / "metrics.jsonl"
+    log.write_text(f"{json.dumps(first)}\n{json.dumps(last)}\n")
+    assert "are the same, but for 2 that a log lacks" in succeed("diff", exact, tmp_path)
+    log.write_text(json.dumps(last | {"eval_loss": 1.5}))
+    assert "eval_loss: " in differences(exact, tmp_path)
 
 
 def test_bad_input(tmp_path, exact):

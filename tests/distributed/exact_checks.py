@@ -27,15 +27,22 @@ def check_in_exact_mode(check):
 
 
 class Branching(nn.Module):
-    """Its first block runs twice, and the data choose one of the next three. One never runs."""
+    """The data choose the blocks, which run in any order, and again. One never runs."""
 
     def __init__(self, dtype):
         self.blocks = nn.ModuleList(nn.Linear(9, 9, dtype=dtype) for _ in range(5))
         self.gain = nn.init.normal((9,), dtype=dtype)
 
-    def forward(self, x, choice):
-        x = self.blocks[0](ops.tanh(self.blocks[0](x)))
-        return ops.dropout(self.blocks[1 + choice](x), 0.2) * ops.relu(-self.gain)
+    def forward(self, x, route):
+        x = ops.linear(x, self.blocks[1].weight) if len(route) == 2 else x
+        for number in route:
+            block = self.blocks[number]
+            x = ops.tanh(rn.recompute(block, x) if number == 2 else block(x))
+        return ops.dropout(x, 0.2) * ops.relu(-self.gain)
+
+
+ROUTES = [[0, 0, 1], [3, 2, 0], [2], [0, 1], [1, 3, 1, 3], [], [2, 0, 2], [4]]
+"""By a micro-batch's first row. The last is that of a rank with no rows."""
 
 
 def build(dtype):
@@ -47,7 +54,8 @@ def loss_of(model, step, rows):
     """The model is called twice, as for a pair of answers."""
     x = rn.tensor(normal(ROWS, 9, seed=step)[rows], dtype=model.gain.dtype)
     with rn.random_step(step, rows=rows):
-        return total(-model(x, rows.start % 3) * ops.tanh(model(x * 2, rows.start % 3)) ** 2)
+        first, second = model(x, ROUTES[rows.start]), model(x * 2, ROUTES[rows.start][1:])
+        return total(-first * (ops.tanh(second) + 1))
 
 
 def bits(array):
@@ -56,8 +64,10 @@ def bits(array):
 
 @check_in_exact_mode
 def micro_batches_are_added_in_their_order(comm):
-    """The judge is a dense model, whose gradients NumPy adds."""
+    """The judge is a dense model, whose gradients NumPy adds. Another tape is left waiting."""
     sharded, dense, expected = dist.fully_shard(build("float32"), comm), build("float32"), {}
+    with rn.Tape() as _waiting:
+        loss_of(sharded, 0, range(1))
     for rows in comm.micro_batches(ROWS, 1):
         backward(lambda rows=rows: loss_of(sharded, 0, rows))
     for row in range(ROWS):
@@ -140,23 +150,13 @@ def sums_over_ranks_are_in_their_order(comm):
     assert comm.exact_sum(terms[comm.rank]) == float(sum(map(Fraction, terms.ravel().tolist())))
 
 
-class Peeking(nn.Module):
-    def __init__(self):
-        self.blocks = nn.ModuleList([nn.Linear(3, 3)])
-
-    def forward(self, x):
-        return self.blocks[0](ops.linear(x, self.blocks[0].weight))
-
-
 @check_in_exact_mode
 def what_cannot_be_exact_is_refused_or_named(comm):
-    comm, x = comm.split(0), rn.tensor(np.ones((2, 3), np.float32))
-    enclosed = dist.fully_shard(Peeking(), comm, blocks=[])
-    backward(lambda: enclosed(x).sum())
-    model = dist.fully_shard(Peeking(), comm)
-    with pytest.raises(ValueError, match=r"came in two pieces.*`blocks`"):
-        backward(lambda: model(x).sum())
-
+    x, unsharded = rn.tensor(np.ones((2, 3), np.float32)), nn.Linear(3, 3)
+    with pytest.warns(RuntimeWarning, match="use fully_shard"):
+        optim.AdamW(unsharded.parameters()).step()
+    with pytest.warns(RuntimeWarning, match="use rn.random_step"):
+        ops.dropout(x, 0.5)
     with pytest.raises(ValueError, match="total_weight is missing"):
         losses.LossTerms(x).global_mean(comm)
     with pytest.warns(RuntimeWarning, match="comm.micro_batches"):

@@ -101,12 +101,12 @@ def numbers(run):
     return [{key: line[key] for key in sorted(line.keys() - measured)} for line in metrics(run)]
 
 
-@mock.patch.object(choice, "chosen_unit", lambda: None)
 def hashes(folder):
     prepare(folder)
     found = {}
     for name, arguments in jobs(folder, folder / "runs").items():
-        succeed(*arguments, "--out", folder / "runs" / name)
+        with mock.patch.object(choice, "chosen_unit", return_value=None):
+            succeed(*arguments, "--out", folder / "runs" / name)
         text = json.dumps(numbers(folder / "runs" / name))
         found[name] = hashlib.sha256(text.encode()).hexdigest()[:16]
     return found

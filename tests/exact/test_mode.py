@@ -1,5 +1,6 @@
 """What exact mode says, what it refuses, and that it trains as the ordinary mode does."""
 
+import re
 import shutil
 import threading
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ruda_np.training import exactness
 from ruda_np_cpu.units import choice, kinds
 from tests.cli.support import TINY, column, refusal, succeed
 from tests.exact import pinned
+from tests.support.configs import HYBRID
 
 
 @pytest.fixture(autouse=True)
@@ -99,11 +101,28 @@ def test_the_promise_names_a_matrix_unit_and_float64():
     with mock.patch.object(choice, "chosen_unit", return_value=kinds.AMX):
         assert "AMX" in backend.same_bits_on({FLOAT32, BFLOAT16})
         assert "any AVX2" in backend.same_bits_on({FLOAT32})
-    assert "this kind of processor" in backend.same_bits_on({FLOAT64})
+    assert "only, as it works in float64" in backend.same_bits_on({FLOAT64})
 
 
 def test_muon_in_bfloat16_counts_as_work_in_bfloat16(tmp_path):
-    assert "matrix unit" in train(tmp_path, "--exact", "--muon-dtype", "bfloat16").split("Exact")[1]
+    out = train(tmp_path, "--exact", "--muon-dtype", "bfloat16")
+    assert re.search("Exact.*(matrix unit|bfloat16)", out, re.DOTALL)
+
+
+def test_a_teacher_in_bfloat16_does_too(tmp_path, capsys):
+    models.save(models.Decoder(HYBRID), tmp_path)
+    frozen = training.load_frozen(tmp_path, dtype="bfloat16")
+    scripted(nn.Linear(3, 2), adamw, exact=True, frozen=frozen).run()
+    assert re.search("Exact.*(matrix unit|bfloat16)", capsys.readouterr().out, re.DOTALL)
+
+
+def test_adapters_are_merged_alike_in_either_mode():
+    layer = nn.LoRALinear(nn.Linear(40, 30), 20, 3.0)
+    layer.lora_b.data = np.random.default_rng(0).standard_normal(layer.lora_b.shape, np.float32)
+    with mock.patch.object(type(get_backend("cpu")), "matmul", side_effect=AssertionError("BLAS")):
+        ordinary = layer.merged().weight.numpy()
+    with rn.exact_mode():
+        assert layer.merged().weight.numpy().tobytes() == ordinary.tobytes()
 
 
 def test_a_gpu_is_refused(tmp_path):
@@ -153,8 +172,9 @@ def test_a_trainer_takes_the_mode_that_it_is_built_in():
     asked, ordinary = (scripted(nn.Linear(3, 2), adamw, exact=exact) for exact in (True, False))
     assert inside.run()["weight_digest"] == asked.run()["weight_digest"]
     assert not is_exact()
-    with rn.exact_mode():
-        assert "weight_digest" not in ordinary.run()
+    with rn.exact_mode(), pytest.raises(ValueError, match="was off when the trainer was built"):
+        ordinary.run()
+    assert "weight_digest" not in ordinary.run()
 
 
 def test_a_trainer_refuses_an_unsharded_model_and_names_buffers(capsys):

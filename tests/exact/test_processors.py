@@ -1,4 +1,4 @@
-"""Exact runs without a matrix unit have the same bits on every processor. Each machine checks them again."""
+"""Without a matrix unit, exact runs have the same bits on every processor, this one too."""
 
 import json
 import platform

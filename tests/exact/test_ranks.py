@@ -96,11 +96,11 @@ def run_with_a_flipped_bit(inputs, out):
         due.extend([True] * (trainer.step + 1 == FAULTY_STEP and dist.world().rank == 1))
         return train_step(trainer)
 
-    def faulty(bucket):
+    def faulty(bucket, is_ready):
         for weight in bucket.weights:
             if due and weight.name.endswith("down_proj.weight"):
                 weight.unreduced.view(np.uint32)[2, 5] ^= due.pop() << 14
-        reduce(bucket)
+        reduce(bucket, is_ready=is_ready)
 
     with (
         mock.patch.object(Bucket, "reduce_in_rank_order", faulty),

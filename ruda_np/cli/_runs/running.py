@@ -10,7 +10,6 @@ import typer
 
 from ruda_np import models, training
 from ruda_np.autograd import manual_seed
-from ruda_np.backend import exact_mode
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import RunState
 from ruda_np.cli._errors import CommandError, InputError, bad_input, in_flags
@@ -46,10 +45,7 @@ def run(
             comm.run_on_root(lambda: folder.claim(resume=resume, overwrite=overwrite))
         with comm.shared_errors():
             settings = _settings(kind, flags, config, folder, comm.size, resume=resume)
-        with exact_mode(settings.exact):  # reading a model may merge its adapters
-            trainer = _trainer(
-                settings, folder, comm, stop_after, resume=resume, overwrite=overwrite
-            )
+        trainer = _trainer(settings, folder, comm, stop_after, resume=resume, overwrite=overwrite)
         _sample(trainer.model, settings)  # checks what the end will need, and generates nothing yet
         if stop_after and stop_after <= trainer.step:
             raise ValueError(f"--stop-after is {stop_after}, but the run is at step {trainer.step}")

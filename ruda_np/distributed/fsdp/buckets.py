@@ -2,14 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
 from ruda_np.autograd import Parameter, current_tape
 from ruda_np.autograd.gradients import Leaf
-from ruda_np.backend import Array, Backend, DType, Shape, backend_for, host_backend, work_dtype
+from ruda_np.backend import (
+    Array,
+    Backend,
+    DType,
+    Shape,
+    backend_for,
+    host_backend,
+    is_exact,
+    work_dtype,
+)
 from ruda_np.backend.lookup import require_exact_form
 from ruda_np.backend.portable.invariants import unsign_zeros
 from ruda_np.comm.placement import Placement, UnshardedBase
@@ -59,6 +68,8 @@ class UnshardedParameter(UnshardedBase):
         schedule, array = self.bucket.schedule, self._data
         if (tape := current_tape()) and tape._identity is not schedule.last_hooked:
             schedule.ensure_post_backward(tape)
+        if tape and is_exact():
+            schedule.await_use(tape, self.bucket)
         if array is None or self.gathered_version != self.shard.version:
             array = self.unshard()
         # On one rank and without a cast, the array is a view of the shard, and cannot be freed.
@@ -230,24 +241,26 @@ class Bucket:
 
         return finish
 
-    def reduce_in_rank_order(self) -> None:
+    def reduce_in_rank_order(self, *, is_ready: bool) -> None:
         """Exact mode's reduction: each owner adds the ranks' slices to its gradient one by one.
 
-        That is the order in which one rank would add the same micro-batches.
+        That is the order in which one rank would add the same micro-batches. Unless all ranks are
+        ready, nothing happens.
         """
         comm, backend = self.schedule.comm, self._backend()
         large, small = _by_size(backend, [w for w in self.weights if w.shard.requires_grad])
-        flags = comm.all_gather(np.array([[w.unreduced is not None for w in large + small]]))
-        senders = iter(flags.T)
+        present = [weight.unreduced is not None for weight in large + small]
+        ready, *flags = comm.all_gather(np.array([[is_ready, *present]])).T
+        if not ready.all():
+            return
+        senders = iter(flags)
         for group in filter(None, [*([weight] for weight in large), small]):
-            packed = _pack(backend, comm.size, group, [])
-            counts, start = [packed.shape[1]] * comm.size, 0
-            rows = comm.all_to_all(packed.reshape(-1), counts, counts).reshape(packed.shape)
+            rows, stop = comm._swap_rows(backend, _pack(backend, comm.size, group, [])), 0
             for weight in group:
-                terms, weight.unreduced = rows[:, start : start + weight.shard.size], None
-                start += weight.shard.size
+                own, weight.unreduced = slice(stop, stop := stop + weight.shard.size), None
                 for rank in np.flatnonzero(next(senders)):
-                    _add_term(backend, weight.shard, terms[rank], is_fresh=False)
+                    is_fresh = rank != comm.rank and len(group) == 1
+                    _add_term(backend, weight.shard, rows[rank][own], is_fresh=is_fresh)
         self.drop_gradients()
 
     def drop_gradients(self) -> None:
@@ -264,6 +277,11 @@ class Bucket:
         backend = backend_for(self.weights[0].device)
         require_exact_form(backend)
         return backend
+
+
+def release(buckets: Iterable[Bucket]) -> None:
+    for bucket in buckets:
+        bucket.release()
 
 
 def _add_term(backend: Backend, shard: Parameter, term: Array, *, is_fresh: bool) -> None:

@@ -4,6 +4,10 @@ Ranks may take different paths through a model. So before each collective they v
 on which bucket to move next, and all of them join in: a rank that does not need a gather drops
 it, and one without gradients adds zeros. A rank that has finished its pass goes on joining the
 others' collectives until all have.
+
+In exact mode a bucket is reduced once in a backward pass, so that each micro-batch's gradient joins
+the sum whole and in its turn. That is put off while any rank has a use of it still to go back
+through, and the end of the pass takes what is left.
 """
 
 import functools
@@ -17,7 +21,7 @@ from ruda_np.autograd import Tape, current_tape, is_replaying
 from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import is_exact
 from ruda_np.comm import CommunicationError, Communicator
-from ruda_np.distributed.fsdp.buckets import Bucket
+from ruda_np.distributed.fsdp.buckets import Bucket, release
 
 # The lowest request wins a vote. The numbering serves a forward pass in the order of the buckets
 # and a backward pass in the opposite order, so that ranks whose paths have parted meet again.
@@ -47,8 +51,8 @@ class FSDPSchedule:
         self._backward_passes = 0
         self._hooked_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self._awaited: weakref.WeakKeyDictionary[Tape, set[Bucket]] = weakref.WeakKeyDictionary()
-        self._reduced: set[int] = set()
-        """In exact mode, the buckets that this backward pass has reduced."""
+        """In exact mode, the buckets whose first use the tape's backward pass has yet to reach."""
+        self._is_draining = False
         self._has_rows = True
         self._is_voting = False
         self._last_gather: tuple[Bucket, object] | None = None
@@ -72,25 +76,30 @@ class FSDPSchedule:
             self._vote_until(_request(bucket, backward=self._backward_passes > 0))
 
     def hook_block(self, tape: Tape, buckets: list[Bucket]) -> None:
-        """Before a block's call. In exact mode only its first call on a tape ends in a reduction.
-
-        A micro-batch's gradient then joins the sum in one piece, and so in its turn.
-        """
+        """Before a block's call."""
         if is_exact():
-            awaited = self._awaited.setdefault(tape, set())
-            for bucket in (bucket for bucket in buckets if bucket in awaited):
-                tape._register_backward_hook(bucket.release)
-            buckets = [bucket for bucket in buckets if bucket not in awaited]
-            awaited.update(buckets)
-        tape._register_backward_hook(functools.partial(self.post_backward, buckets))
+            tape._register_backward_hook(functools.partial(release, buckets))
+            for bucket in buckets:
+                self.await_use(tape, bucket)
+        else:
+            tape._register_backward_hook(functools.partial(self.post_backward, buckets))
+
+    def await_use(self, tape: Tape, bucket: Bucket) -> None:
+        """In exact mode, before any use of a bucket. Only the first ends in its reduction."""
+        awaited = self._awaited.setdefault(tape, set())
+        if bucket not in awaited and not is_replaying():
+            awaited.add(bucket)
+            tape._register_backward_hook(functools.partial(self._reach, awaited, bucket))
+
+    def _reach(self, awaited: set[Bucket], bucket: Bucket) -> None:
+        awaited.remove(bucket)
+        self.post_backward([bucket])
 
     def post_backward(self, buckets: Iterable[Bucket]) -> None:
         """The backward pass is done with these: free their weights and reduce their gradients."""
         for bucket in buckets:
             bucket.release()
             if self.comm.size == 1:
-                if is_exact() and bucket.has_gradients:
-                    self._require_first_reduction(bucket)
                 bucket.reduce_locally()
             elif not bucket.has_gradients:
                 bucket.drop_gradients()
@@ -103,7 +112,7 @@ class FSDPSchedule:
             return
         if tape not in self._hooked_tapes:
             self._hooked_tapes.add(tape)
-            tape._register_backward_hook(self._post_backward_outside_calls)
+            tape._register_backward_hook(self._post_backward_all)
         self.last_hooked = tape._identity
 
     @contextmanager
@@ -141,20 +150,27 @@ class FSDPSchedule:
         if reduces:
             self._post_backward_all()
         self._end_pass()
-        if reduces:
-            self._reduced.clear()
-            self._has_rows = True
         self._end_reduction()
         self._backward_passes -= 1
 
-    def _post_backward_outside_calls(self) -> None:
-        self._post_backward_all()
-        self._reduced.clear()
-
     def _post_backward_all(self) -> None:
         self.last_replayed = ()
-        self.post_backward(reversed(list(self._buckets.values())))
+        buckets = reversed(list(self._buckets.values()))
+        if is_exact() and self.comm.size > 1:
+            self._drain(buckets)
+        else:
+            self.post_backward(buckets)
         self._end_reduction()
+
+    def _drain(self, buckets: Iterable[Bucket]) -> None:
+        """Once all ranks are here, what is still awaited is on other tapes."""
+        self._vote_until(_IDLE)
+        self._is_draining = True
+        try:
+            self.post_backward(buckets)
+            self._vote_until(_IDLE)
+        finally:
+            self._is_draining, self._has_rows = False, True
 
     def _end_pass(self) -> None:
         if self.comm.size > 1:
@@ -164,7 +180,6 @@ class FSDPSchedule:
 
     def _forget_failed_pass(self) -> None:
         self._stop_prefetching()
-        self._reduced.clear()
         if self._backward_passes:
             self._backward_passes = 0
             self._end_reduction(keep=False)
@@ -206,24 +221,14 @@ class FSDPSchedule:
         """A device may go on reducing one bucket during the backward pass of the next."""
         self._end_reduction()
         if is_exact():
-            self._require_first_reduction(bucket)
             if not self._has_rows:  # its path may be one that no rows take
                 bucket.drop_gradients()
-            bucket.reduce_in_rank_order()
+            is_awaited = any(bucket in awaited for awaited in self._awaited.values())
+            bucket.reduce_in_rank_order(is_ready=self._is_draining or not is_awaited)
             return
         self._reduction = bucket.start_reduce_scatter()
         if bucket.is_on_host or not self._backward_passes:
             self._end_reduction()
-
-    def _require_first_reduction(self, bucket: Bucket) -> None:
-        if bucket.number in self._reduced:
-            raise ValueError(
-                f"the gradient of the block with {bucket.weights[0]._describe()} came in two "
-                "pieces, whose order exact mode cannot keep: a weight is read outside its block, "
-                "or the ranks take the blocks in different orders; give fully_shard `blocks` that "
-                "enclose all the uses"
-            )
-        self._reduced.add(bucket.number)
 
     def _end_reduction(self, *, keep: bool = True) -> None:
         finish, self._reduction = self._reduction, None

@@ -13,7 +13,7 @@ from ruda_np.autograd import Parameter, Tape, Tensor, current_tape, is_replaying
 from ruda_np.autograd.record import Record
 from ruda_np.backend import DType, is_float
 from ruda_np.distributed.fsdp.anchoring import call_anchored
-from ruda_np.distributed.fsdp.buckets import Bucket, UnshardedParameter
+from ruda_np.distributed.fsdp.buckets import Bucket, UnshardedParameter, release
 from ruda_np.nn import Module
 
 ModuleT = TypeVar("ModuleT", bound=Module)
@@ -163,7 +163,7 @@ class ShardedCalls:
         schedule = self.buckets[0].schedule
         if is_replaying():
             # The block that is replayed last keeps its weights, as its backward comes next.
-            _release(bucket for bucket in schedule.last_replayed if bucket not in buckets)
+            release(bucket for bucket in schedule.last_replayed if bucket not in buckets)
             schedule.last_replayed = buckets
             return call(*args, **kwargs)
         if tape := current_tape():
@@ -198,14 +198,9 @@ def _opened(module: Module, *, all_sharded: bool = False) -> Iterator[tuple[_Sco
         yield scope, kept
 
 
-def _release(buckets: Iterable[Bucket]) -> None:
-    for bucket in buckets:
-        bucket.release()
-
-
 def _release_after_forward(buckets: Iterable[Bucket], kept: Sequence[Bucket]) -> None:
     recording = current_tape() is not None
-    _release(b for b in buckets if b not in kept and (b.reshards or not recording))
+    release(b for b in buckets if b not in kept and (b.reshards or not recording))
 
 
 def _buckets_in(result: Any) -> list[Bucket]:

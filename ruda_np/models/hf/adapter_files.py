@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ruda_np.backend import HostArray, host_backend
+from ruda_np.backend.lookup import exact_if_possible
 from ruda_np.common.checks import brief, listing
 from ruda_np.common.fields import MAX_SIZE, POSITIVE
 from ruda_np.common.json_files import JsonObject
@@ -73,7 +74,8 @@ class _AdaptedMatrix(TensorEntry):
 
     def read(self, start: int, stop: int) -> HostArray:
         (left, right), width = self._factors, self.shape[1]
-        rows = host_backend().matmul(left[start // width : math.ceil(stop / width)], right)
+        backend = exact_if_possible(host_backend())
+        rows = backend.matmul(left[start // width : math.ceil(stop / width)], right)
         change = rows.reshape(-1)[start % width :][: stop - start]
         return self.base.read(start, stop).astype(float) + change
 

@@ -10,6 +10,7 @@ from ruda_np import nn
 from ruda_np.autograd import Parameter
 from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.backend import DTypeLike, HostArray, Shape, host_backend, to_host, work_dtype
+from ruda_np.backend.lookup import exact_if_possible
 from ruda_np.comm import Communicator, placement_of
 from ruda_np.common.checks import listing
 from ruda_np.models.configs import Config, DecoderConfig
@@ -99,6 +100,7 @@ class MergedWeights:
         if layer := self._adapters.get(name):
             a, b = whole(layer.lora_a), whole(layer.lora_b)
             dtype = work_dtype(weight.dtype, a.dtype)
-            change = host_backend().matmul(a.astype(dtype), b.astype(dtype)) * layer.scale
+            backend = exact_if_possible(host_backend())
+            change = backend.matmul(a.astype(dtype), b.astype(dtype)) * layer.scale
             return np.add(weight.astype(dtype), change.T if layer.layout == "out_in" else change)
         return weight

@@ -11,6 +11,7 @@ import numpy as np
 from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor, data_of
 from ruda_np.backend import DTypeLike, backend_of, work_dtype
+from ruda_np.common.exact_math import log
 from ruda_np.common.fields import Size
 from ruda_np.nn import init
 from ruda_np.nn.caches import StateCache
@@ -87,7 +88,7 @@ class Mamba2(RecurrentMixer):
         channels = inner + 2 * num_groups * state_size
         self.dt_bias = init.drawn([heads], step_biases, role="bias", **place)
         self.A_log = init.drawn(
-            [heads], lambda *_: np.log(np.arange(1, heads + 1)), role="gain", **place
+            [heads], lambda *_: log(np.arange(1, heads + 1)), role="gain", **place
         )
         self.D = init.constant([heads], 1.0, role="gain", **place)
         self.conv1d = ShortConv(channels, size("conv_size", conv_size), conv_bias, **place)
