@@ -9,6 +9,7 @@ from ruda_np.autograd.lazy_gradients import LazyGradient
 from ruda_np.autograd.recording import current_tape, warn_of_escape
 from ruda_np.autograd.tensor import _NDARRAY, Tensor
 from ruda_np.backend import Array, Backend, DType, Shape, backend_of, work_dtype
+from ruda_np.backend.lookup import warn_if_exact
 from ruda_np.backend.portable.sums import add_into, wide_sum
 
 if TYPE_CHECKING:
@@ -76,6 +77,9 @@ class Leaf:
 
     __slots__ = ("shape", "tensor", "version")
 
+    takes_slices = False
+    """Whether terms are for a flat slice by design, as those that FSDP has summed are."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.shape = tensor, tensor.shape
         self.version: int | None = getattr(tensor, "version", None)
@@ -85,6 +89,8 @@ class Leaf:
         leaf = self.tensor
         if not leaf._requires_grad:
             return
+        if backend.is_exact and not self.takes_slices:
+            _warn_if_slice(leaf)
         if isinstance(total := leaf.grad, Tensor):  # as PyTorch's users set it
             total = leaf.grad = backend.copy(total.data)
         if type(grad) is not _NDARRAY and isinstance(grad := _as_array(grad), LazyGradient):
@@ -105,6 +111,12 @@ class Leaf:
 
 Target: TypeAlias = Slot | Leaf | None
 """Where an input's gradient goes: to the node that made the input, to a leaf, or nowhere."""
+
+
+def _warn_if_slice(leaf: Any) -> None:
+    if (placement := getattr(leaf, "placement", None)) and placement._is_flat:
+        problem = f"an op took this rank's slice of {leaf._describe()}"
+        warn_if_exact(problem, "read the weight inside `forward` or dist.gathered")
 
 
 def _as_array(grad: Array | LazyGradient) -> Array | LazyGradient:

@@ -11,6 +11,9 @@ import numpy as np
 from ruda_np.autograd.recording import warn
 from ruda_np.autograd.tensor import Tensor, _for_new_leaf, data_of
 from ruda_np.backend import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
     Array,
     DType,
     DTypeLike,
@@ -47,7 +50,10 @@ class _Deferred:
     source: FlatSource
 
     def read(self, start: int, stop: int) -> HostArray:
-        values = self.source(start, stop).astype(self.dtype, copy=False)
+        values = self.source(start, stop)
+        if (values.dtype, self.dtype) == (FLOAT64, BFLOAT16):
+            values = values.astype(FLOAT32)  # only some releases of ml_dtypes take this step
+        values = values.astype(self.dtype, copy=False)
         # A slice would keep the whole tensor alive.
         return values if values.base is None else values.copy()
 

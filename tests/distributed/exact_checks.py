@@ -155,6 +155,9 @@ def what_cannot_be_exact_is_refused_or_named(comm):
     x, unsharded = rn.tensor(np.ones((2, 3), np.float32)), nn.Linear(3, 3)
     with pytest.warns(RuntimeWarning, match="use fully_shard"):
         optim.AdamW(unsharded.parameters()).step()
+    sharded = dist.fully_shard(nn.Linear(3, 3), comm)
+    with pytest.warns(RuntimeWarning, match="this rank's slice of parameter 'weight'"):
+        backward(lambda: total(sharded.weight))
     with pytest.warns(RuntimeWarning, match="use rn.random_step"):
         ops.dropout(x, 0.5)
     with pytest.raises(ValueError, match="total_weight is missing"):

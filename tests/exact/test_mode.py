@@ -125,6 +125,12 @@ def test_adapters_are_merged_alike_in_either_mode():
         assert layer.merged().weight.numpy().tobytes() == ordinary.tobytes()
 
 
+def test_first_weights_in_bfloat16_are_the_float32_ones_rounded():
+    """Rounding straight from float64 would give the next number up."""
+    weight = nn.init.constant([1], 1 + 2**-8 + 2**-40, dtype="bfloat16")
+    assert weight.item() == 1
+
+
 def test_a_gpu_is_refused(tmp_path):
     assert "--device cuda" in refusal("train", "--out", tmp_path, "--exact", "--device", "cuda")
     assert not list(tmp_path.iterdir())

@@ -284,9 +284,13 @@ def release(buckets: Iterable[Bucket]) -> None:
         bucket.release()
 
 
+class _Slice(Leaf):
+    takes_slices = True
+
+
 def _add_term(backend: Backend, shard: Parameter, term: Array, *, is_fresh: bool) -> None:
     is_first = shard.grad is None
-    Leaf(shard).add(backend, term, is_fresh)
+    _Slice(shard).add(backend, term, is_fresh)
     # The zeros of a rank with no rows would turn a −0 into +0, so no rank count may keep one.
     if backend.is_exact and is_first and shard.grad is not None:
         unsign_zeros(backend, shard.grad)
