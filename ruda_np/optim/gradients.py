@@ -50,7 +50,7 @@ class ScaledGradients:
         self.arrays[index], self.factors[index], self._norms = array, 1, None
 
     def norms(self) -> Array:
-        """Each whole tensor's norm, in float64. One all-gather for each communicator."""
+        """Each whole tensor's norm, in float64. One or two all-gathers for each communicator."""
         if self._norms is None:
             self._norms = self._exact_norms() if self.backend.is_exact else self._joined_norms()
         return self._norms * self.factors

@@ -5,13 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ruda_np import __version__, nn, optim
-from ruda_np.backend import (
-    BFLOAT16,
-    backend_for,
-    exact_mode,
-    host_backend,
-    is_float,
-)
+from ruda_np.backend import BFLOAT16, backend_for, exact_mode, host_backend, is_float
 from ruda_np.backend.lookup import require_exact_form
 from ruda_np.checkpoint.run_state import ExactTerms
 from ruda_np.comm import Mesh, placement_of
@@ -71,11 +65,10 @@ def promise(
     rows, split = terms.micro_batch_size, terms.tensor_parallel
     count = -(-batch_size // rows)
     idle = max(mesh.data.size - count, 0) * split
+    size = "up to " * bool(batch_size % rows) + _many(rows, "row")
+    busy = f"{_many(count * split, 'rank')} busy" + f" ({idle} here will idle)" * bool(idle)
     lines = [
-        f"{_many(count, 'micro-batch', 'es')} of {'up to ' * bool(batch_size % rows)}"
-        f"{_many(rows, 'row')}, enough to keep {_many(count * split, 'rank')} busy"
-        + f" ({idle} here will idle)"
-        * bool(idle),
+        f"{_many(count, 'micro-batch', 'es')} of {size}, enough to keep {busy}",
         f"the same bits on any ranks and threads, with {terms.version},",
         f"at a tensor-parallel size of {split}, on {terms.processors}",
     ]
