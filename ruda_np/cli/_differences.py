@@ -8,12 +8,11 @@ from ruda_np.checkpoint.comparing import compare
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import SCRIPT, RunState
 from ruda_np.common.checks import brief
-from ruda_np.training.metrics import BUILT_IN, DIGEST, Metrics, read_metrics
+from ruda_np.training.metrics import BUILT_IN, DIGEST, MEASURED, Metrics, read_metrics
 
 _LISTED = 20
-_MEASURED = ("tokens_per_second", "rows_per_second", "peak_memory_bytes")
 # A script's own metrics may be times.
-_COMPUTED = [name for name in BUILT_IN if name not in (*_MEASURED, "step", DIGEST)]
+_COMPUTED = [name for name in BUILT_IN if name not in (*MEASURED, "step", DIGEST)]
 _OCCASIONAL = (DIGEST, "eval_loss", "initial_eval_loss")
 _WITHOUT_EFFECT = (
     *("data", "cache_dir", "model", "teacher"),  # their digests count instead

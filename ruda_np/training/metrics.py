@@ -16,9 +16,12 @@ Metrics: TypeAlias = dict[str, Any]
 DIGEST = "weight_digest"
 """The one metric that is no number."""
 
+MEASURED = ("tokens_per_second", "rows_per_second", "peak_memory_bytes")
+"""Those that tell of the machine, and differ between equal runs."""
+
 BUILT_IN = (
     *("step", "loss", "lr", "grad_norm", "skipped", "count", DIGEST),
-    *("tokens_per_second", "rows_per_second", "peak_memory_bytes"),
+    *MEASURED,
     *("balance_loss", "min_expert_load", "max_expert_load"),
 )
 

@@ -38,14 +38,14 @@ def micro_batches(
     """
     if is_exact():
         # The filler repeats a pass, so it gives no weight a gradient that would have had none.
-        first = range(min(limit or count, count))
-        for rows in comm.micro_batches(count, limit or count):
-            yield MicroBatch(rows or first, read(rows or first), len(rows))
-        return
-    own, most = range(*even_intervals(count, comm.size)[comm.rank]), -(-count // comm.size)
-    for offset in range(0, most, limit or most):
-        rows = own[offset : offset + (limit or most)]
-        yield MicroBatch(rows or range(1), read(rows or range(1)), len(rows))
+        size = limit or count
+        pieces, filler = comm.micro_batches(count, size), range(min(size, count))
+    else:
+        own, most = range(*even_intervals(count, comm.size)[comm.rank]), -(-count // comm.size)
+        size = limit or most
+        pieces, filler = [own[first : first + size] for first in range(0, most, size)], range(1)
+    for rows in pieces:
+        yield MicroBatch(rows or filler, read(rows or filler), len(rows))
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def largest_magnitude(backend: Backend, flat: Array) -> float:
 def _sums(
     start: int, stop: int, x: Rows, low: float, high: float, squares: bool, sums: Array
 ) -> None:
-    """A span's sum fits 64 bits, so it does not matter that the running one wraps round."""
+    """A span's sum fits 64 bits: it has 2¹¹ terms of at most 2⁵⁰."""
     buffer = scratch(SPAN, x.dtype)
     for item in range(start, stop):
         span, total = read(x, 0, buffer[: min(SPAN, x.width - item * SPAN)], item * SPAN), 0

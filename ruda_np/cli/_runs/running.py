@@ -52,9 +52,10 @@ def run(
     was_finished = trainer.step == trainer.steps
     launcher = ["mpirun", "-n", str(comm.size)] if comm.size > 1 else []
     resuming = shlex.join([*launcher, "ruda-np", kind.command, "--out", str(out), "--resume"])
-    _train(trainer, resuming)
+    how_to_resume = f"To go on, on any number of ranks: {resuming}"
+    _train(trainer, how_to_resume)
     if trainer.step < trainer.steps:
-        say(f"Saved step {trainer.step}. To go on, on any number of ranks: {resuming}")
+        say(f"Saved step {trainer.step}. {how_to_resume}")
         return
     if was_finished:
         say("The run is finished; a larger --steps extends it.")
@@ -178,9 +179,7 @@ def _sample(model: Any, settings: RunSettings) -> Iterator[str]:
     )
 
 
-def _train(trainer: training.Trainer, resuming: str) -> None:
-    how_to_resume = f"To go on, on any number of ranks: {resuming}"
-
+def _train(trainer: training.Trainer, how_to_resume: str) -> None:
     def what_is_left() -> str:
         if trainer.saved_step:
             return f"The checkpoint of step {trainer.saved_step} is intact. {how_to_resume}"

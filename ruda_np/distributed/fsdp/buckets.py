@@ -285,6 +285,7 @@ def release(buckets: Iterable[Bucket]) -> None:
 
 
 class _Slice(Leaf):
+    __slots__ = ()
     takes_slices = True
 
 
