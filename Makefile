@@ -4,7 +4,7 @@ BIN ?= $(VENV)/bin
 
 # The system's MPI comes first. Without one, the MPICH wheel brings a library and its launcher.
 SYSTEM_MPIRUN := $(shell PATH="$$(echo "$$PATH" | tr : '\n' | grep -vxF '$(abspath $(BIN))' | paste -sd: -)" command -v mpirun)
-EXTRAS := dev,hf,plot$(if $(SYSTEM_MPIRUN),,$(shell echo ,mpich))
+EXTRAS := dev,data,hf,plot,tensorboard$(if $(SYSTEM_MPIRUN),,$(shell echo ,mpich))
 MPIRUN ?= $(or $(SYSTEM_MPIRUN),$(BIN)/mpirun)
 
 # Open MPI refuses root and more ranks than cores unless told otherwise. MPICH ignores these.

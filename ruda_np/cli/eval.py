@@ -9,13 +9,10 @@ import typer
 from ruda_np.cli._errors import bad_input
 from ruda_np.cli._flags import with_flags
 from ruda_np.cli._options import ModelName
-from ruda_np.cli._runs.settings import RunSettings
+from ruda_np.cli._runs.settings import READING, RunSettings
 from ruda_np.comm.console import say
 
-_SETTINGS = (
-    *("data", "text_field", "special_tokens", "cache_dir", "seq_len", "batch_size", "eval_rows"),
-    *("dtype", "device", "tensor_parallel"),
-)
+_SETTINGS = (*READING, "seq_len", "batch_size", "eval_rows", "dtype", "device", "tensor_parallel")
 _OTHERWISE = {
     "data": {"shown": "the held-out part of a run's data, or of Python's language reference"},
     "seq_len": {"shown": "a run's own, or 128", "group": "Data"},

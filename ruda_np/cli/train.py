@@ -4,7 +4,7 @@ from typing import Any
 
 from ruda_np.cli._flags import with_flags
 from ruda_np.cli._options import Config, Out, Overwrite, Resume, StopAfter
-from ruda_np.cli._runs.settings import TrainSettings
+from ruda_np.cli._runs.train_settings import TrainSettings
 
 
 @with_flags(TrainSettings)

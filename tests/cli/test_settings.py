@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ruda_np.checkpoint import run_folder
-from ruda_np.cli._runs.settings import DistillSettings, TrainSettings
+from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.settings_file import gather_settings
+from ruda_np.cli._runs.train_settings import TrainSettings
 
 
 def to_toml(found):

@@ -6,8 +6,10 @@ from ruda_np import models
 from ruda_np.backend import backend_for
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import RunState
+from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.setting_fields import blaming
-from ruda_np.cli._runs.settings import DistillSettings, RunSettings, TrainSettings
+from ruda_np.cli._runs.settings import RunSettings
+from ruda_np.cli._runs.train_settings import TrainSettings
 from ruda_np.comm import Communicator, Mesh
 from ruda_np.data.corpus import Corpus
 from ruda_np.models import runs

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,27 +109,35 @@ def _trainer(
     opening.require_device(settings.device, comm)
     mesh = opening.build_mesh(comm, settings.tensor_parallel)
     manual_seed(settings.seed)
-    objective = build_objective(settings, comm, folder.path if resume else None)
+    read: list[Any] = []
+
+    def read_data(model: models.Decoder) -> training.Dataset:
+        assert model.tokenizer
+        opening.require_length(model, settings.seq_len)
+        if not read:
+            read[:] = training.load_text(
+                settings.data or None,
+                model.tokenizer,
+                settings.seq_len,
+                held_out=settings.held_out,
+                eval_data=settings.eval_data,
+                text_field=settings.text_field,
+                special_tokens=settings.special_tokens,
+                cache_dir=settings.cache_dir,
+                exclude=folder.contents,
+                comm=comm,
+            )
+        for windows in read if settings.eval_data else read[:1]:
+            opening.require_tokens(model, windows.corpus)
+        return read[0]
+
+    objective = build_objective(settings, mesh, folder.path if resume else None, read_data)
     model = objective.model
     if not resume:
-        settings = with_balance_weight(settings, model)
+        settings = with_balance_weight(replace(settings, **objective.chosen or {}), model)
     for decoder in objective.decoders:
-        opening.require_length(decoder, settings.seq_len)
-    assert model.tokenizer
-    data, held_out = training.load_text(
-        settings.data or None,
-        model.tokenizer,
-        settings.seq_len,
-        held_out=settings.held_out,
-        eval_data=settings.eval_data,
-        text_field=settings.text_field,
-        special_tokens=settings.special_tokens,
-        cache_dir=settings.cache_dir,
-        exclude=folder.contents,
-        comm=comm,
-    )
-    for windows in (data, held_out) if held_out and settings.eval_data else (data,):
-        opening.require_tokens(model, windows.corpus)
+        read_data(decoder)
+    data, held_out = read
     with blaming("tensor_parallel"):
         for decoder in objective.decoders:
             models.parallelize(decoder, mesh)

@@ -15,12 +15,12 @@ from ruda_np.common.checks import listing
 from ruda_np.common.files import STAGE_PREFIX, staged
 from ruda_np.common.json_files import as_json
 from ruda_np.models.configs import Config
+from ruda_np.models.framing import generation_files
 from ruda_np.models.hf.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ruda_np.models.hf.architectures import describe
 from ruda_np.models.hf.architectures.base import Architecture
 from ruda_np.models.hf.origin import (
     CONFIG_FILE,
-    GENERATION_FILE,
     OTHER_FILES,
     TOKENIZER_FILES,
     as_path,
@@ -37,6 +37,7 @@ _MODEL_FILES = (
     # An adapter that lay beside the new weights would be applied to them.
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    "*_ruda_np.py",
     *TOKENIZER_FILES,
     *OTHER_FILES,
 )
@@ -69,6 +70,7 @@ def save(
             stacklevel=2,
         )
     architecture, files = _describe(model, config, stored_dtype)
+    files |= architecture.code_files(config)
     plan = {
         name: list(architecture.parts(name, shape, config))
         for name, shape in weights.shapes().items()
@@ -127,9 +129,7 @@ def _describe(
     origin, tokenizer = model._origin, model.tokenizer
     architecture, settings = describe(config, origin.settings if origin else None)
     files = dict(origin.other_files) if origin else {}
-    if not origin and tokenizer and settings.get("eos_token_id") is None:
-        # transformers stops generating by this, and does not ask the tokenizer.
-        files[GENERATION_FILE] = as_json({"eos_token_id": tokenizer.eos_id})
+    files |= generation_files(model, settings)
     files |= tokenizer.files if tokenizer else origin.tokenizer_files if origin else {}
     files[CONFIG_FILE] = as_json({**settings, "dtype": dtype.name, "torch_dtype": dtype.name})
     return architecture, files

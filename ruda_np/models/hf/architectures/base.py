@@ -84,6 +84,10 @@ class Architecture(Generic[ConfigType]):
         values = {key: getattr(config, field) for key, field in keys.items()}
         return {"model_type": self.model_type, "architectures": [self.class_name], **values}
 
+    def code_files(self, config: ConfigType) -> dict[str, bytes]:
+        """The modelling code that transformers needs beside the weights, by file name."""
+        return {}
+
     def usual_name(self, stored: str) -> str:
         return _renamed(stored, self.other_spellings)
 
