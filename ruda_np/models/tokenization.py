@@ -3,9 +3,11 @@
 import functools
 import hashlib
 import json
+import re
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +18,14 @@ from ruda_np.common.json_files import JsonObject
 from ruda_np.models.hf.origin import TOKENIZER_FILE
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+Span: TypeAlias = tuple[int, int]
+
+
+class Encoded(NamedTuple):
+    ids: HostArray
+    offsets: HostArray
+    """[n, 2]: the characters that each token comes from."""
 
 
 class Tokenizer(ABC):
@@ -80,6 +90,35 @@ class Tokenizer(ABC):
         if rest := self.decode(context + pending)[known:]:
             yield rest
 
+    @functools.cached_property
+    def _special_tokens(self) -> dict[str, Any]:
+        """The variables of a chat template, such as `bos_token`, with their spellings."""
+        named: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            for key, token in JsonObject.parse(self.files.get(name, b"{}"), name).items():
+                spelling = token.get("content") if isinstance(token, dict) else token
+                if key.endswith("_token") and isinstance(spelling, str):
+                    named[key] = spelling
+        return named
+
+    @property
+    def _markers(self) -> dict[str, int]:
+        """The spellings that stand for a token only with `special_tokens`, and their ids."""
+        return {}
+
+    def _encode_marked(
+        self, texts: Sequence[str], literal: Sequence[Sequence[Span]]
+    ) -> list[Encoded]:
+        """As with `special_tokens`, but a marker that reaches into a `literal` span stays text."""
+        raise ValueError(
+            f"{type(self).__name__} does not tell where its tokens lie in a text; use "
+            "ByteTokenizer, or a tokenizer from models.load_tokenizer"
+        )
+
+    def _as_in_format_1(self) -> "Tokenizer":
+        """The tokenizer that a run of format 1 made of the same files."""
+        return self
+
 
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8 text, and 256 ends a document."""
@@ -109,6 +148,26 @@ class ByteTokenizer(Tokenizer):
         ids = np.frombuffer(data, np.uint8).astype(np.int64)
         ids[ids == 0xFF] = self.eos_id
         return ids
+
+    @property
+    def _markers(self) -> dict[str, int]:
+        return {self._END: self.eos_id}
+
+    def _encode_marked(
+        self, texts: Sequence[str], literal: Sequence[Sequence[Span]]
+    ) -> list[Encoded]:
+        return [self._marked(*each) for each in zip(_checked(texts), literal, strict=True)]
+
+    def _marked(self, text: str, literal: Sequence[Span]) -> Encoded:
+        ids = self._encode(text, special_tokens=False)
+        starts = np.cumsum(ids & 0xC0 != 0x80) - 1  # a byte 10xxxxxx continues a character
+        offsets, kept = np.stack([starts, starts + 1], axis=1), np.ones(len(ids), bool)
+        for match in re.finditer(re.escape(self._END), text):
+            if not _overlaps(match.span(), literal):
+                first = np.searchsorted(starts, match.start())
+                ids[first], offsets[first] = self.eos_id, match.span()
+                kept[first + 1 : first + len(self._END)] = False
+        return Encoded(ids[kept], offsets[kept])
 
     def decode(self, ids: Iterable[int]) -> str:
         end = self._END.encode()
@@ -147,7 +206,7 @@ class _PretrainedTokenizer(Tokenizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the library's object forgets how it was told to treat special tokens."""
-        return vars(self) | {"_parsed": {}}
+        return {k: v for k, v in vars(self).items() if k != "_stand_ins"} | {"_parsed": {}}
 
     def _encoder(self, special_tokens: bool) -> Any:
         if special_tokens not in self._parsed:
@@ -194,6 +253,72 @@ class _PretrainedTokenizer(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._library.decode(list(map(int, ids)), skip_special_tokens=False)
+
+    @functools.cached_property
+    def _marker_entries(self) -> dict[int, dict[str, Any]]:
+        added = json.loads(self.files[TOKENIZER_FILE]).get("added_tokens") or ()
+        return {self._library.token_to_id(t["content"]): t for t in added if t["special"]}
+
+    @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        return {entry["content"]: token for token, entry in self._marker_entries.items()}
+
+    def _encode_marked(
+        self, texts: Sequence[str], literal: Sequence[Sequence[Span]]
+    ) -> list[Encoded]:
+        texts, marker_ids = _checked(texts), np.array(list(self._marker_entries), np.int64)
+        encodings = self._encoder(True).encode_batch(texts, add_special_tokens=False)
+        results = []
+        for text, spans, encoding in zip(texts, literal, encodings, strict=True):
+            encoded, found = _with_offsets(encoding), []
+            for place in np.flatnonzero(np.isin(encoded.ids, marker_ids)):
+                token, (start, stop) = int(encoded.ids[place]), encoded.offsets[place].tolist()
+                entry = self._marker_entries[token]
+                if (at := text.find(entry["content"], start, stop)) >= 0:
+                    found.append((token, (at, at + len(entry["content"]))))
+                elif entry["normalized"]:
+                    found.append((token, (start, stop)))
+            meant = [(token, span) for token, span in found if not _overlaps(span, spans)]
+            results.append(encoded if len(meant) == len(found) else self._with_only(meant, text))
+        return results
+
+    @functools.cached_property
+    def _stand_ins(self) -> tuple[Any, dict[int, str]]:
+        description = self.files[TOKENIZER_FILE].decode()
+        parsed = json.loads(
+            _without_special_pieces(description) if self._is_unigram else description
+        )
+        secret = uuid.uuid4().hex
+        names = {token: f"<{secret}{token}>" for token in self._marker_entries}
+        parsed["added_tokens"] += [
+            entry | {"id": self.vocab_size + place, "content": names[token], "special": False}
+            for place, (token, entry) in enumerate(self._marker_entries.items())
+        ]
+        library = import_extra("tokenizers", "hf").Tokenizer.from_str(json.dumps(parsed))
+        return _prepared(library, special_tokens=False), names
+
+    def _with_only(self, markers: list[tuple[int, Span]], text: str) -> Encoded:
+        """Respell these markers for a tokenizer that knows no others, so the text stays whole."""
+        (library, names), pieces, origins, done = self._stand_ins, [], [], 0
+        for token, (start, stop) in markers:
+            pieces += [text[done:start], names[token]]
+            origins += [np.arange(done, start), np.full(len(names[token]), start)]
+            done = stop
+        origin = np.concatenate([*origins, np.arange(done, len(text) + 1)])
+        respelled = "".join(pieces) + text[done:]
+        ids, offsets = _with_offsets(library.encode(respelled, add_special_tokens=False))
+        for token in {token for token, _ in markers}:
+            ids[ids == library.token_to_id(names[token])] = token
+        return Encoded(ids, origin[offsets])
+
+
+def _with_offsets(encoding: Any) -> Encoded:
+    offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+    return Encoded(np.array(encoding.ids, np.int64), offsets)
+
+
+def _overlaps(span: Span, others: Iterable[Span]) -> bool:
+    return any(max(span[0], start) < min(span[1], stop) for start, stop in others)
 
 
 def _without_special_pieces(text: str) -> str:

@@ -19,6 +19,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "tokenizer.model",
     "vocab.json",
     "vocab.txt",
@@ -61,7 +63,12 @@ def has_file(path: Path) -> bool:
 
 def read_files(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     """Those that exist. JSON becomes UTF-8 without a BOM, the only form that transformers reads."""
-    files = {name: (folder / name).read_bytes() for name in names if has_file(folder / name)}
+    paths = [
+        path
+        for name in names
+        for path in (sorted(folder.glob(name)) if "*" in name else [folder / name])
+    ]
+    files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths if has_file(p)}
     for name, data in files.items():
         if name.endswith(".json"):
             # A damaged file is reported by whoever parses it.
