@@ -5,8 +5,15 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from ruda_np import distributed as dist
+from ruda_np import models
 from ruda_np.cli._runs.opening import open_model
+from ruda_np.training.passkey import passkey_recall
 from tests.cli.support import BRIEF, column, refusal, run_cli, succeed
+from tests.support.configs import HYBRID
+from tests.support.mpi import run_on_ranks
+
+PASSKEY = ("--passkey", "--lengths", "300,1000", "--depths", "0,0.5", "--trials", 2, "--seed", 3)
 
 
 def test_packed_documents_score_as_they_do_alone(tmp_path, trained):
@@ -54,3 +61,66 @@ def test_bad_input(tmp_path, trained):
     assert "is empty" in refusal("eval", "--model", trained, "--data", tmp_path / "empty.txt")
     assert "--seq-len is 0" in refusal("eval", "--model", trained, "--seq-len", 0)
     assert "--model" in refusal("eval")
+
+
+@pytest.mark.parametrize(
+    ("weight", "flags", "message"),
+    [
+        (np.nan, (), "the loss is nan; the weights are damaged"),
+        (np.inf, ("--json",), "the loss is nan; the weights are damaged"),
+        (6e4, ("--dtype", "float16"), "their dtype is too narrow"),
+        (6e4, ("--json",), "the perplexity is inf"),
+        (np.nan, PASSKEY, "the loss of a passkey is nan; the weights are damaged"),
+    ],
+)
+def test_a_broken_model_is_an_error(tmp_path, documents, weight, flags, message):
+    model = models.Decoder(HYBRID)
+    model.model.norm.weight.data[...] = weight
+    models.save(model, tmp_path / "model")
+    text = () if "--passkey" in flags else ("--data", documents, "--eval-rows", 2)
+    assert message in refusal("eval", "--model", tmp_path / "model", *text, *flags)
+
+
+def test_passkey_prints_what_the_function_finds(trained):
+    expected = passkey_recall(models.load(trained), [300, 1000], [0, 0.5], trials=2, seed=3)
+    found = json.loads(succeed("eval", "--model", trained, *PASSKEY, "--json"))
+    assert found == {"trials": 2, "seed": 3, "results": [each._asdict() for each in expected]}
+    a, b, c, d = (f"0% ({each.loss:.2f})" for each in expected)
+    assert succeed("eval", "--model", trained, *PASSKEY).splitlines()[1:] == [
+        "tokens     depth 0   depth 0.5",
+        f"   300  {a}  {b}",
+        f" 1,000  {c}  {d}",
+    ]
+
+
+@pytest.mark.parametrize(("ranks", "tensor"), [(3, 1), (4, 2)])
+def test_passkey_on_ranks_finds_what_one_process_does(trained, ranks, tensor):
+    run_on_ranks(ranks, compare_passkey_with_one_process, trained, tensor)
+
+
+def compare_passkey_with_one_process(run, tensor):
+    flags = ("--dtype", "float64", "--tensor-parallel", tensor, "--json")
+    out = succeed("eval", "--model", run, *PASSKEY, *flags)
+    assert bool(out) == (dist.world().rank == 0)
+    if out:
+        model, alone = models.load(run, dtype="float64"), dist.Mesh(dist.Communicator())
+        expected = passkey_recall(model, [300, 1000], [0, 0.5], trials=2, seed=3, mesh=alone)
+        assert json.loads(out)["results"] == [pytest.approx(e._asdict(), 1e-10) for e in expected]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--lengths", 512), "--lengths needs --passkey"),
+        (("--seed", 0), "--seed needs --passkey"),
+        (("--passkey", "--seq-len", 512), "--seq-len has no use with --passkey"),
+        (("--passkey", "--lengths", "4k"), "--lengths is '4k', expected a list such as 512,1024"),
+        (("--passkey", "--lengths", ""), "--lengths is ''"),
+        (("--passkey", "--lengths", 64), "--lengths: a length is 64, expected at least"),
+        (("--passkey", "--depths", "0,50"), "each item a number from 0 to 1"),
+        (("--passkey", "--depths", "nan"), "--depths is 'nan'"),
+        (("--passkey", "--trials", 0), "--trials"),
+    ],
+)
+def test_bad_passkey_flags(trained, flags, message):
+    assert message in refusal("eval", "--model", trained, *flags)
