@@ -78,7 +78,7 @@ _States: TypeAlias = tuple[Tensor, list[int]]
 
 
 def _passes(model: Decoder, forks: list[_Fork], room: int) -> Iterator[tuple[list[_Fork], _States]]:
-    cached, packed = [], []
+    cached, packed = list[_Fork](), list[_Fork]()
     for fork in forks:
         most = max(1, room // (len(fork.context) + fork.longest_tail))
         for first in range(0, len(fork.tails), most):

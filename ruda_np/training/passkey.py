@@ -63,8 +63,8 @@ def passkey_recall(
     keys = draw_keys(integer(1)(where, "trials", trials), integer(0)(where, "seed", seed))
     ranks = checked_mesh(where, mesh).data
     if not isinstance(model, Decoder) or (tokenizer := model.tokenizer) is None:
-        found = "has no tokenizer" if isinstance(model, Decoder) else f"is a {kind_of(model)}"
-        raise ValueError(f"{where}: the model {found}, expected a Decoder with a tokenizer")
+        fault = "has no tokenizer" if isinstance(model, Decoder) else f"is a {kind_of(model)}"
+        raise ValueError(f"{where}: the model {fault}, expected a Decoder with a tokenizer")
     check_lengths(model, lengths, keys)
 
     cells = list(itertools.product(lengths, depths))
