@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 import ruda_np as rn
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.hub"]
 
 # The same examples on every run, and no deadline: a first call may compile a kernel.
 settings.register_profile(

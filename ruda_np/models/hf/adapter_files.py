@@ -29,12 +29,12 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_KEY = "base_model_name_or_path"
 
 _FACTOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_READ_ELSEWHERE = (BASE_KEY, "revision", "rank_pattern", "alpha_pattern")
 _DEFAULTS = {"r": 8, "lora_alpha": 8, "use_rslora": False}
 _SUPPORTED: Mapping[str, list[Any]] = {
     "peft_type": ["LORA"],
     "use_rslora": [False, True],
     "bias": ["none"],
-    "revision": [None, "main"],
     # The other ways to start an adapter change the weights of its base too.
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
 }
@@ -85,7 +85,7 @@ def read_adapter_config(folder: Path) -> JsonObject:
     settings = JsonObject.read(folder / ADAPTER_CONFIG).over(_DEFAULTS)
     for key, values in _SUPPORTED.items():
         settings.require(key, *values)
-    known = {BASE_KEY, "rank_pattern", "alpha_pattern", *_DEFAULTS, *_SUPPORTED, *_WITHOUT_EFFECT}
+    known = {*_READ_ELSEWHERE, *_DEFAULTS, *_SUPPORTED, *_WITHOUT_EFFECT}
     for key in settings:
         if settings[key] and key not in known:
             raise settings.refusal(key, "plain LoRA; merge this adapter with PEFT first")

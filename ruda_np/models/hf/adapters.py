@@ -17,6 +17,7 @@ from ruda_np.models.decoder import Decoder
 from ruda_np.models.hf.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_KEY
 from ruda_np.models.hf.architectures import describe
 from ruda_np.models.hf.architectures.native import Native
+from ruda_np.models.hf.hub import on_the_hub
 from ruda_np.models.hf.origin import as_path
 from ruda_np.models.hf.parts import Part
 from ruda_np.models.hf.saving import check_target
@@ -62,6 +63,7 @@ def save_adapter(
     stored_dtype = first.lora_a.dtype if dtype is None else as_float_dtype(dtype)
     origin_name = model._origin.name if model._origin else None
     base = os.fspath(base_model) if base_model else origin_name
+    hub_name = on_the_hub(base) if base else None
     comm.run_on_root(lambda: _check_target(target, base, overwrite))
 
     shapes, by_module = weights.shapes(), collections.defaultdict(list)
@@ -78,7 +80,8 @@ def save_adapter(
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if isinstance(model, Decoder) else None,
-        BASE_KEY: base,
+        BASE_KEY: hub_name.repository if hub_name else base,
+        "revision": hub_name.revision if hub_name else None,
         "inference_mode": True,
         "target_modules": list(adapters),
         "fan_in_fan_out": first.layout == "in_out",

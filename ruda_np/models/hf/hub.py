@@ -1,12 +1,13 @@
 """From a model's name to the folders that hold it."""
 
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ruda_np.common.extras import import_extra
+from ruda_np.common.hub import HubName, fetching, without_progress_bars
 from ruda_np.common.json_files import JsonObject
 from ruda_np.models.hf.adapter_files import (
     ADAPTER_CONFIG,
@@ -18,7 +19,7 @@ from ruda_np.models.hf.architectures import architecture_of
 from ruda_np.models.hf.origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES, as_path, has_file
 from ruda_np.models.hf.weight_files import INDEX_FILE, SINGLE_FILE, read_index
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_SMALL_FILES = [CONFIG_FILE, ADAPTER_CONFIG, INDEX_FILE, *TOKENIZER_FILES, *OTHER_FILES]
 
 
 def find_folders(name: str | os.PathLike[str], *, weights: bool) -> list[Path]:
@@ -29,6 +30,8 @@ def find_folders(name: str | os.PathLike[str], *, weights: bool) -> list[Path]:
         base, expected = settings.get(BASE_KEY), "the folder or the hub name of its base model"
         if not (base and isinstance(base, str)):
             raise settings.refusal(BASE_KEY, expected)
+        if (hub_name := on_the_hub(base)) and settings.get("revision"):
+            base = f"{hub_name.repository}@{settings['revision']}"
         try:
             folder = _find_folder(base, weights)
         except (OSError, ValueError) as error:
@@ -47,20 +50,58 @@ def _find_folder(name: str | os.PathLike[str], weights: bool) -> Path:
         return path
     if path.exists():
         raise NotADirectoryError(f"{path} is a file, expected a folder with {CONFIG_FILE} in it")
-    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
+    if not (hub_name := HubName.parse(name)):
         raise FileNotFoundError(f"there is no folder {path}")
-    return _download(name, weights)
+    return _download(hub_name, weights)
 
 
-def _download(name: str, weights: bool) -> Path:
+def on_the_hub(name: str | os.PathLike[str]) -> HubName | None:
+    """A folder goes before a hub name that is spelled alike."""
+    return None if as_path(name).exists() else HubName.parse(name)
+
+
+def _download(name: HubName, weights: bool) -> Path:
     hub = import_extra("huggingface_hub", "hf")
-    small_files = [CONFIG_FILE, ADAPTER_CONFIG, INDEX_FILE, *TOKENIZER_FILES, *OTHER_FILES]
-    with _fetching(name), _without_progress_bars():
-        folder = Path(hub.snapshot_download(name, allow_patterns=small_files))
+    with fetching(name), without_progress_bars():
+        folder = _small_files(hub, name)
     for file_name in _weight_files(folder) if weights else ():
-        with _fetching(name, file_name):
-            hub.hf_hub_download(name, file_name, revision=folder.name)
+        with fetching(name, file_name):
+            hub.hf_hub_download(name.repository, file_name, revision=folder.name)
     return folder
+
+
+def _small_files(hub: Any, name: HubName) -> Path:
+    """The snapshot with all but the weights. Like transformers, this can do without a listing."""
+    try:
+        folder = Path(
+            hub.snapshot_download(
+                name.repository, revision=name.revision, allow_patterns=_SMALL_FILES
+            )
+        )
+    except hub.errors.LocalEntryNotFoundError:
+        if found := _one_by_one(hub, name):
+            return found
+        raise
+    # When it gets no listing, the client hands back whatever the cache has.
+    if not any(has_file(folder / file_name) for file_name in TOKENIZER_FILES):
+        _one_by_one(hub, name._replace(revision=folder.name))
+    return folder
+
+
+def _one_by_one(hub: Any, name: HubName) -> Path | None:
+    """The snapshot of those small files that the cache has or the hub gives, if there are any."""
+
+    def fetch(file_name: str) -> Path | None:
+        known = hub.try_to_load_from_cache(name.repository, file_name, revision=name.revision)
+        if known is None or isinstance(known, str):  # otherwise it is known to be absent
+            with suppress(hub.errors.EntryNotFoundError):
+                path = hub.hf_hub_download(name.repository, file_name, revision=name.revision)
+                return Path(path).parents[file_name.count("/")]
+        return None
+
+    plain = [file_name for file_name in _SMALL_FILES if "*" not in file_name]
+    with ThreadPoolExecutor(len(plain)) as pool:
+        return next(filter(None, list(pool.map(fetch, plain))), None)
 
 
 def _weight_files(folder: Path) -> list[str]:
@@ -75,29 +116,3 @@ def _weight_files(folder: Path) -> list[str]:
         read_adapter_config(folder)
         files.add(ADAPTER_WEIGHTS)
     return sorted(files)
-
-
-@contextmanager
-def _fetching(name: str, what: str = "it") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client's errors and its HTTP library's share no other base.
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{name!r} is no folder here, and {what} could not be fetched from the Hugging Face "
-            f"Hub: {reason}"
-        ) from None
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """The bar over a snapshot's files would show on every load, also from the cache."""
-    utils = import_extra("huggingface_hub.utils", "hf")
-    were_shown = not utils.are_progress_bars_disabled()
-    if were_shown:
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if were_shown:
-            utils.enable_progress_bars()

@@ -63,7 +63,7 @@ def load(
         _attach_weights(model, architecture, tensors, folder)
         is_local = as_path(name_or_folder).is_dir()
         name = str(folders[-1].resolve() if is_local else name_or_folder)
-        _attach_origin(model, name, folders, settings)
+        _attach_origin(model, name, folders, settings, None if is_local else folders[-1].name)
     return model.eval()
 
 
@@ -117,7 +117,11 @@ def _read_tokenizer(folders: list[Path], settings: Mapping[str, Any]) -> Tokeniz
 
 
 def _attach_origin(
-    model: Model, name: str | None, folders: list[Path], settings: JsonObject
+    model: Model,
+    name: str | None,
+    folders: list[Path],
+    settings: JsonObject,
+    commit: str | None = None,
 ) -> None:
     model.tokenizer = _read_tokenizer(folders, settings)
     model._origin = Origin(
@@ -125,6 +129,7 @@ def _attach_origin(
         settings,
         model.tokenizer.files if model.tokenizer else read_files(folders[0], TOKENIZER_FILES),
         read_files(folders[0], OTHER_FILES),
+        commit,
     )
 
 
@@ -145,11 +150,17 @@ def _by_usual_name(
             )
         elif not re.search(architecture.derived_buffers, usual):
             tensors[usual] = tensor
-    # sentence-transformers keeps any layers that follow the pooling in folders of their own.
-    skipped += sorted(path.name for path in folder.glob("[0-9]_Dense"))
+    skipped += _layers_after_pooling(folder)
     if skipped:
         _log.warning("%s: not loaded, being parts of another model: %s", folder, listing(skipped))
     return tensors
+
+
+def _layers_after_pooling(folder: Path) -> list[str]:
+    """sentence-transformers keeps them in folders of their own, which are not downloaded."""
+    listed = b"".join(read_files(folder, ("modules.json",)).values()).decode(errors="replace")
+    names = re.findall(r'"(\d+_(?!Transformer|Pooling|Normalize)\w+)"', listed)
+    return sorted({*names, *(path.name for path in folder.glob("[0-9]_Dense"))})
 
 
 def _settle_tie(

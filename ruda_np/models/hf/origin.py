@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ruda_np.common.hub import HubName
 from ruda_np.common.json_files import JsonObject
 
 CONFIG_FILE = "config.json"
@@ -44,6 +45,14 @@ class Origin:
     settings: JsonObject
     tokenizer_files: Mapping[str, bytes]
     other_files: Mapping[str, bytes]
+    commit: str | None = None
+    """What a hub name stood for when it was loaded."""
+
+    @property
+    def pinned_name(self) -> str | None:
+        """`owner/name@commit`, which gives these weights for good. None for a folder."""
+        name = HubName.parse(self.name)
+        return str(name._replace(revision=self.commit)) if name and self.commit else None
 
 
 def as_path(name: str | os.PathLike[str]) -> Path:
