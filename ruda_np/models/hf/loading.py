@@ -24,7 +24,6 @@ from ruda_np.models.hf.hub import find_folders
 from ruda_np.models.hf.origin import (
     CONFIG_FILE,
     OTHER_FILES,
-    TOKENIZER_FILE,
     TOKENIZER_FILES,
     Origin,
     as_path,
@@ -32,9 +31,11 @@ from ruda_np.models.hf.origin import (
     read_files,
 )
 from ruda_np.models.hf.parts import Part, joined_source
+from ruda_np.models.hf.tokenizer import NO_TOKENIZER, tokenizer_from
+from ruda_np.models.hf.tokenizer_files import TokenizerFiles
 from ruda_np.models.hf.weight_files import check_weight, open_weights
 from ruda_np.models.hf.weights import HEAD, TOKEN_TABLE, Model, build
-from ruda_np.models.tokenization import Tokenizer, tokenizer_from
+from ruda_np.models.tokenization import Tokenizer
 
 _log = logging.getLogger("ruda_np")
 
@@ -86,7 +87,7 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], comm: Communicator) -
         settings = _read_config(folders[0]) if has_file(folders[0] / CONFIG_FILE) else {}
         tokenizer = _read_tokenizer(folders, settings)
         if tokenizer is None:
-            raise FileNotFoundError(f"{name_or_folder} has no {TOKENIZER_FILE}")
+            raise FileNotFoundError(f"{name_or_folder} {NO_TOKENIZER}")
     return tokenizer
 
 
@@ -110,9 +111,11 @@ def _read_tokenizer(folders: list[Path], settings: Mapping[str, Any]) -> Tokeniz
     ends = settings.get("eos_token_id")
     end = ends[0] if isinstance(ends, list) and ends else ends
     eos_id = end if type(end) is int and end >= 0 else None
+    config = _read_config(folders[0]) if has_file(folders[0] / CONFIG_FILE) else {}
     for folder in reversed(folders):
-        if has_file(folder / TOKENIZER_FILE):
-            return tokenizer_from(read_files(folder, TOKENIZER_FILES), str(folder), eos_id)
+        files = TokenizerFiles(read_files(folder, TOKENIZER_FILES), str(folder), config)
+        if files.are_enough:
+            return tokenizer_from(files, eos_id)
     return None
 
 

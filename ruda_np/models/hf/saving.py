@@ -130,8 +130,12 @@ def _describe(
     architecture, settings = describe(config, origin.settings if origin else None)
     files = dict(origin.other_files) if origin else {}
     files |= generation_files(model, settings)
-    files |= tokenizer.files if tokenizer else origin.tokenizer_files if origin else {}
-    files[CONFIG_FILE] = as_json({**settings, "dtype": dtype.name, "torch_dtype": dtype.name})
+    settings = {**settings, "dtype": dtype.name, "torch_dtype": dtype.name}
+    if tokenizer:
+        files |= tokenizer._files_beside(settings)
+    elif origin:
+        files |= origin.tokenizer_files
+    files[CONFIG_FILE] = as_json(settings)
     return architecture, files
 
 
