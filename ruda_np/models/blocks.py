@@ -1,9 +1,11 @@
 """One block of a decoder, built from its config."""
 
+import functools
 from typing import Any
 
 from ruda_np import nn
 from ruda_np.autograd import Tensor
+from ruda_np.backend import work_dtype
 from ruda_np.common.checks import kind_of
 from ruda_np.models.configs import ACTIVATIONS, ATTENTION, DecoderConfig
 from ruda_np.nn.mixers.calling import call_mixer
@@ -13,16 +15,24 @@ from ruda_np.nn.residual import add_and_normalize
 class DecoderBlock(nn.Module):
     """x + mixer(norm(x)), then x + mlp(norm(x)).
 
+    In `post_norm_layers` it is x + norm(mixer(x)), then x + norm(mlp(x)), as in OLMo 2 (arXiv
+    2501.00656), and `input_layernorm` is the identity. Without `has_mlp`, `mlp` is None.
     `mixer` is stored under its class's `block_attribute`, such as `self_attn` or `linear_attn`.
     """
 
     def __init__(self, config: DecoderConfig, layer: int, **place: Any) -> None:
         kind = nn.registered_mixers()[config.layer_types[layer]]
-        self.input_layernorm = config.new_norm(config.hidden_size, **place)
+        new_norm = functools.partial(config.new_norm, config.hidden_size, **place)
+        self._is_post_norm = layer in config.post_norm_layers
+        self._has_wide_residual = config.residual_in_fp32
+        self.input_layernorm: Any = nn.Identity() if self._is_post_norm else new_norm()
         self._mixer_name = kind.block_attribute
         self.mixer = kind.from_config(config, layer, **place)
-        self.post_attention_layernorm = config.new_norm(config.hidden_size, **place)
-        self.mlp = _feed_forward(config, layer, **place)
+        if config.has_mlp:
+            self.post_attention_layernorm = new_norm()
+        self.mlp = _feed_forward(config, layer, **place) if config.has_mlp else None
+        if self._is_post_norm:
+            self.post_feedforward_layernorm = new_norm()
         self.dropout = nn.Dropout(config.residual_dropout)
 
     @property
@@ -54,14 +64,25 @@ class DecoderBlock(nn.Module):
         auxiliary: bool = False,
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The block on x + branch, with its last sum left for the next norm to fuse."""
-        x, normalized = add_and_normalize(self.input_layernorm, x, branch)
-        mixed = self.dropout(call_mixer(self.mixer, normalized, sequence, cache))
-        x, normalized = add_and_normalize(self.post_attention_layernorm, x, mixed)
+        if self._has_wide_residual:
+            x = x.to(work_dtype(x.dtype)) if branch is None else x + branch
+            normalized = self.input_layernorm(x.to(self.input_layernorm.weight.dtype))
+        else:
+            x, normalized = add_and_normalize(self.input_layernorm, x, branch)
+        mixed = call_mixer(self.mixer, normalized, sequence, cache)
+        if self.mlp is None:
+            return x, self.dropout(mixed).to(x.dtype), {}
+        if self._is_post_norm:
+            x = normalized = x + self.dropout(self.post_attention_layernorm(mixed))
+        else:
+            x, normalized = add_and_normalize(self.post_attention_layernorm, x, self.dropout(mixed))
         extras = {}
         if auxiliary and isinstance(self.mlp, nn.MoE):
             branch, extras["routing"] = self.mlp(normalized, return_routing=True)
         else:
             branch = self.mlp(normalized)
+        if self._is_post_norm:
+            branch = self.post_feedforward_layernorm(branch)
         return x, self.dropout(branch), extras
 
 
@@ -97,13 +118,16 @@ def new_block_cache(block: nn.Module, layer_type: str, capacity: int) -> nn.Cach
 def _feed_forward(config: DecoderConfig, layer: int, **place: Any) -> nn.Module:
     width, options = config.hidden_size, {"init_std": config.initializer_range, **place}
     if config.has_experts(layer):
+        shared = None
+        if config.has_shared_expert:
+            shared = nn.GatedMLP(width, config.shared_expert_intermediate_size, **options)
         return nn.MoE(
             width,
             config.moe_intermediate_size,
             config.num_experts,
             config.num_experts_per_tok,
             renormalize=config.norm_topk_prob,
-            shared_expert=nn.GatedMLP(width, config.shared_expert_intermediate_size, **options),
+            shared_expert=shared,
             **options,
         )
     return (nn.GatedMLP if config.gated_mlp else nn.MLP)(

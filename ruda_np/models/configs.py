@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, TypeAlias, cast
 
 from ruda_np import nn
 from ruda_np.common.checks import Constraint, brief, each, integer, number, one_of, optional
@@ -12,6 +12,7 @@ from ruda_np.common.fields import (
     MAX_LAYERS,
     MAX_NUMBER,
     MAX_SIZE,
+    POSITIVE,
     RATE,
     Count,
     FieldError,
@@ -28,6 +29,8 @@ from ruda_np.models.rope_scaling import RopeScaling, amplitude, frequencies
 
 ATTENTION = "full_attention"
 GATED_DELTA = "linear_attention"
+MAMBA2 = "mamba2"
+BUILT_IN_MIXERS = (ATTENTION, GATED_DELTA, "kda", MAMBA2, "mamba3")
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -48,6 +51,7 @@ _TOKEN_IDS = Constraint(
 _SCALING = Constraint[RopeScaling]("a RopeScaling", lambda value: isinstance(value, RopeScaling))
 _BY_NAME = Constraint[Any]("a dict by mixer name", lambda value: isinstance(value, Mapping))
 _DEVIATION = number(at_least=0, below=MAX_NUMBER)
+_Layers: TypeAlias = Annotated[tuple[int, ...], each(integer(0, MAX_SIZE))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +75,16 @@ class DecoderConfig:
 
     norm: Annotated[str, one_of("rms", "zero_centered_rms", "layer")] = "zero_centered_rms"
     norm_eps: Positive = 1e-6
+    post_norm_layers: _Layers = ()
+    """Layers that normalise the outputs of their mixer and MLP, and not the inputs."""
 
     positions: Annotated[str, one_of("rotary", "learned")] = "rotary"
     max_position_embeddings: Size = 32768
     rope_theta: Annotated[float, number(above=1, below=MAX_NUMBER)] = 10000.0
     partial_rotary_factor: Annotated[float, number(at_least=0, at_most=1)] = 0.25
     rope_scaling: Annotated[RopeScaling | None, optional(_SCALING)] = None
+    nope_layers: _Layers = ()
+    """Layers whose attention has no rotary embedding."""
 
     num_attention_heads: Size = 4
     num_key_value_heads: Size = 2
@@ -84,15 +92,28 @@ class DecoderConfig:
     qkv_bias: Flag = False
     attention_output_bias: Flag = False
     qk_norm: Flag = True
+    qk_norm_across_heads: Flag = False
     attention_gate: Flag = True
     scale_attn_weights: Flag = True
     scale_attn_by_inverse_layer_idx: Flag = False
+    sliding_window: Annotated[int | None, optional(integer(1, MAX_SIZE))] = None
+    """How many tokens attention sees, the current one included."""
+
+    global_layers: _Layers = ()
+    """Layers that the window does not apply to."""
 
     linear_num_key_heads: Size = 4
     linear_num_value_heads: Size = 4
     linear_key_head_dim: Size = 32
     linear_value_head_dim: Size = 32
     linear_conv_kernel_dim: Size = 4
+    linear_allow_neg_eigval: Flag = False
+    linear_norm_eps: Annotated[float | None, optional(POSITIVE)] = None
+    """Of the Gated DeltaNet's own norm, if it is not `norm_eps`."""
+
+    has_mlp: Flag = True
+    residual_in_fp32: Flag = False
+    """Whether a half-precision model without MLPs sums its blocks' outputs in float32."""
 
     intermediate_size: Size = 384
     hidden_act: Annotated[str, one_of(*ACTIVATIONS)] = "silu"
@@ -102,16 +123,20 @@ class DecoderConfig:
     num_experts: Count = 0
     num_experts_per_tok: Size = 2
     moe_intermediate_size: Size = 128
+    has_shared_expert: Flag = True
     shared_expert_intermediate_size: Size = 128
     norm_topk_prob: Flag = True
     decoder_sparse_step: Size = 1
-    mlp_only_layers: Annotated[tuple[int, ...], each(integer(0, MAX_SIZE))] = ()
+    mlp_only_layers: _Layers = ()
 
     embedding_dropout: Rate = 0.0
     attention_dropout: Rate = 0.0
     residual_dropout: Rate = 0.0
 
     pad_token_id: TokenId = None
+    train_padding_row: Flag = False
+    """Whether that token's embedding is like any other. It always is with learned positions."""
+
     bos_token_id: TokenId = None
     eos_token_id: Annotated[int | tuple[int, ...] | None, _TOKEN_IDS] = None
 
@@ -133,6 +158,10 @@ class DecoderConfig:
             raise FieldError(self, "num_experts_per_tok", f"at most {self.num_experts}")
         if self.num_experts and ACTIVATIONS[self.hidden_act] != "silu":
             raise FieldError(self, "hidden_act", "'silu' in a model with experts")
+        if not self.has_mlp and (self.num_experts or self.post_norm_layers):
+            raise FieldError(self, "has_mlp", "true in a model with experts or post_norm_layers")
+        if self.has_mlp and self.residual_in_fp32:
+            raise FieldError(self, "residual_in_fp32", "false in a model with MLPs")
 
     @property
     def num_hidden_layers(self) -> int:
@@ -160,6 +189,9 @@ class DecoderConfig:
             return nn.LayerNorm(width, self.norm_eps, **place)
         offset = 1.0 if self.norm == "zero_centered_rms" else 0.0
         return nn.RMSNorm(width, self.norm_eps, weight_offset=offset, **place)
+
+    def _window(self, layer: int) -> int | None:
+        return None if layer in self.global_layers else self.sliding_window
 
     def has_experts(self, layer: int) -> bool:
         sparse = (layer + 1) % self.decoder_sparse_step == 0 and layer not in self.mlp_only_layers
@@ -244,14 +276,31 @@ def fields_in_use(config: Config) -> dict[str, Any]:
     """The fields that have an effect: a model without experts has no use for their width."""
     unused: list[str] = []
     if isinstance(config, DecoderConfig):
-        if GATED_DELTA not in config.layer_types:
-            unused += ["linear_"]
-        if config.positions != "rotary":
-            unused += ["rope_", "partial_rotary_factor"]
-        if not config.num_experts:
-            unused += ["num_experts_per_tok", "moe_", "shared_expert_", "norm_topk_prob"]
-            unused += ["decoder_sparse_step", "mlp_only_layers"]
+        unused += _unused_prefixes(config)
     elif config.classifier is None:
         unused += ["num_labels"]
     values = dataclasses.asdict(config)
     return {name: value for name, value in values.items() if not name.startswith(tuple(unused))}
+
+
+def _unused_prefixes(config: DecoderConfig) -> Iterator[str]:
+    if GATED_DELTA not in config.layer_types:
+        yield "linear_"
+    if config.positions != "rotary":
+        yield "partial_rotary_factor"
+    if not config.rotary_dim:
+        yield from ("rope_", "nope_layers")
+    if config.sliding_window is None:
+        yield "global_layers"
+    # A user's mixer may read the settings of attention.
+    if ATTENTION not in config.layer_types and set(config.layer_types) <= set(BUILT_IN_MIXERS):
+        yield from ("num_attention_heads", "num_key_value_heads", "head_dim", "attention_", "qk")
+        yield from ("scale_attn_", "rope_", "partial_rotary_factor", "nope_layers")
+        yield from ("sliding_window", "global_layers")
+    if not config.has_mlp or all(map(config.has_experts, range(config.num_hidden_layers))):
+        yield "intermediate_size"
+    if not config.num_experts:
+        yield from ("num_experts_per_tok", "moe_", "has_shared_expert", "norm_topk_prob")
+        yield from ("decoder_sparse_step", "mlp_only_layers")
+    if not (config.num_experts and config.has_shared_expert):
+        yield "shared_expert_"

@@ -78,7 +78,7 @@ class _Body(nn.Module):
     def __init__(self, config: DecoderConfig, **place: Any) -> None:
         width, options = config.hidden_size, {"init_std": config.initializer_range, **place}
         # GPT-2, the architecture with learned positions, trains its padding row like any other.
-        pad = None if config.max_length else config.pad_token_id
+        pad = None if config.max_length or config.train_padding_row else config.pad_token_id
         padding_idx = None if pad is None else pad % config.vocab_size
         self.embed_tokens = nn.Embedding(
             config.vocab_size, width, padding_idx=padding_idx, **options
@@ -91,6 +91,7 @@ class _Body(nn.Module):
             DecoderBlock(config, layer, **place) for layer in range(config.num_hidden_layers)
         )
         self.norm = config.new_norm(width, **place)
+        self._has_wide_residual = config.residual_in_fp32
 
     def forward(
         self,
@@ -104,7 +105,8 @@ class _Body(nn.Module):
         if self.embed_positions:
             x = x + self.embed_positions(sequence.positions.reshape(-1, ids.shape[1]))
         x, options = self.dropout(x), {"auxiliary": True} if auxiliary else {}
-        if cache and not auxiliary and all(map(is_untouched, self.layers)):
+        dtype, is_wide = x.dtype, self._has_wide_residual
+        if cache and not auxiliary and not is_wide and all(map(is_untouched, self.layers)):
             # A decoded token's time goes by the number of kernels, and this spares one a block.
             branch = None
             for block, memory in zip(self.layers, cache.layers, strict=True):
@@ -121,7 +123,8 @@ class _Body(nn.Module):
                 x, own = x
                 for name, value in own.items():
                     extras.setdefault(name, []).append(value)
-        return (self.norm(x), extras) if auxiliary else self.norm(x)
+        x = self.norm(x.to(dtype) if is_wide else x)
+        return (x, extras) if auxiliary else x
 
 
 class Decoder(Transformer):

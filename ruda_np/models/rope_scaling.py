@@ -9,7 +9,7 @@ import numpy as np
 from ruda_np.backend import HostArray
 from ruda_np.common.checks import one_of, optional
 from ruda_np.common.exact_math import log, power
-from ruda_np.common.fields import POSITIVE, FieldError, Flag, Positive, Size, check_fields
+from ruda_np.common.fields import POSITIVE, Flag, Positive, Size, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +38,17 @@ class RopeScaling:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise FieldError(self, "high_freq_factor", "more than low_freq_factor")
 
 
 def amplitude(scaling: RopeScaling) -> float:
     """YaRN's attention factor √(1/t), on the rotated features of queries and keys."""
     if scaling.rope_type != "yarn":
         return 1.0
-    return scaling.attention_factor or 1 + 0.1 * float(log(max(scaling.factor, 1)))
+    return scaling.attention_factor or yarn_amplitude(scaling.factor)
+
+
+def yarn_amplitude(factor: float, slope: float = 1.0) -> float:
+    return 1 + 0.1 * slope * float(log(max(factor, 1)))
 
 
 def frequencies(scaling: RopeScaling, theta: float, rotary_dim: int) -> HostArray:
@@ -56,7 +58,12 @@ def frequencies(scaling: RopeScaling, theta: float, rotary_dim: int) -> HostArra
     rotations = plain * scaling.original_max_position_embeddings / math.tau
     if scaling.rope_type == "llama3":
         slow, fast = scaling.low_freq_factor, scaling.high_freq_factor
-        ramp = np.clip((fast - rotations) / (fast - slow), 0, 1)
+        # With no band between the two, the rule is a step.
+        ramp = (
+            np.clip((fast - rotations) / (fast - slow), 0, 1)
+            if fast > slow
+            else 1.0 * (rotations < slow)
+        )
     elif scaling.rope_type == "yarn":
         first, last = (
             rotary_dim / 2 * log(rotations[0] / count) / log(theta)

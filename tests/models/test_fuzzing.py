@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from ruda_np import models
 from tests.models.support import IDS, KINDS, adapted, tiny
+from tests.models.variants import VARIANTS, any_tiny
 
 WORDS = ["yarn", "llama3", "linear", "gelu", "F32", "qwen3_5", "bert", "full_attention", "../a"]
 KEYS = ["type", "rope_type", "factor", "rope_theta", "shape", "dtype", "data_offsets"]
 EXTRA_KEYS = ["rope_scaling", "layer_types", "text_config", "id2label", "full_attention_interval"]
+EXTRA_KEYS += ["sliding_window", "time_step_limit", "num_local_experts"]
 VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -60,9 +62,9 @@ def fuzz_json(path):
     check()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *VARIANTS])
 def test_altered_config(kind, tmp_path):
-    models.save(tiny(kind), tmp_path)
+    models.save(any_tiny(kind), tmp_path)
     fuzz_json(tmp_path / "config.json")
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from ruda_np import models
 from tests.models.support import IDS, edit_config, read_weights, tiny, write_weights
+from tests.models.variants import any_tiny
 
 NORM, TABLE = "model.norm.weight", "model.embed_tokens.weight"
 
@@ -27,12 +28,15 @@ def folder(tmp_path):
         ("llama", {"rope_interleaved": True}, "rope_interleaved is True"),
         ("llama", {"sliding_window": 4}, "sliding_window is 4"),
         ("llama", {"is_causal": False}, "is_causal is False"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        (
+            "llama",
+            {"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}},
+            "partial_rotary_factor is 0.5",
+        ),
         ("llama", {"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type is 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
-        ("llama", {"rope_scaling": {"type": "yarn", "mscale": 2}}, "rope_scaling.mscale is 2"),
-        ("llama", {"rope_scaling": {"type": "yarn", "truncate": None}}, "truncate is None"),
+        ("llama", {"rope_scaling": {"type": "yarn"}}, "rope_scaling.factor is missing"),
         (
             "llama",
             {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 9}},
@@ -42,8 +46,14 @@ def folder(tmp_path):
         ("gpt2", {"transformers_weights": "a.safetensors"}, "transformers_weights is 'a.safe"),
         ("llama", {"rms_norm_eps": "1e-6"}, "rms_norm_eps is '1e-6', expected a number"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window is"),
-        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "layer_types is"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0, expected an integer from 1"),
+        ("smollm3", {"no_rope_layers": [1]}, "1 or 0 for each of the 2 layers"),
+        ("olmo_hybrid", {"layer_types": ["full_attention"] * 2}, "expected both"),
+        ("mamba2", {"num_heads": 5}, "num_heads is 5, expected expand"),
+        ("mamba2", {"n_groups": 4}, "n_groups is 4, expected a divisor of the 6 heads"),
+        ("mamba2", {"time_step_limit": [2, 1]}, "time_step_limit is"),
+        ("qwen3_next", {"model_type": "qwen3_5_moe_text", "num_experts": 0}, "num_experts is 0"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "as no window is in use"),
         ("qwen3_5_text", {"layer_types": ["full_attention"]}, "one type for each of the 2 layers"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is False"),
         ("qwen3_5_text", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
@@ -58,7 +68,7 @@ def folder(tmp_path):
     ],
 )
 def test_a_setting_that_is_not_honoured_is_refused_by_name(kind, changes, message, tmp_path):
-    models.save(tiny(kind), tmp_path)
+    models.save(any_tiny(kind), tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(ValueError, match=f"config.json: .*{message}"):
         models.load(tmp_path)

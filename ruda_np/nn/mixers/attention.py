@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, Tensor, data_of
-from ruda_np.backend import DTypeLike, HostArray, to_host
+from ruda_np.backend import DTypeLike, HostArray, backend_of, to_host, work_dtype
+from ruda_np.comm import copy_to_region, reduce_from_region
 from ruda_np.nn.caches import KeyValueCache
 from ruda_np.nn.head_views import by_head, head_major, merge_heads, split_heads, token_major
 from ruda_np.nn.linear import Linear
 from ruda_np.nn.mixers.base import Mixer, register_mixer
 from ruda_np.nn.module import Module
+from ruda_np.nn.norms import RMSNorm
 from ruda_np.nn.sequences import SequenceContext
-from ruda_np.nn.tensor_plans import Segment, TensorPlan
+from ruda_np.nn.tensor_plans import Axis, Segment, TensorPlan
 from ruda_np.ops import checks as check
 from ruda_np.ops.attention.rotary import checked_angles, rotate_heads
 
@@ -36,9 +38,11 @@ class Rotary:
 class Attention(Mixer):
     """Multi-head self-attention over [B, T, hidden_size], with grouped key and value heads.
 
-    `qk_norm` makes the norm for a head's queries, and that for its keys, from `head_dim`. With
-    `gated`, q_proj gives each head a gate after its query, and the head's result is multiplied by
-    σ(gate). `output_bias` follows `bias` unless it is set. Weights have transformers' names.
+    `qk_norm` makes the norm for a head's queries, and that for its keys, from `head_dim`; with
+    `norm_across_heads` each spans all the heads instead. With `gated`, q_proj gives each head a
+    gate after its query, and the head's result is multiplied by σ(gate). A token sees only those
+    fewer than `window` positions away. `output_bias` follows `bias` unless it is set. Weights have
+    transformers' names.
 
     Head counts are read from what the projections return, so these can be split by heads.
     Grouped heads are from Ainslie et al., arXiv 2305.13245; the gate from Qiu et al., 2505.06708.
@@ -60,7 +64,9 @@ class Attention(Mixer):
         causal: bool = True,
         rotary: Rotary | None = None,
         qk_norm: Callable[[int], Module] | None = None,
+        norm_across_heads: bool = False,
         gated: bool = False,
+        window: int | None = None,
         scale: float | None = None,
         dropout: float = 0.0,
         bias: bool = False,
@@ -89,6 +95,8 @@ class Attention(Mixer):
             )
         self.causal, self.rotary, self.gated, self.scale = causal, rotary, gated, scale
         self.dropout = check.drop_rate("Attention", "dropout", dropout)
+        self.window = None if window is None else size("window", window)
+        self.norm_across_heads = norm_across_heads and qk_norm is not None
 
         linear = functools.partial(
             Linear, layout=layout, init_std=init_std, dtype=dtype, device=device
@@ -99,7 +107,8 @@ class Attention(Mixer):
         self.v_proj = linear(hidden_size, keys, bias)
         self.o_proj = linear(queries, hidden_size, bias if output_bias is None else output_bias)
         self.q_norm, self.k_norm = (
-            qk_norm(self.head_dim).to(dtype=dtype, device=device) if qk_norm else None for _ in "qk"
+            qk_norm(width).to(dtype=dtype, device=device) if qk_norm else None
+            for width in ((queries, keys) if norm_across_heads else (self.head_dim,) * 2)
         )
 
     @classmethod
@@ -113,9 +122,11 @@ class Attention(Mixer):
             config.num_attention_heads,
             config.num_key_value_heads,
             config.head_dim,
-            rotary=config.rotary,
+            rotary=None if layer in config.nope_layers else config.rotary,
             qk_norm=new_norm if config.qk_norm else None,
+            norm_across_heads=config.qk_norm_across_heads,
             gated=config.attention_gate,
+            window=config._window(layer),
             scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
             dropout=config.attention_dropout,
             bias=config.qkv_bias,
@@ -130,15 +141,21 @@ class Attention(Mixer):
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
         return KeyValueCache(capacity)
 
-    def tensor_plan(self) -> TensorPlan:
+    def tensor_plan(self) -> TensorPlan | None:
+        """By heads. The layer stays whole if a norm across them is not an `RMSNorm`."""
+        if self.norm_across_heads and type(self.q_norm) is not RMSNorm:
+            return None
         width, per_group = self.head_dim, Segment(self.head_dim, "group")
         queries = 2 * width if self.gated else width
+        split: dict[str, Axis] = {"q_proj": queries, "k_proj": per_group, "v_proj": per_group}
+        if self.norm_across_heads:
+            split |= {"q_norm": width, "k_norm": per_group}
         return TensorPlan(
             heads=self.num_heads,
             groups=self.num_kv_heads,
-            split={"q_proj": queries, "k_proj": per_group, "v_proj": per_group},
+            split=split,
             reduced={"o_proj": width},
-            shared=["q_norm", "k_norm"],
+            shared=[] if self.norm_across_heads else ["q_norm", "k_norm"],
         )
 
     def forward(
@@ -182,7 +199,10 @@ class Attention(Mixer):
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if self.gated:
             q, gate = ops.split(split_heads(q, 2 * width), (width, width), dim=3)
-        if self.q_norm and self.k_norm:
+        if self.norm_across_heads:
+            q = self._across_heads(self.q_norm, merge_heads(q) if self.gated else q)
+            k = self._across_heads(self.k_norm, k)
+        elif self.q_norm and self.k_norm:
             q = self.q_norm(q if self.gated else split_heads(q, width))
             k = self.k_norm(split_heads(k, width))
         if self.rotary:
@@ -194,6 +214,7 @@ class Attention(Mixer):
             cache,
             scale=self.scale,
             causal=self.causal,
+            window=self.window,
             key_mask=key_mask,
             dropout=self.dropout if self.training else 0.0,
             head_offset=self.tensor_share.heads.start if self.tensor_share else self.head_offset,
@@ -201,6 +222,18 @@ class Attention(Mixer):
         if gate is None:
             return self.o_proj(token_major(y, merged=True))
         return self.o_proj(merge_heads(ops.sigmoid_gate(token_major(y, merged=False), gate)))
+
+    def _across_heads(self, norm: Any, x: Operand) -> Operand:
+        """`norm` over the features of all heads, of which x [B, T, ·] may hold only this rank's."""
+        if (share := self.tensor_share) is None:
+            return norm(x)
+        wide = ops.cast(x, work_dtype(x.dtype))
+        # Weighting by query heads counts a key head once, however many ranks compute it.
+        part = len(share.heads) / self.num_heads / x.shape[2]
+        weights = backend_of(data_of(x)).xp.full((1, x.shape[2]), part, wide.dtype)
+        mean_square = reduce_from_region(ops.linear(wide * wide, weights), share.comm)
+        unit = wide / ops.sqrt(copy_to_region(mean_square, share.comm) + norm.eps)
+        return ops.cast(unit * (ops.cast(norm.weight, wide.dtype) + norm.weight_offset), x.dtype)
 
     def _rotated(self, x: Operand, sequence: SequenceContext, rotary: Rotary) -> Operand:
         shape = by_head(x, self.head_dim)

@@ -32,7 +32,8 @@ class GatedDeltaNet(RecurrentMixer):
 
     The value heads are as many and as wide as the key heads unless given. Weights have
     transformers' names. Head counts are read from what the projections return, so these can be
-    split by heads.
+    split by heads. `allow_neg_eigval` doubles beta, so that a token can reflect the state (Grazzi
+    et al., arXiv 2411.12537).
     """
 
     block_attribute = "linear_attn"
@@ -46,6 +47,7 @@ class GatedDeltaNet(RecurrentMixer):
         num_value_heads: int | None = None,
         value_head_dim: int | None = None,
         conv_size: int = 4,
+        allow_neg_eigval: bool = False,
         eps: float = 1e-6,
         init_std: float | None = None,
         dtype: DTypeLike = "float32",
@@ -64,6 +66,7 @@ class GatedDeltaNet(RecurrentMixer):
                 f"GatedDeltaNet: num_value_heads is {heads}, expected a multiple of "
                 f"num_key_heads, {num_key_heads}"
             )
+        self.allow_neg_eigval = allow_neg_eigval
 
         place: dict[str, Any] = {"dtype": dtype, "device": device}
         linear = functools.partial(
@@ -92,7 +95,8 @@ class GatedDeltaNet(RecurrentMixer):
             num_value_heads=config.linear_num_value_heads,
             value_head_dim=config.linear_value_head_dim,
             conv_size=config.linear_conv_kernel_dim,
-            eps=config.norm_eps,
+            allow_neg_eigval=config.linear_allow_neg_eigval,
+            eps=config.linear_norm_eps or config.norm_eps,
             init_std=config.initializer_range,
             dtype=dtype,
             device=device,
@@ -129,6 +133,8 @@ class GatedDeltaNet(RecurrentMixer):
         gates = ops.delta_gates(
             b=self.in_proj_b(x), a=self.in_proj_a(x), a_log=self.A_log, dt_bias=self.dt_bias
         )
+        if self.allow_neg_eigval:
+            gates = gates._replace(beta=2 * gates.beta)
         q, k = head_major(q, self.key_head_dim), head_major(k, self.key_head_dim)
         y = delta_rule(q, k, head_major(v, self.value_head_dim), gates, edges, cache)
         gate = split_heads(z, self.value_head_dim)

@@ -32,6 +32,12 @@ _EXPERTS = {
     "moe_intermediate_size": 8,
     "shared_expert_intermediate_size": 12,
 }
+_FEW_EXPERTS = {key: value for key, value in _EXPERTS.items() if "shared" not in key}
+_IDS = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 6}
+_OLMO = {**{key: value for key, value in _HYBRID.items() if key != "head_dim"}, **_IDS}
+_MAMBA2 = {"vocab_size": 50, "hidden_size": 24, "num_hidden_layers": 2, "chunk_size": 16}
+_MAMBA2 |= {"num_heads": 6, "head_dim": 8, "state_size": 5, "n_groups": 2}
 _GPT2 = {"vocab_size": 50, "n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 128}
 _GPT2 |= {"bos_token_id": 1, "eos_token_id": 1}
 
@@ -72,6 +78,38 @@ DECODERS = {
     "qwen3_next_partly_dense": (
         hf.Qwen3NextForCausalLM,
         {**_HYBRID, **_EXPERTS, "mlp_only_layers": [0], "norm_topk_prob": False},
+    ),
+    "qwen2_window": (hf.Qwen2ForCausalLM, {**_ROTARY, **_WINDOW, "max_window_layers": 1}),
+    "qwen3_window": (
+        hf.Qwen3ForCausalLM,
+        {**_ROTARY, **_WINDOW, "head_dim": 8}
+        | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "qwen3_moe": (hf.Qwen3MoeForCausalLM, {**_ROTARY, **_FEW_EXPERTS, "norm_topk_prob": True}),
+    "qwen3_moe_window_partly_dense": (
+        hf.Qwen3MoeForCausalLM,
+        {**_ROTARY, **_FEW_EXPERTS, **_WINDOW, "decoder_sparse_step": 2, "head_dim": 8},
+    ),
+    "qwen3_5_moe": (hf.Qwen3_5MoeForCausalLM, {**_HYBRID, **_EXPERTS}),
+    "mistral": (hf.MistralForCausalLM, {**_ROTARY, "sliding_window": 6, "head_dim": 8}),
+    "mistral_no_window": (hf.MistralForCausalLM, {**_ROTARY, "sliding_window": None}),
+    "smollm3": (hf.SmolLM3ForCausalLM, {**_ROTARY, **_IDS, "no_rope_layers": [0, 1]}),
+    "smollm3_window": (
+        hf.SmolLM3ForCausalLM,
+        {**_ROTARY, **_IDS, **_WINDOW, "no_rope_layer_interval": 2, "mlp_bias": True},
+    ),
+    "olmo_hybrid": (hf.OlmoHybridForCausalLM, {**_OLMO, "linear_value_head_dim": 4}),
+    "olmo_hybrid_no_rotary": (
+        hf.OlmoHybridForCausalLM,
+        {**_SIZES, **_IDS, "rope_parameters": {"rope_theta": None}, "attention_bias": True}
+        | {"linear_allow_neg_eigval": False, "linear_value_head_dim": 4},
+    ),
+    "mamba2": (hf.Mamba2ForCausalLM, _MAMBA2),
+    "mamba2_biases": (
+        hf.Mamba2ForCausalLM,
+        {**_MAMBA2, "use_bias": True, "use_conv_bias": False, "n_groups": 1, "conv_kernel": 3}
+        | {"time_step_limit": (0.02, float("inf")), "tie_word_embeddings": True}
+        | {"residual_in_fp32": False},
     ),
     "gpt2": (hf.GPT2LMHeadModel, {**_GPT2, "pad_token_id": 3}),
     "gpt2_other_scale": (

@@ -25,6 +25,9 @@ from tests.peers.models.checkpoints import (
 )
 from tests.support.compare import assert_close
 
+GENERATING = ["qwen2", "qwen3_5", "qwen3_next", "gpt2", "qwen3_moe", "qwen3_5_moe", "mistral"]
+GENERATING += ["smollm3_window", "olmo_hybrid", "mamba2"]
+
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_decoder_logits_export_and_gradients(name, tmp_path):
@@ -42,7 +45,7 @@ def test_decoder_logits_export_and_gradients(name, tmp_path):
     assert_same_gradients(model, peer, tmp_path / "gradients")
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3_5", "qwen3_next", "gpt2"])
+@pytest.mark.parametrize("name", GENERATING)
 def test_greedy_generation(name, tmp_path):
     peer, model = saved_and_loaded(name, tmp_path)
     prompt = IDS[:1, 10:15]
@@ -50,7 +53,7 @@ def test_greedy_generation(name, tmp_path):
     assert list(models.generate(model, prompt, 32, stop_ids=())) == expected[0, 5:].tolist()
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3_5", "qwen3_next", "gpt2"])
+@pytest.mark.parametrize("name", GENERATING)
 def test_batched_generation_and_its_log_probabilities(name, tmp_path):
     peer, model = saved_and_loaded(name, tmp_path)
     prompts = [IDS[0, :9], IDS[1, :1], IDS[1, 3:]]
@@ -62,6 +65,14 @@ def test_batched_generation_and_its_log_probabilities(name, tmp_path):
         expected = peer.generate(given, attention_mask=mask, max_new_tokens=8, **options)
         assert ids == expected.sequences[0, len(prompt) :].tolist()
         assert_close(scores, torch.cat(expected.logits).log_softmax(-1)[range(8), ids], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["mistral", "olmo_hybrid", "mamba2"])
+def test_packed_documents_get_the_logits_of_each_alone(name, tmp_path):
+    peer, model = saved_and_loaded(name, tmp_path)
+    expected = [logits_of(peer, document) for document in np.split(IDS[:1], [4, 30, 37], axis=1)]
+    found = model(IDS[:1], cu_seqlens=[0, 4, 30, 37, 70])
+    assert_close(found, np.concatenate(expected, 1), 1e-5)
 
 
 def test_the_balance_loss_of_micro_batches_and_its_gradients(tmp_path):
@@ -121,14 +132,21 @@ def test_bert_with_a_pretraining_head_loads_without_it(tmp_path, caplog):
     assert_close(model(IDS), peer.bert(torch.tensor(IDS))[0].detach(), 1e-5)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_text_part_of_a_multimodal_qwen(tmp_path, caplog, tied):
+@pytest.mark.parametrize(
+    ("name", "model_class", "tied"),
+    [
+        ("qwen3_5", hf.Qwen3_5ForConditionalGeneration, False),
+        ("qwen3_5", hf.Qwen3_5ForConditionalGeneration, True),
+        ("qwen3_5_moe", hf.Qwen3_5MoeForConditionalGeneration, False),
+    ],
+)
+def test_text_part_of_a_multimodal_qwen(tmp_path, caplog, name, model_class, tied):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
     vision |= {"out_hidden_size": 24, "num_position_embeddings": 4, "patch_size": 2}
-    config = hf.Qwen3_5Config(
-        text_config=DECODERS["qwen3_5"][1], vision_config=vision, tie_word_embeddings=tied
+    config = model_class.config_class(
+        text_config=DECODERS[name][1], vision_config=vision, tie_word_embeddings=tied
     )
-    peer = shaken(hf.Qwen3_5ForConditionalGeneration(config))
+    peer = shaken(model_class(config))
     peer.save_pretrained(tmp_path / "theirs")
     model = models.load(tmp_path / "theirs")
     assert "model.visual" in caplog.text
@@ -151,9 +169,16 @@ def test_indexed_files_in_any_stored_dtype(tmp_path, dtype):
     assert np.array_equal(logits_of(opened(hf.Qwen3NextForCausalLM, tmp_path / "ours")), expected)
 
 
-def test_experts_stored_stacked(tmp_path):
-    peer, model = saved_and_loaded("qwen3_next", tmp_path, save_original_format=False)
-    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+@pytest.mark.parametrize(
+    ("name", "joined"),
+    [
+        *[(name, b"experts.gate_up_proj") for name in ("qwen3_next", "qwen3_moe", "qwen3_5_moe")],
+        ("olmo_hybrid", b"linear_attn.conv1d"),
+    ],
+)
+def test_weights_stored_joined(name, joined, tmp_path):
+    peer, model = saved_and_loaded(name, tmp_path, save_original_format=False)
+    assert joined in (tmp_path / "model.safetensors").read_bytes()
     assert_close(model(IDS), logits_of(peer), 1e-5)
 
 
@@ -178,8 +203,46 @@ def test_a_rotary_factor_of_null_rotates_whole_heads(tmp_path):
     assert_close(models.load(tmp_path)(IDS), expected, 1e-5)
 
 
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 2.0}
+
+
 @pytest.mark.parametrize(
-    "model_type", ["llama", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next", "gpt2", "bert"]
+    ("rope", "ignored"),
+    [
+        ({**_YARN, "attn_factor": 0.8, "finetuned": True}, "'attn_factor', 'finetuned'"),
+        ({**_YARN, "factor": None}, None),
+        ({**_YARN, "factor": None, "mscale": 1.0, "mscale_all_dim": 0.5}, None),
+        ({**_YARN, "mscale": 2.0}, None),
+        ({**_YARN, "mscale": 2.0, "mscale_all_dim": 1, "attention_factor": 1.5}, None),
+        ({**_YARN, "beta_fast": 0, "beta_slow": None, "truncate": None}, None),
+        ({**_YARN, "original_max_position_embeddings": 64.0, "factor": 0.5}, None),
+        ({**_LLAMA3, "high_freq_factor": 2.0, "beta_fast": 3}, "'beta_fast'"),
+        ({**_LLAMA3, "high_freq_factor": 1.0}, None),
+        ({**_YARN, "rope_type": "linear"}, "'original_max_position_embeddings'"),
+        ({"rope_type": "default", "type": "linear", "factor": 4.0}, "'factor'"),
+        ({"partial_rotary_factor": 0.5}, "'partial_rotary_factor'"),
+    ],
+)
+def test_rotary_keys_that_transformers_tolerates(rope, ignored, tmp_path, caplog):
+    random_model("llama_linear_rope").save_pretrained(tmp_path / "theirs")
+    edit_config(tmp_path / "theirs", rope_parameters={"rope_theta": 500.0, **rope})
+    expected = logits_of(opened(hf.LlamaForCausalLM, tmp_path / "theirs"))
+    caplog.clear()
+    model = models.load(tmp_path / "theirs")
+    said = [record.message for record in caplog.records if record.name == "ruda_np"]
+    assert [line.rpartition(": ")[2] for line in said] == ([ignored] if ignored else [])
+    assert_close(model(IDS), expected, 1e-5)
+    models.save(model, tmp_path / "ours")
+    assert_close(logits_of(opened(hf.LlamaForCausalLM, tmp_path / "ours")), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *("llama", "qwen2", "qwen3", "qwen3_5_text", "qwen3_next", "gpt2", "bert", "qwen3_moe"),
+        *("qwen3_5_moe_text", "mistral", "smollm3", "olmo_hybrid", "mamba2"),
+    ],
 )
 def test_missing_keys_take_the_defaults_of_transformers(model_type, tmp_path):
     hf.AutoConfig.for_model(model_type).to_json_file(tmp_path / "config.json", use_diff=False)

@@ -7,10 +7,13 @@ from ruda_np.models.configs import Config, fields_in_use
 from ruda_np.models.hf.architectures.base import Architecture
 from ruda_np.models.hf.architectures.bert import Bert
 from ruda_np.models.hf.architectures.gpt2 import Gpt2
-from ruda_np.models.hf.architectures.llama import Llama, Qwen2, Qwen3
+from ruda_np.models.hf.architectures.llama import Llama, Mistral, Qwen2, Qwen3, SmolLM3
+from ruda_np.models.hf.architectures.mamba2 import Mamba2
 from ruda_np.models.hf.architectures.native import Native
+from ruda_np.models.hf.architectures.olmo_hybrid import OlmoHybrid
 from ruda_np.models.hf.architectures.qwen3_5 import Qwen35, text_part
 from ruda_np.models.hf.architectures.qwen3_next import Qwen3Next
+from ruda_np.models.hf.architectures.qwen_moe import Qwen3Moe, Qwen35Moe
 
 _ALL: list[Architecture[Any]] = [
     Llama(),
@@ -18,11 +21,17 @@ _ALL: list[Architecture[Any]] = [
     Qwen3(),
     Qwen35(),
     Qwen3Next(),
+    Qwen35Moe(),
+    Qwen3Moe(),
+    Mistral(),
+    SmolLM3(),
+    OlmoHybrid(),
+    Mamba2(),
     Gpt2(),
     Bert(),
     Native(),
 ]
-_MULTIMODAL_QWEN = "qwen3_5"
+_MULTIMODAL_QWENS = ("qwen3_5", "qwen3_5_moe")
 
 # Keys that `write` states in its own way, or that would be untrue of a folder that we save.
 _NOT_CARRIED = (
@@ -42,11 +51,11 @@ _NOT_CARRIED = (
 
 def architecture_of(file: JsonObject) -> tuple[Architecture[Any], JsonObject]:
     """The architecture that a config.json names, and the settings that are its own."""
-    settings = text_part(file) if file.get("model_type") == _MULTIMODAL_QWEN else file
+    settings = text_part(file) if file.get("model_type") in _MULTIMODAL_QWENS else file
     for architecture in _ALL:
         if architecture.model_type == settings.get("model_type"):
             return architecture, settings
-    known = sorted([_MULTIMODAL_QWEN, *(architecture.model_type for architecture in _ALL)])
+    known = sorted([*_MULTIMODAL_QWENS, *(architecture.model_type for architecture in _ALL)])
     raise file.refusal("model_type", f"one of {', '.join(known)}")
 
 

@@ -1,18 +1,21 @@
 """What tells one Hugging Face architecture from another: config keys and weight names."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+from ruda_np.autograd import Parameter
 from ruda_np.backend import Shape
 from ruda_np.common.fields import FieldError
 from ruda_np.common.json_files import JsonObject
+from ruda_np.common.safetensors import TensorEntry
 from ruda_np.models.configs import DecoderConfig, EncoderConfig
 from ruda_np.models.hf.parts import Part
 
 ConfigType = TypeVar("ConfigType", DecoderConfig, EncoderConfig)
 Table = Mapping[str, Any]
 Renamings = Sequence[tuple[str, str]]
+Refills = Mapping[str, Callable[[Parameter], object]]
 
 _REFUSED_EVERYWHERE: Table = {
     "quantization_config": [None],
@@ -84,6 +87,18 @@ class Architecture(Generic[ConfigType]):
         values = {key: getattr(config, field) for key, field in keys.items()}
         return {"model_type": self.model_type, "architectures": [self.class_name], **values}
 
+    def initialize(self, model: Any, file: JsonObject) -> None:
+        """Start a new model's weights as transformers does, where our layers do otherwise."""
+        refills = self.refills(file, model.config)
+        for name, parameter in model.named_parameters():
+            for ending, refill in refills.items():
+                if name.endswith(ending):
+                    refill(parameter)
+
+    def refills(self, file: JsonObject, config: ConfigType) -> Refills:
+        """What draws those weights anew, by the end of their names."""
+        return {}
+
     def code_files(self, config: ConfigType) -> dict[str, bytes]:
         """The modelling code that transformers needs beside the weights, by file name."""
         return {}
@@ -97,6 +112,12 @@ class Architecture(Generic[ConfigType]):
     def parts(self, name: str, shape: Shape, config: ConfigType) -> Iterable[Part]:
         """Where a parameter is stored."""
         return [Part(self.stored_name(name, config), shape)]
+
+    def parts_among(
+        self, tensors: Mapping[str, TensorEntry], name: str, shape: Shape, config: ConfigType
+    ) -> Iterable[Part]:
+        """Where a parameter lies in these tensors, which others may have cut otherwise."""
+        return self.parts(name, shape, config)
 
 
 def _renamed(name: str, renamings: Renamings) -> str:

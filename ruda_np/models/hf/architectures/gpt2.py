@@ -1,14 +1,17 @@
 """GPT-2: learned positions, LayerNorm, and matrices stored [in, out], with q, k and v joined."""
 
+import functools
+import math
 import re
 from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
+from ruda_np import nn
 from ruda_np.backend import Shape
 from ruda_np.common.fields import MAX_LAYERS, MAX_SIZE
 from ruda_np.common.json_files import JsonObject
 from ruda_np.models.configs import ATTENTION, DecoderConfig
-from ruda_np.models.hf.architectures.base import Architecture, Table
+from ruda_np.models.hf.architectures.base import Architecture, Refills, Table
 from ruda_np.models.hf.parts import Part
 
 _ALIASES = {
@@ -97,6 +100,12 @@ class Gpt2(Architecture[DecoderConfig]):
 
     def write(self, config: DecoderConfig) -> dict[str, Any]:
         return {**super().write(config), "n_layer": config.num_hidden_layers}
+
+    def refills(self, file: JsonObject, config: DecoderConfig) -> Refills:
+        """The two matrices of each layer that add to the residual stream start smaller."""
+        std = config.initializer_range / math.sqrt(2 * config.num_hidden_layers)
+        scaled = functools.partial(nn.init.normal_, std=std)
+        return {"o_proj.weight": scaled, "down_proj.weight": scaled}
 
     def parts(self, name: str, shape: Shape, config: DecoderConfig) -> Iterable[Part]:
         match = re.search(r"\.([qkv])_proj\.", name)

@@ -13,13 +13,28 @@ from ruda_np.models.rope_scaling import RopeScaling
 
 _FORMAT_VERSION = 1
 _DESCRIPTIVE_KEYS = ("model_type", "architectures", "dtype", "torch_dtype", "mixer_modules")
+# Left out at their defaults, so that a model which does not use them has the file it always had.
+_OPTIONAL_FIELDS = (
+    "global_layers",
+    "has_mlp",
+    "has_shared_expert",
+    "linear_allow_neg_eigval",
+    "linear_norm_eps",
+    "mixer_options",
+    "nope_layers",
+    "post_norm_layers",
+    "qk_norm_across_heads",
+    "residual_in_fp32",
+    "sliding_window",
+    "train_padding_row",
+)
 
 
 class Native(Architecture[DecoderConfig]):
-    """config.json holds every field of DecoderConfig, and weights have their parameters' names.
+    """config.json holds the fields of DecoderConfig, and weights have their parameters' names.
 
-    `mixer_options` is left out if empty. `mixer_modules` says where a user's mixers were defined.
-    It serves only a message: no code that a file names is imported.
+    `mixer_modules` says where a user's mixers were defined. It serves only a message: no code that
+    a file names is imported.
     """
 
     config_type = DecoderConfig
@@ -39,8 +54,9 @@ class Native(Architecture[DecoderConfig]):
 
     def write(self, config: DecoderConfig) -> dict[str, Any]:
         written = {**super().write(config), **dataclasses.asdict(config)}
-        if not config.mixer_options:
-            del written["mixer_options"]
+        for field in _OPTIONAL_FIELDS:
+            if written[field] == self.defaults[field]:
+                del written[field]
         modules = {name: nn.registered_mixers()[name].__module__ for name in config.layer_types}
         if foreign := {name: at for name, at in modules.items() if not at.startswith("ruda_np.")}:
             written["mixer_modules"] = foreign

@@ -1,12 +1,16 @@
 """Qwen3.5: Gated DeltaNet layers among gated attention layers."""
 
+import functools
 from typing import Any, ClassVar
 
+from ruda_np import nn
 from ruda_np.common.fields import MAX_SIZE
 from ruda_np.common.json_files import JsonObject
 from ruda_np.models.configs import ATTENTION, GATED_DELTA, DecoderConfig
-from ruda_np.models.hf.architectures.base import Table
+from ruda_np.models.hf.architectures.base import Refills, Table
+from ruda_np.models.hf.architectures.first_values import refill_by
 from ruda_np.models.hf.architectures.llama import RotaryDecoder
+from ruda_np.nn.mixers.decays import log_rates
 
 
 class Qwen35(RotaryDecoder):
@@ -39,13 +43,7 @@ class Qwen35(RotaryDecoder):
     partial_rotary_factor = 0.25
 
     def layer_types(self, settings: JsonObject, layers: int) -> list[str]:
-        if settings.get("layer_types") is not None:
-            if not all(kind in (ATTENTION, GATED_DELTA) for kind in settings["layer_types"]):
-                raise settings.refusal("layer_types", f"only {ATTENTION!r} and {GATED_DELTA!r}")
-            return settings["layer_types"]
-        key = "full_attention_interval"
-        interval = settings.over({key: 4}).integer(key, 1, MAX_SIZE)
-        return [GATED_DELTA if number % interval else ATTENTION for number in range(1, layers + 1)]
+        return hybrid_layer_types(settings, layers)
 
     def write(self, config: DecoderConfig) -> dict[str, Any]:
         stated = {
@@ -54,12 +52,30 @@ class Qwen35(RotaryDecoder):
         }
         return {**super().write(config), **stated}
 
+    def refills(self, file: JsonObject, config: DecoderConfig) -> Refills:
+        return {
+            "A_log": refill_by(functools.partial(log_rates, low=0.01, high=16)),
+            "dt_bias": nn.init.ones_,
+            "conv1d.weight": functools.partial(nn.init.normal_, std=config.initializer_range),
+        }
+
+
+def hybrid_layer_types(settings: JsonObject, layers: int) -> list[str]:
+    if settings.get("layer_types") is not None:
+        if not all(kind in (ATTENTION, GATED_DELTA) for kind in settings["layer_types"]):
+            raise settings.refusal("layer_types", f"only {ATTENTION!r} and {GATED_DELTA!r}")
+        return settings["layer_types"]
+    key = "full_attention_interval"
+    interval = settings.over({key: 4}).integer(key, 1, MAX_SIZE)
+    return [GATED_DELTA if number % interval else ATTENTION for number in range(1, layers + 1)]
+
 
 def text_part(multimodal: JsonObject) -> JsonObject:
     """The language model's settings in a multimodal config. Either level can tie the head."""
     for key in ("quantization_config", "transformers_weights"):
         multimodal.require(key, None)
-    text = multimodal.section("text_config").over({"model_type": Qwen35.model_type})
-    text.require("model_type", Qwen35.model_type)
+    model_type = f"{multimodal['model_type']}_text"
+    text = multimodal.section("text_config").over({"model_type": model_type})
+    text.require("model_type", model_type)
     tie = "tie_word_embeddings"
     return text.updated({tie: multimodal[tie]}) if multimodal.get(tie) else text

@@ -1,14 +1,14 @@
 """Qwen3-Next: Qwen3.5's layers with experts, and the Gated DeltaNet's projections stored joined."""
 
 import itertools
-from collections.abc import Collection, Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import ClassVar
 
 from ruda_np.backend import Shape
-from ruda_np.common.json_files import JsonObject
 from ruda_np.models.configs import DecoderConfig
 from ruda_np.models.hf.architectures.base import Table
 from ruda_np.models.hf.architectures.qwen3_5 import Qwen35
+from ruda_np.models.hf.architectures.qwen_moe import WithExperts
 from ruda_np.models.hf.parts import Part
 
 # The stored matrix that holds each of ours, and which of a key head's segments are ours.
@@ -18,10 +18,9 @@ _JOINED = {
     "in_proj_b": ("in_proj_ba", [0]),
     "in_proj_a": ("in_proj_ba", [1]),
 }
-_PER_EXPERT = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
 
 
-class Qwen3Next(Qwen35):
+class Qwen3Next(WithExperts, Qwen35):
     model_type = "qwen3_next"
     class_name = "Qwen3NextForCausalLM"
     defaults: ClassVar[Table] = {
@@ -39,23 +38,9 @@ class Qwen3Next(Qwen35):
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,
     }
-    # With the routers' logits, transformers adds a load-balancing term to the loss.
-    supported: ClassVar[Table] = {**Qwen35.supported, "output_router_logits": [False]}
-
-    def derive(self, settings: JsonObject, tensors: Collection[str] | None) -> dict[str, Any]:
-        if_null = {"mlp_only_layers": ()} if settings["mlp_only_layers"] is None else {}
-        return {**super().derive(settings, tensors), **if_null}
 
     def parts(self, name: str, shape: Shape, config: DecoderConfig) -> Iterable[Part]:
         *path, module, last = name.split(".")
-        if module == "experts":
-            matrices = _PER_EXPERT[last]
-            stored = (shape[1] // len(matrices), shape[2])
-            return (
-                Part(".".join([*path, module, str(expert), matrix, "weight"]), stored)
-                for expert in range(config.num_experts)
-                for matrix in matrices
-            )
         if module not in _JOINED:
             return super().parts(name, shape, config)
 
