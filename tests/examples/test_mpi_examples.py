@@ -16,13 +16,14 @@ from tests.support.mpi import ROOT, environment, launcher, mpirun
 
 FOLDER = ROOT / "examples" / "mpi"
 OWN = FOLDER / "own_mixer_and_optimizer.py"
+SUPERVISED = {*FOLDER.glob("*.py")} - {OWN, FOLDER / "grpo.py"}
 
 
 def losses_in(output):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in {*FOLDER.glob("*.py")} - {OWN}))
+@pytest.mark.parametrize("script", sorted(path.name for path in SUPERVISED))
 def test_two_ranks_learn_as_one_process_does(script, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [script])
     runpy.run_path(str(FOLDER / script))
