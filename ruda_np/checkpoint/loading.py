@@ -73,11 +73,17 @@ def load(
 
 
 def load_deferred(
-    folder: str | os.PathLike[str], model: Module, *, comm: Communicator, base_id: str | None = None
+    folder: str | os.PathLike[str],
+    model: Module,
+    *,
+    comm: Communicator,
+    base_id: str | None = None,
+    masters: bool = False,
 ) -> None:
     """`load` for a model that is not divided yet: each weight is read and checked at its first use.
 
-    So after `fully_shard`, a rank reads only its own slices.
+    So after `fully_shard`, a rank reads only its own slices. With `masters`, a half-precision
+    weight that has a float32 master becomes that.
     """
     folder = Path(folder)
     with comm.shared_errors():
@@ -87,10 +93,23 @@ def load_deferred(
         for name, entry in manifest.tensors.items():
             tensor = tensors[name]
             if entry.files and isinstance(tensor, Parameter):
-                tensor._defer(reader.source(name, None, entry.dtype))
+                source = reader.source(name, None, entry.dtype)
+                is_mastered = entry.optimizer and "master" in entry.optimizer.arrays
+                if masters and is_mastered and tensor.dtype.itemsize < 4:
+                    master = reader.source(name, "master", "float32")
+                    source = functools.partial(_unrounded, source, master)
+                    tensor._convert(dtype="float32")
+                tensor._defer(source)
             elif entry.files:
                 values = reader.read(name, None, entry.dtype, contents.placement(tensor))
                 tensor.data = to_backend(values, backend_for(tensor.device))
+
+
+def _unrounded(weight: FlatSource, master: FlatSource, start: int, stop: int) -> HostArray:
+    """A value that was changed after the last step is not its master's rounding, and stays."""
+    rounded, exact = weight(start, stop), master(start, stop)
+    with np.errstate(over="ignore"):
+        return np.where(exact.astype(rounded.dtype) == rounded, exact, rounded.astype(exact.dtype))
 
 
 def read_extra(folder: str | os.PathLike[str]) -> Any:

@@ -31,11 +31,14 @@ def command(
     """Write a trained model as a Hugging Face folder."""
     from ruda_np import models
     from ruda_np.checkpoint.run_folder import RunFolder
-    from ruda_np.cli._runs.opening import open_model
+    from ruda_np.checkpoint.run_state import RunState
+    from ruda_np.cli._runs.opening import saved_settings
     from ruda_np.comm import world
-    from ruda_np.models.runs import needed_models
+    from ruda_np.models.runs import needed_models, open_model
 
-    def check_out() -> None:
+    def check() -> None:
+        if run := RunFolder.find(model):
+            saved_settings(RunState.read(run), run)
         if RunFolder.find(out):
             raise ValueError(f"{out} belongs to a run; choose another --out")
         if out.resolve() in [Path(base).resolve() for base in needed_models(model)[1:]]:
@@ -43,9 +46,11 @@ def command(
 
     with bad_input():
         comm = world()
-        comm.run_on_root(check_out)
+        comm.run_on_root(check)
         # Half precision is rounded to once, as the files are written.
-        opened = open_model(model, dtype="float64" if dtype == "float64" else None, comm=comm)
+        opened = open_model(
+            model, "float64" if dtype == "float64" else None, "cpu", comm, masters=bool(dtype)
+        )
         if adapter:
             models.save_adapter(
                 opened.model,

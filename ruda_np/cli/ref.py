@@ -41,7 +41,9 @@ def export(
         int, typer.Option(metavar="N", min=0, help="Draws the inputs and cotangents.")
     ] = 0,
     hard: Annotated[bool, typer.Option(help="Include the cases chosen to break kernels.")] = True,
-    overwrite: _Overwrite = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace all older vectors of these ops.")
+    ] = False,
 ) -> None:
     """Write inputs, cotangents, and float64 results and gradients."""
     from ruda_np.reference import export_vectors

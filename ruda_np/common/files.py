@@ -86,6 +86,9 @@ def staged(folder: Path, index: str, outdated: Sequence[str] = ()) -> Iterator[P
                 target.rename(source)
         shutil.rmtree(scratch, ignore_errors=True)
         raise
+    for inner in {source.parent for source, _ in moves if source.parent.parent == folder}:
+        with suppress(OSError):
+            inner.rmdir()  # only if its last file has just left
     sync(scratch.parent)
     shutil.rmtree(scratch, ignore_errors=True)
 

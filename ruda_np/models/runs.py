@@ -62,10 +62,14 @@ def open_model(
     device: str,
     comm: Communicator,
     above: tuple[str, ...] = (),
+    *,
+    masters: bool = False,
 ) -> OpenedModel:
     """An undivided model in eval mode, its weights not read yet. All ranks of `comm` call this.
 
     A `dtype` of None is a run's own, and float32 for anything else. `above` are the bases so far.
+    With `masters`, a run in half precision gives its float32 masters. A base or a teacher does not,
+    since the runs that need it hold a digest of its weights as it computed with them.
     """
     folder = RunFolder.find(as_path(name))
     if folder is None:
@@ -89,11 +93,15 @@ def open_model(
             ) from error
         state.require_same_frozen_model(base, opened.digest(comm))
         model = opened.merged()
+        with comm.shared_errors():
+            hugging_face.take_side_files(model, architecture)
     _attach_adapters(model, state, manifest)
     for parameter_name, parameter in model.named_parameters():
         if record := manifest.tensors.get(parameter_name):
             parameter._convert(dtype=record.dtype)
-    load_deferred(folder.checkpoint, model, comm=comm, base_id=state.base_id)
+    if dtype is not None and all(dtype == record.dtype for record in manifest.tensors.values()):
+        masters = False  # they would only be rounded again
+    load_deferred(folder.checkpoint, model, comm=comm, base_id=state.base_id, masters=masters)
     return OpenedModel(model.to(dtype=dtype, device=device).eval(), base, state)
 
 

@@ -84,6 +84,13 @@ def read_arrays(path: Path, kinds: tuple[str, ...] = ("",)) -> tuple[dict[str, H
         raise VectorError(f"{error}; write it again") from None
 
 
+def is_vector(path: Path) -> bool:
+    try:
+        return read_arrays(path, kinds=())[1].get("format") == FORMAT_NAME
+    except VectorError:
+        return False
+
+
 def read_vector(path: Path) -> Vector:
     arrays, metadata = read_arrays(path)
     if metadata.get("format") != FORMAT_NAME:

@@ -18,6 +18,7 @@ from ruda_np.reference.vector_files import (
     Vector,
     VectorError,
     encode_vector,
+    is_vector,
     options_of,
     read_arrays,
     read_vector,
@@ -34,7 +35,10 @@ def export_vectors(
     seed: int = 0,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Write `folder/<op>/<case>.safetensors` for the named ops, or for all. Returns the files."""
+    """Write `folder/<op>/<case>.safetensors` for the named ops, or for all. Returns the files.
+
+    With `overwrite`, all older vectors of those ops go, whatever their cases. Other files stay.
+    """
     storage = as_float_dtype(dtype)
     names = [op_names] if isinstance(op_names, str) else op_names or all_records()
     planned = {
@@ -49,6 +53,10 @@ def export_vectors(
         expectation = expect(record, case.name, arguments, storage, seed=seed)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encode_vector(arguments, expectation, seed))
+    if overwrite:
+        for place in {path.parent for path in planned} if op_names else Path(folder).glob("*/"):
+            for path in filter(is_vector, set(place.glob(f"*{SUFFIX}")) - planned.keys()):
+                path.unlink()
     return list(planned)
 
 

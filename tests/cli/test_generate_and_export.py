@@ -3,13 +3,14 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from ruda_np import models
 from ruda_np.cli._runs.opening import open_model
 from ruda_np.comm.console import printable
 from tests.checkpoint.support import flip
 from tests.cli.support import BRIEF, refusal, snapshot, succeed
-from tests.models.support import IDS, read_weights, tiny
+from tests.models.support import IDS, edit_config, read_weights, tiny
 from tests.support.compare import assert_close
 
 
@@ -67,13 +68,83 @@ def test_export_keeps_the_run_s_dtype_and_overwrites_only_when_asked(folders, tm
     command = ("export", "--model", folders / "run", "--out", tmp_path)
     succeed(*command)
     assert {array.dtype.name for array in read_weights(tmp_path).values()} == {"bfloat16"}
-    assert np.array_equal(models.load(tmp_path)(IDS), open_model(str(folders / "run")).model(IDS))
+    exported, run = (models.load(at, dtype="bfloat16") for at in (tmp_path, folders / "run"))
+    assert np.array_equal(exported(IDS), run(IDS))
     before = snapshot(tmp_path)
     assert "--overwrite" in refusal(*command, "--dtype", "float32")
     assert "no LoRA layers" in refusal(*command, "--adapter", "--overwrite")
     assert snapshot(tmp_path) == before
     succeed(*command, "--dtype", "float32", "--overwrite")
     assert {array.dtype.name for array in read_weights(tmp_path).values()} == {"float32"}
+
+
+def test_a_wider_dtype_takes_the_masters_of_a_bfloat16_run(folders, tmp_path):
+    """AdamW's first step moves each weight by the rate, which bfloat16 cannot show beside 1."""
+    models.save(tiny("llama", "float32"), tmp_path / "base")
+    run, norm = tmp_path / "run", "model.norm.weight"
+    flags = ("--model", tmp_path / "base", "--data", folders / "text.txt", "--dtype", "bfloat16")
+    succeed(
+        "train", "--out", run, *flags, *BRIEF, "--steps", 1, "--lr", 1e-3, "--optimizer", "adamw"
+    )
+    for dtype, step in ("float32", 1e-3), ("float64", 1e-3), ("float16", 1e-3), ("bfloat16", 0):
+        succeed("export", "--model", run, "--out", tmp_path / dtype, "--dtype", dtype)
+        exported = read_weights(tmp_path / dtype)[norm]
+        assert np.abs(exported.astype(float) - 1) == pytest.approx(step, rel=0.03)
+        assert np.array_equal(models.load(run, dtype=dtype).model.norm.weight.data, exported)
+
+
+def test_the_adapters_of_a_bfloat16_run_have_masters_too(folders, tmp_path):
+    flags = ("--model", folders / "base", "--data", folders / "text.txt", "--lora-rank", 2)
+    succeed("train", "--out", tmp_path / "run", *flags, *BRIEF, "--steps", 2, "--dtype", "bfloat16")
+    stored = []
+    for name, dtype in ("own", ()), ("wide", ("--dtype", "float32")):
+        succeed(
+            "export", "--model", tmp_path / "run", "--out", tmp_path / name, "--adapter", *dtype
+        )
+        stored.append(load_file(tmp_path / name / "adapter_model.safetensors"))
+    own, wide = stored
+    assert all(np.array_equal(wide[key].astype(own[key].dtype), own[key]) for key in own)
+    assert not any(np.array_equal(wide[key], own[key].astype("float32")) for key in own)
+
+
+def test_a_float32_lora_run_finds_its_bfloat16_base_run_unchanged(folders, tmp_path):
+    flags = ("--model", folders / "run", "--data", folders / "text.txt", "--lora-rank", 2)
+    succeed("train", "--out", tmp_path, *flags, *BRIEF, "--steps", 1, "--dtype", "float32")
+    tuned, base = models.load(tmp_path), models.load(folders / "run", dtype="bfloat16")
+    table = base.model.embed_tokens.weight.data.astype("float32")
+    assert np.array_equal(tuned.model.embed_tokens.weight.data, table)
+
+
+@pytest.mark.parametrize("flags", [(), ("--adapter",)])
+def test_a_lora_run_is_exported_with_its_own_template_and_end_tokens(flags, folders, tmp_path):
+    run = shutil.copytree(folders / "lora", tmp_path / "run")
+    (run / "model/chat_template.jinja").write_text("{{ messages }}")
+    edit_config(run / "model", "generation_config.json", eos_token_id=[256, 10])
+    succeed("export", "--model", run, "--out", tmp_path / "out", *flags)
+    models.save(models.load(tmp_path / "out"), tmp_path / "again")
+    for out in tmp_path / "out", tmp_path / "again":
+        assert (out / "chat_template.jinja").read_text() == "{{ messages }}"
+        assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [256, 10]
+
+
+def test_an_adapter_replaces_the_merged_model_that_it_would_be_added_to(folders, tmp_path):
+    command = ("export", "--model", folders / "lora", "--out", tmp_path, "--overwrite")
+    succeed(*command)
+    merged = models.load(tmp_path)(IDS)
+    succeed(*command, "--adapter")
+    assert_close(models.load(tmp_path)(IDS), merged, 1e-5)
+
+
+def test_a_lora_run_on_a_revision_opens_offline_and_names_it_for_peft(folders, hub, tmp_path):
+    commit = hub.publish("owner/base", folders / "base")
+    hub.publish("owner/base", folders / "bert")
+    flags = ("--model", f"owner/base@{commit}", "--data", folders / "text.txt", "--lora-rank", 2)
+    succeed("train", "--out", tmp_path / "run", *flags, *BRIEF, "--steps", 2, "--lr", 0.1)
+    hub.go_offline()
+    succeed("export", "--model", tmp_path / "run", "--out", tmp_path / "adapter", "--adapter")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("owner/base", commit)
+    assert_close(models.load(tmp_path / "adapter")(IDS), models.load(folders / "lora")(IDS), 1e-5)
 
 
 def test_export_of_a_lora_run(folders, tmp_path):

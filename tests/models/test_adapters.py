@@ -55,6 +55,9 @@ def test_an_adapter_has_the_architecture_and_the_tokenizer_of_its_base(tmp_path)
     model = saved_adapter(tmp_path)
     assert models.from_config(tmp_path / "adapter").config == model.config
     assert isinstance(models.load_tokenizer(tmp_path / "adapter"), models.ByteTokenizer)
+    (tmp_path / "adapter/tokenizer_config.json").unlink()
+    (tmp_path / "adapter/tokenizer.json").unlink()
+    assert isinstance(models.load_tokenizer(tmp_path / "adapter"), models.ByteTokenizer)
     (tmp_path / "adapter/tokenizer.json").write_text("{}")
     assert models.load(tmp_path / "adapter").tokenizer.files == {"tokenizer.json": b"{}"}
 

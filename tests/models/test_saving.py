@@ -56,6 +56,28 @@ def test_nothing_is_overwritten_unasked_and_other_files_always_stay(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "indexed"),
+    [
+        ("model.safetensors-00001-of-00001.safetensors", True),
+        ("model.safetensors-00001-of-00001.safetensors", False),
+        ("parts/[a].safetensors", True),
+        ("pytorch_model.bin", False),
+        ("additional_chat_templates/tools.jinja", False),
+        ("1_Pooling/config.json", False),
+    ],
+)
+def test_overwriting_leaves_nothing_of_the_old_model(name, indexed, tmp_path):
+    for path in tmp_path / name, tmp_path / "mine.safetensors":
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    index = json.dumps({"weight_map": {"weight": name}}) if indexed else "damaged"
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    models.save(tiny("bert"), tmp_path, overwrite=True)
+    left = {path.name for path in tmp_path.iterdir()}
+    assert left == {"config.json", "model.safetensors", "mine.safetensors"}
+
+
 def test_a_model_can_be_saved_over_the_folder_that_it_is_read_from(tmp_path):
     models.save(tiny(), tmp_path)
     model = models.load(tmp_path, dtype="float64")

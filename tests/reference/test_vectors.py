@@ -189,3 +189,12 @@ def test_list_shows_ops_and_cases():
         reference.all_records()
     )
     assert "x [3, 5], weight [7, 5], bias [7]" in succeed("ref", "list", "--op", "linear")
+
+
+def test_overwriting_removes_the_older_vectors_of_those_ops_and_nothing_else(expected):
+    succeed("ref", "export", "--op", "relu", "--no-hard", "--out", expected)
+    others = {*expected.glob("relu/*"), expected / "linear/mine.safetensors"}
+    save_file({"out.output": np.zeros(1)}, expected / "linear/mine.safetensors")
+    shutil.copy(expected / PLAIN, expected / "linear/case_of_an_older_release.safetensors")
+    written = reference.export_vectors(expected, "linear", hard=False, overwrite=True)
+    assert set(expected.glob("*/*")) == {*written, *others}

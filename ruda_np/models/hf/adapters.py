@@ -20,7 +20,7 @@ from ruda_np.models.hf.architectures.native import Native
 from ruda_np.models.hf.hub import on_the_hub
 from ruda_np.models.hf.origin import as_path
 from ruda_np.models.hf.parts import Part
-from ruda_np.models.hf.saving import check_target
+from ruda_np.models.hf.saving import check_target, model_files, side_files, write_files
 from ruda_np.models.hf.weight_files import write_file
 from ruda_np.models.hf.weights import (
     MergedWeights,
@@ -64,7 +64,7 @@ def save_adapter(
     origin_name = model._origin.name if model._origin else None
     base = os.fspath(base_model) if base_model else origin_name
     hub_name = on_the_hub(base) if base else None
-    comm.run_on_root(lambda: _check_target(target, base, overwrite))
+    comm.run_on_root(lambda: _check_target(target, [base, origin_name], overwrite))
 
     shapes, by_module = weights.shapes(), collections.defaultdict(list)
     for path, layer in layers.items():
@@ -90,10 +90,10 @@ def save_adapter(
     }
 
     def write() -> None:
-        with staged(target, ADAPTER_CONFIG) as stage:
+        with staged(target, ADAPTER_CONFIG, model_files(target)) as stage:
             stored_shapes = {name: matrix.shape for name, matrix in tensors.items()}
             write_file(stage / ADAPTER_WEIGHTS, stored_shapes, iter(tensors.values()), stored_dtype)
-            (stage / ADAPTER_CONFIG).write_bytes(as_json(settings))
+            write_files(stage, {**side_files(model), ADAPTER_CONFIG: as_json(settings)})
 
     comm.run_on_root(write)
 
@@ -112,8 +112,8 @@ def _check_exportable(layers: dict[str, Any], weights: MergedWeights, is_native:
             raise ValueError(f"no PEFT adapter can be saved: {reason}; save the merged model")
 
 
-def _check_target(target: Path, base: str | None, overwrite: bool) -> None:
-    if base and as_path(base).resolve() == target.resolve():
+def _check_target(target: Path, bases: list[str | None], overwrite: bool) -> None:
+    if any(base and as_path(base).resolve() == target.resolve() for base in bases):
         raise ValueError(
             f"{target} is the base model that the adapter needs; choose another folder"
         )

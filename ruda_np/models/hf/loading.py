@@ -91,6 +91,14 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], comm: Communicator) -
     return tokenizer
 
 
+def take_side_files(model: Model, folder: Path) -> None:
+    """A LoRA run may have another chat template or other end tokens than its base."""
+    assert model._origin
+    model.tokenizer = _read_tokenizer([folder], _read_config(folder)) or model.tokenizer
+    files = {**model._origin.other_files, **read_files(folder, OTHER_FILES)}
+    model._origin = dataclasses.replace(model._origin, other_files=files)
+
+
 def _shared_folders(
     name: str | os.PathLike[str], comm: Communicator, *, weights: bool
 ) -> list[Path]:
@@ -131,7 +139,7 @@ def _attach_origin(
         name,
         settings,
         model.tokenizer.files if model.tokenizer else read_files(folders[0], TOKENIZER_FILES),
-        read_files(folders[0], OTHER_FILES),
+        {key: data for each in folders for key, data in read_files(each, OTHER_FILES).items()},
         commit,
     )
 

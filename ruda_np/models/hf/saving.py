@@ -1,9 +1,11 @@
 """Models to Hugging Face folders."""
 
 import collections
+import glob
 import os
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +28,20 @@ from ruda_np.models.hf.origin import (
     as_path,
 )
 from ruda_np.models.hf.parts import Part
-from ruda_np.models.hf.weight_files import INDEX_FILE, SINGLE_FILE, write_weights
+from ruda_np.models.hf.weight_files import INDEX_FILE, SINGLE_FILE, read_index, write_weights
 from ruda_np.models.hf.weights import MergedWeights, Model, check_model, ranks_of, true_config
 from ruda_np.ops import checks as check
 
 _MODEL_FILES = (
+    CONFIG_FILE,
     SINGLE_FILE,
     INDEX_FILE,
-    "model-*-of-*.safetensors",
+    "model*-of-*.safetensors",
+    # Other programs would take these for the weights.
+    "consolidated*.safetensors",
+    "pytorch_model*.bin",
+    "pytorch_model.bin.index.json",
+    "[0-9]_Dense/*",
     # An adapter that lay beside the new weights would be applied to them.
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -83,8 +91,8 @@ def save(
     failure = None
     if comm.rank == 0:
         try:
-            with staged(target, CONFIG_FILE, _MODEL_FILES) as stage:
-                _write_files(stage, files)
+            with staged(target, CONFIG_FILE, model_files(target)) as stage:
+                write_files(stage, files)
                 write_weights(stage, shapes, _stored(plan, values), stored_dtype, max_file_bytes)
         except (OSError, ValueError) as error:
             failure = error
@@ -103,7 +111,20 @@ def save_config(model: Model, folder: str | os.PathLike[str], *, overwrite: bool
     _, files = _describe(model, true_config(model), _common_dtype(weights))
     check_target(target, overwrite)
     with staged(target, CONFIG_FILE, (*TOKENIZER_FILES, *OTHER_FILES)) as stage:
-        _write_files(stage, files)
+        write_files(stage, files)
+
+
+def model_files(folder: Path) -> list[str]:
+    """Patterns for all that belongs to the model or the adapter in a folder."""
+    with suppress(OSError, ValueError):
+        return [*_MODEL_FILES, *map(glob.escape, set(read_index(folder / INDEX_FILE).values()))]
+    return list(_MODEL_FILES)
+
+
+def side_files(model: Model) -> dict[str, bytes]:
+    """The files that `save` writes besides the config and the weights."""
+    _, files = _describe(model, model.config, _common_dtype(MergedWeights(model)))
+    return {name: data for name, data in files.items() if name != CONFIG_FILE}
 
 
 def check_target(folder: Path, overwrite: bool) -> None:
@@ -139,7 +160,7 @@ def _describe(
     return architecture, files
 
 
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
