@@ -7,6 +7,7 @@ import ruda_np as rn
 from ruda_np import checkpoint, models, nn
 from tests.cuda.support import assert_same_on_both_devices, normal, with_gradients
 from tests.models.support import IDS, KINDS, tiny
+from tests.models.variants import VARIANTS, any_tiny
 from tests.support.configs import GROUPED
 
 SEQUENCE, IMAGE = (2, 5, 8), (2, 4, 6, 6)
@@ -149,10 +150,10 @@ def test_layer(name, dtype):
     assert_same_on_both_devices(run, TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *VARIANTS])
 def test_model(kind):
     def run(device):
-        model = tiny(kind, "float32").to(device=device)
+        model = any_tiny(kind, "float32").to(device=device)
         # A key bias has no true gradient, only rounding noise.
         leaves = {name: x for name, x in model.named_parameters() if "k_proj.bias" not in name}
         if kind == "bert":

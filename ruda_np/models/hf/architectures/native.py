@@ -1,18 +1,30 @@
 """Our own model_type, for a decoder that transformers has no class for, such as a student."""
 
 import dataclasses
+import logging
 from collections.abc import Collection
+from importlib import resources
 from typing import Any, ClassVar
 
 from ruda_np import nn
-from ruda_np.common.checks import brief
+from ruda_np.common.checks import brief, listing
 from ruda_np.common.json_files import JsonObject
-from ruda_np.models.configs import DecoderConfig
+from ruda_np.models.configs import BUILT_IN_MIXERS, DecoderConfig
 from ruda_np.models.hf.architectures.base import Architecture, Table
 from ruda_np.models.rope_scaling import RopeScaling
 
+_log = logging.getLogger("ruda_np")
+
 _FORMAT_VERSION = 1
-_DESCRIPTIVE_KEYS = ("model_type", "architectures", "dtype", "torch_dtype", "mixer_modules")
+_DESCRIPTIVE_KEYS = (
+    *("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "mixer_modules"),
+    *("transformers_version", "use_cache"),  # from transformers, if it has saved the model again
+)
+_CLASSES = {
+    "AutoConfig": "configuration_ruda_np.RudaNpConfig",
+    "AutoModel": "modeling_ruda_np.RudaNpModel",
+    "AutoModelForCausalLM": "modeling_ruda_np.RudaNpForCausalLM",
+}
 # Left out at their defaults, so that a model which does not use them has the file it always had.
 _OPTIONAL_FIELDS = (
     "global_layers",
@@ -34,7 +46,7 @@ class Native(Architecture[DecoderConfig]):
     """config.json holds the fields of DecoderConfig, and weights have their parameters' names.
 
     `mixer_modules` says where a user's mixers were defined. It serves only a message: no code that
-    a file names is imported.
+    a file names is imported. The PyTorch code in `exported` is data, which only transformers runs.
     """
 
     config_type = DecoderConfig
@@ -60,7 +72,24 @@ class Native(Architecture[DecoderConfig]):
         modules = {name: nn.registered_mixers()[name].__module__ for name in config.layer_types}
         if foreign := {name: at for name, at in modules.items() if not at.startswith("ruda_np.")}:
             written["mixer_modules"] = foreign
+        if not _users_mixers(config):
+            written |= {"architectures": ["RudaNpForCausalLM"], "auto_map": _CLASSES}
         return {**written, "format_version": _FORMAT_VERSION}
+
+    def code_files(self, config: DecoderConfig) -> dict[str, bytes]:
+        if mixers := _users_mixers(config):
+            _log.warning(
+                "transformers cannot open this export, as there is no PyTorch code for %s; "
+                "models.load opens it",
+                listing(mixers),
+            )
+            return {}
+        files = (resources.files(__package__) / "exported").iterdir()
+        return {file.name: file.read_bytes() for file in files if file.name.endswith("_ruda_np.py")}
+
+
+def _users_mixers(config: DecoderConfig) -> list[str]:
+    return sorted(set(config.layer_types) - set(BUILT_IN_MIXERS))
 
 
 def _require_mixers(settings: JsonObject) -> None:
