@@ -46,13 +46,13 @@ def score_continuations(
     pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
     *,
     tokens_at_once: int = TOKENS_AT_ONCE,
-    on_progress: Callable[[int], object] | None = None,
+    on_scored: Callable[[int, Likelihood], object] | None = None,
 ) -> list[Likelihood]:
     """A result for each pair of a context, which is not empty, and a continuation, both as ids.
 
     A pass, or its cache, holds at most `tokens_at_once` tokens, unless one pair is longer.
-    `on_progress` gets how many pairs a pass has scored. The ranks of a sharded model must make
-    equally many passes, as they do for the same pairs.
+    `on_scored` gets a pair's number and its result as soon as that is known. The ranks of a sharded
+    model must make equally many passes, as they do for the same pairs.
     """
     asking = defaultdict[Ids, dict[Ids, list[int]]](lambda: defaultdict(list))
     for number, (context, continuation) in enumerate(pairs):
@@ -68,8 +68,8 @@ def score_continuations(
             found = _score(model, hidden, firsts.values(), [pairs[n][1] for n in firsts])
             for number, likelihood in zip(firsts, found, strict=True):
                 results[number] = likelihood
-            if on_progress:
-                on_progress(len(firsts))
+                if on_scored:
+                    on_scored(number, likelihood)
     return results
 
 
