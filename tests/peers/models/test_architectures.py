@@ -196,6 +196,13 @@ def test_config_in_the_spelling_of_transformers_4(name, tmp_path):
     assert_close(models.load(tmp_path)(IDS), logits_of(peer), 1e-5)
 
 
+def test_a_mamba_2_that_started_rescaled_keeps_its_weights(tmp_path):
+    peer, _ = saved_and_loaded("mamba2", tmp_path / "theirs")
+    edit_config(tmp_path / "theirs", rescale_prenorm_residual=True)
+    models.save(models.load(tmp_path / "theirs"), tmp_path / "ours")
+    assert np.array_equal(logits_of(opened(type(peer), tmp_path / "ours")), logits_of(peer))
+
+
 def test_a_rotary_factor_of_null_rotates_whole_heads(tmp_path):
     random_model("qwen3_5").save_pretrained(tmp_path)
     edit_config(tmp_path, partial_rotary_factor=None, rope_parameters={"rope_theta": 500.0})

@@ -46,6 +46,8 @@ _NOT_CARRIED = (
     "rope_parameters",
     "rope_scaling",
     "rope_theta",
+    # With it, transformers 5.27 divides a Mamba-2's out_proj again each time that it loads one.
+    "rescale_prenorm_residual",
 )
 
 
