@@ -1,12 +1,14 @@
 """Windows, post-norm blocks and blocks without an MLP, with all that a decoder can do."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
 from ruda_np import distributed as dist
-from ruda_np import models
+from ruda_np import models, nn
+from ruda_np.nn.mixers import base
 from tests.models.support import IDS, adapted, gradients, tiny
 from tests.models.variants import VARIANTS, any_tiny
 from tests.support.compare import assert_all_close, assert_close
@@ -50,6 +52,22 @@ def test_a_window_reaches_exactly_that_many_tokens():
     other[:, 4] += 1
     moved = np.abs(model(other).numpy() - model(IDS).numpy()).max((0, 2)) > 0
     assert np.flatnonzero(moved).tolist() == [4, 5, 6]
+
+
+def test_a_subclass_keeps_an_option_of_its_own_called_window(monkeypatch):
+    monkeypatch.setattr(base, "_registry", dict(base._registry))
+
+    @nn.register_mixer("own_window")
+    class OwnWindow(nn.Attention):
+        @dataclasses.dataclass
+        class Options:
+            window: int = 2
+
+        def __init__(self, *sizes, window, **options):
+            super().__init__(*sizes, **options)
+            self.window = window
+
+    assert np.array_equal(tiny("llama", layer_types=("own_window",) * 2)(IDS), tiny("llama")(IDS))
 
 
 @pytest.mark.parametrize("kind", VARIANTS)

@@ -95,7 +95,7 @@ class Attention(Mixer):
             )
         self.causal, self.rotary, self.gated, self.scale = causal, rotary, gated, scale
         self.dropout = check.drop_rate("Attention", "dropout", dropout)
-        self.window = None if window is None else size("window", window)
+        self._window = None if window is None else size("window", window)
         self.norm_across_heads = norm_across_heads and qk_norm is not None
 
         linear = functools.partial(
@@ -117,6 +117,9 @@ class Attention(Mixer):
     ) -> Self:
         scale = config.head_dim**-0.5 if config.scale_attn_weights else 1.0
         new_norm = functools.partial(config.new_norm, dtype=dtype, device=device)
+        # Only if in use, as a subclass may not take these, or have an option of the same name.
+        rare = {"window": config._window(layer), "norm_across_heads": config.qk_norm_across_heads}
+        options: dict[str, Any] = {name: value for name, value in rare.items() if value}
         return cls(
             config.hidden_size,
             config.num_attention_heads,
@@ -124,9 +127,7 @@ class Attention(Mixer):
             config.head_dim,
             rotary=None if layer in config.nope_layers else config.rotary,
             qk_norm=new_norm if config.qk_norm else None,
-            norm_across_heads=config.qk_norm_across_heads,
             gated=config.attention_gate,
-            window=config._window(layer),
             scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
             dropout=config.attention_dropout,
             bias=config.qkv_bias,
@@ -135,7 +136,7 @@ class Attention(Mixer):
             init_std=config.initializer_range,
             dtype=dtype,
             device=device,
-            **config.mixer_options.get(config.layer_types[layer], {}),
+            **{**options, **config.mixer_options.get(config.layer_types[layer], {})},
         )
 
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
@@ -214,7 +215,7 @@ class Attention(Mixer):
             cache,
             scale=self.scale,
             causal=self.causal,
-            window=self.window,
+            window=self._window,
             key_mask=key_mask,
             dropout=self.dropout if self.training else 0.0,
             head_offset=self.tensor_share.heads.start if self.tensor_share else self.head_offset,

@@ -88,6 +88,10 @@ class GatedDeltaNet(RecurrentMixer):
     def from_config(
         cls, config: "DecoderConfig", layer: int, *, dtype: DTypeLike, device: str
     ) -> Self:
+        # Only if in use, as a subclass may not take it.
+        options: dict[str, Any] = (
+            {"allow_neg_eigval": True} if config.linear_allow_neg_eigval else {}
+        )
         return cls(
             config.hidden_size,
             config.linear_num_key_heads,
@@ -95,12 +99,11 @@ class GatedDeltaNet(RecurrentMixer):
             num_value_heads=config.linear_num_value_heads,
             value_head_dim=config.linear_value_head_dim,
             conv_size=config.linear_conv_kernel_dim,
-            allow_neg_eigval=config.linear_allow_neg_eigval,
             eps=config.linear_norm_eps or config.norm_eps,
             init_std=config.initializer_range,
             dtype=dtype,
             device=device,
-            **config.mixer_options.get(config.layer_types[layer], {}),
+            **{**options, **config.mixer_options.get(config.layer_types[layer], {})},
         )
 
     def new_cache(self, batch: int, capacity: int) -> GatedDeltaCache:
