@@ -122,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import HfApi, constants, file_download, hf_api, hf_hub_url
 
     with MockHub(tmp_path_factory.mktemp("hub-cache"), monkeypatch) as server:
         variables = {
@@ -136,12 +136,15 @@ def hub(tmp_path_factory, monkeypatch):
             monkeypatch.setenv(key, value)
         # The client read those when it was imported.
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in constants, file_download:  # older clients have it in both
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        for url in hf_hub_url("owner/name", "file"), HfApi().endpoint:
+            assert url.startswith(server.url), "the client would not ask the mock"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

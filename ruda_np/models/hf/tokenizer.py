@@ -154,6 +154,11 @@ class PretrainedTokenizer(Tokenizer):
         self, texts: Sequence[str], literal: Sequence[Sequence[Span]]
     ) -> list[Encoded]:
         texts, library = checked_texts(texts), self._encoder("as tokens")
+        if not hasattr(library, "encode_batch_fast"):
+            raise ImportError(
+                "chat templates need to know where each token lies in the text, which tokenizers "
+                "tells only before its version 1; install 'tokenizers<1'"
+            )
         is_marker = np.zeros(self.vocab_size, bool)
         is_marker[list(self._marker_entries)] = True
         encodings, results = library.encode_batch(texts, add_special_tokens=False), []
