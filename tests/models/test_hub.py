@@ -100,6 +100,14 @@ def test_offline_the_cache_needs_only_the_files_that_are_read(pinned, hub, tmp_p
         models.load("owner/other")
 
 
+def test_a_hub_that_is_down_is_not_asked_again_for_each_file(hub, tmp_path, monkeypatch):
+    publish(hub, tmp_path)
+    huggingface_hub.snapshot_download(NAME, ignore_patterns="generation_config.json")
+    hub.shutdown(), hub.server_close()
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits to try again"))
+    assert np.array_equal(logits(NAME), tiny()(IDS))
+
+
 @pytest.mark.parametrize("cached", [[], ["config.json"]])
 def test_a_hub_that_lists_nothing_still_gives_the_whole_model(cached, hub, tmp_path):
     models.save(tiny(), tmp_path, max_file_bytes=3000)

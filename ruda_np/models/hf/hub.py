@@ -78,9 +78,12 @@ def _small_files(hub: Any, name: HubName) -> Path:
                 name.repository, revision=name.revision, allow_patterns=_SMALL_FILES
             )
         )
-    except hub.errors.LocalEntryNotFoundError:
-        if found := _one_by_one(hub, name):
-            return found
+    except hub.errors.LocalEntryNotFoundError as error:
+        # A hub that does not answer at all would be tried again for each file, for half a minute.
+        answers = isinstance(error.__cause__, hub.errors.HfHubHTTPError)
+        cached = None if answers else getattr(error, "snapshot_path", None)
+        if found := cached or _one_by_one(hub, name):
+            return Path(found)
         raise
     # When it gets no listing, the client hands back whatever the cache has.
     if not any(has_file(folder / file_name) for file_name in TOKENIZER_FILES):
