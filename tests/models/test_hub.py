@@ -105,7 +105,7 @@ def test_a_hub_that_is_down_is_not_asked_again_for_each_file(hub, tmp_path, monk
     huggingface_hub.snapshot_download(NAME, ignore_patterns="generation_config.json")
     hub.shutdown(), hub.server_close()
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits to try again"))
-    assert np.array_equal(logits(NAME), tiny()(IDS))
+    assert np.array_equal(logits(NAME), tiny("llama")(IDS))
 
 
 @pytest.mark.parametrize("cached", [[], ["config.json"]])
