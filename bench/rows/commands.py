@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.memory import extra_memory
 from bench.row import Measurement
-from ruda_np.data.corpus import open_corpus
+from ruda_np.data.cache import open_corpus
 from ruda_np.data.documents import builtin_text
 from ruda_np.models import ByteTokenizer
 from ruda_np.training.metrics import read_metrics

@@ -13,6 +13,8 @@ from typing import Any, Self
 
 from ruda_np.common.files import atomic_write, locked
 
+EVENTS_SUFFIX = ".ruda-np"
+
 _SCRIPT_HEADING = "# ruda-np: the record of a script's run"
 
 
@@ -48,6 +50,10 @@ class RunFolder:
         """False also if the first save was cut short."""
         return self.manifest_file.exists()
 
+    def event_files(self) -> list[Path]:
+        """TensorBoard's, without any that the user's own code has written."""
+        return list(self.path.glob(f"events.out.tfevents.*{EVENTS_SUFFIX}"))
+
     def __enter__(self) -> Self:
         return self
 
@@ -81,7 +87,7 @@ class RunFolder:
         """Create the folder, or empty it of the run before."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.claim(resume=False, overwrite=overwrite)
-        for path in self.contents:
+        for path in (*self.contents, *self.event_files()):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
@@ -97,7 +103,7 @@ class RunFolder:
         places = (self.path / f"incomplete-{number}" for number in itertools.count(1))
         place = next(path for path in places if not os.path.lexists(path))
         place.mkdir()
-        for path in filter(os.path.lexists, self.contents):
+        for path in filter(os.path.lexists, (*self.contents, *self.event_files())):
             path.rename(place / path.name)
         return place
 

@@ -9,7 +9,7 @@ from ruda_np.common.checks import number
 
 SCRIPT = "script"
 
-_VERSION = 1
+VERSION = 2
 """It also stands for what settings mean: the tokens, batches, adapters and digests they give."""
 
 
@@ -41,11 +41,13 @@ class RunState:
     built_rates: list[float] | None = None
     """Each group's learning rate when the optimizer was built, which a script may change later."""
     exact: ExactTerms | None = None
+    version: int = VERSION
+    """A run keeps the one that it began with."""
 
     def to_json(self) -> dict[str, Any]:
         values = asdict(self)
         del values["base_id"]
-        return {"version": _VERSION, **values}
+        return {"version": self.version, **values}
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -54,13 +56,13 @@ class RunState:
         manifest = read_manifest(folder.checkpoint)
         extra = manifest.extra if isinstance(manifest.extra, dict) else {}
         match {"data_shape": None, "lora_scales": None, "built_rates": None, **extra}:
-            case {"version": version, "command": str()} if version != _VERSION:
+            case {"version": version, "command": str()} if version not in (1, VERSION):
                 raise ValueError(
-                    f"{folder.path} is a run of version {version!r:.40}, expected {_VERSION}; a "
-                    "newer ruda-np may read it"
+                    f"{folder.path} is a run of version {version!r:.40}, expected 1 or "
+                    f"{VERSION}; a newer ruda-np may read it"
                 )
             case {
-                "version": _,
+                "version": int(version),
                 "command": str(command),
                 "settings": dict(settings),
                 "step": int(step),
@@ -71,9 +73,9 @@ class RunState:
                 "built_rates": list() | None as rates,
             } if step > 0:
                 later = shape, scales, manifest.base_id, rates, _exact_terms(extra, folder)
-                return cls(command, settings, step, digest, frozen, *later)
+                return cls(command, settings, step, digest, frozen, *later, version)
         raise ValueError(
-            f"{folder.manifest_file} was not written by `ruda-np train`, `ruda-np distill` or a "
+            f"{folder.manifest_file} was not written by `ruda-np train`, a like command or a "
             "Trainer"
         )
 

@@ -13,7 +13,10 @@ from ruda_np import __version__
 from ruda_np.cli._errors import CommandError, InputError, fail_together
 from ruda_np.comm.console import output, say
 
-_HELP_ORDER = ("train", "distill", "generate", "eval", "export", "plot", "diff", "ref", "doctor")
+_HELP_ORDER = (
+    *("train", "dpo", "distill", "generate", "chat", "eval"),
+    *("export", "plot", "diff", "ref", "doctor"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

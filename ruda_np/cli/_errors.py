@@ -14,7 +14,7 @@ from ruda_np.comm.faults import abort_job
 _PATIENCE_SECONDS = 20
 _ARGUMENT = re.compile(
     r"`(out|resume|overwrite|data|eval_data|text_field|cache_dir|seq_len|steps|batch_size|seed|lr"
-    r"|exact|micro_batch_size|tensor_parallel)(?:=True)?`"
+    r"|data_format|encoding|exact|micro_batch_size|tensor_parallel)(?:=True)?`"
 )
 
 
@@ -52,6 +52,10 @@ def in_flags(message: str) -> str:
     return _ARGUMENT.sub(lambda found: "--" + found[1].replace("_", "-"), message)
 
 
+def say_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+
 def fail_together(message: str | None = None) -> None:
     """Show the message once for the whole job. If this rank fails alone, end the others."""
     line = f"error: {printable(message or 'stopped')}\n"
@@ -64,7 +68,7 @@ def fail_together(message: str | None = None) -> None:
         if comm.size > 1 and not _all_ranks_arrive():
             abort_job(f"rank {comm.rank}: {line}")
     if message and is_root():
-        print(line, end="", file=sys.stderr, flush=True)
+        say_error(message)
 
 
 def _all_ranks_arrive() -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from ruda_np.cli._errors import InputError
 from ruda_np.cli._runs.setting_fields import PATH
 
 
@@ -17,6 +18,12 @@ def _name(text: str) -> str:
 
 def _path(text: str | Path) -> Path:
     return Path(_name(str(text)))
+
+
+def _some_mass(top_p: float | None) -> float | None:
+    if top_p == 0:
+        raise InputError("--top-p is 0, expected above 0; --temperature 0 takes the likeliest")
+    return top_p
 
 
 def path_option(*names: str, metavar: str, help: str) -> Any:
@@ -39,6 +46,25 @@ ModelName = Annotated[
         parser=_name,
     ),
 ]
+
+Temperature = Annotated[
+    float, typer.Option(metavar="X", min=0, max=1e6, help="0 always takes the likeliest token.")
+]
+TopK = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Choose among this many likeliest tokens.")
+]
+TopP = Annotated[
+    float | None,
+    typer.Option(
+        metavar="X",
+        min=0,
+        max=1,
+        help="Choose among the likeliest tokens with this much mass.",
+        callback=_some_mass,
+    ),
+]
+Seed = Annotated[int, typer.Option(metavar="N", min=0, help="Another seed gives another text.")]
+SpecialTokens = Annotated[bool, typer.Option(help="Read spellings such as <|im_start|> as tokens.")]
 
 Out = Annotated[Path, path_option(metavar="DIR", help="The folder for this run.")]
 Config = Annotated[

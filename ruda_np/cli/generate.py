@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from ruda_np.cli._errors import InputError, bad_input
-from ruda_np.cli._options import Device, DType, ModelName
+from ruda_np.cli._options import (
+    Device,
+    DType,
+    ModelName,
+    Seed,
+    SpecialTokens,
+    Temperature,
+    TopK,
+    TopP,
+)
 from ruda_np.comm.console import say, stream
 
 _NEW_TOKENS = 128
@@ -20,26 +29,11 @@ def command(
             metavar="N", min=0, help="The most tokens to add.  [default: 128, or as many as fit]"
         ),
     ] = None,
-    temperature: Annotated[
-        float, typer.Option(metavar="X", min=0, max=1e6, help="0 always takes the likeliest token.")
-    ] = 0.8,
-    top_k: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Choose among this many likeliest tokens."),
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        typer.Option(
-            metavar="X", min=0, max=1, help="Choose among the likeliest tokens with this much mass."
-        ),
-    ] = None,
-    seed: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Another seed gives another text.")
-    ] = 0,
-    special_tokens: Annotated[
-        bool,
-        typer.Option(help="Read spellings such as <|im_start|> as tokens."),
-    ] = False,
+    temperature: Temperature = 0.8,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = 0,
+    special_tokens: SpecialTokens = False,
     dtype: DType = "float32",
     device: Device = "cpu",
 ) -> None:
@@ -49,8 +43,6 @@ def command(
     from ruda_np.comm import world
     from ruda_np.training.preparation import read_weights
 
-    if top_p == 0:
-        raise InputError("--top-p is 0, expected above 0; --temperature 0 takes the likeliest")
     with bad_input():
         comm = world()
         decoder = open_model(model, dtype=dtype, device=device, comm=comm).model

@@ -3,6 +3,8 @@
 Every refusal reads "where: name is found, expected this".
 """
 
+import codecs
+import datetime
 import functools
 import itertools
 import math
@@ -125,3 +127,21 @@ def each(inner: Constraint[Value]) -> Constraint[tuple[Value, ...]]:
 
 FLAG = Constraint("true or false", lambda value: isinstance(value, bool | np.bool_), bool)
 TEXT = Constraint[str]("a string", lambda value: isinstance(value, str))
+
+
+def _is_encoding(name: object) -> bool:
+    try:
+        return isinstance(name, str) and codecs.lookup(name)._is_text_encoding
+    except (LookupError, ValueError):
+        return False
+
+
+def _is_date(text: object) -> bool:
+    try:
+        return bool(datetime.date.fromisoformat(text))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return False
+
+
+ENCODING = Constraint[str]("the name of an encoding, such as cp1252 or utf-16-le", _is_encoding)
+DATE = Constraint[str]('a date such as "2026-01-31"', _is_date)

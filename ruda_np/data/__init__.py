@@ -1,1 +1,1 @@
-"""Text data: readers, the token cache and batches."""
+"""Data: readers, chat templates, the token cache and batches."""

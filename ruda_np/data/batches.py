@@ -1,17 +1,16 @@
-"""Cut a corpus into batches of packed documents."""
+"""Rows of a corpus, and for plain text, the windows that it is cut into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ruda_np.backend import HostArray
 from ruda_np.data.corpus import Corpus
 from ruda_np.data.datasets import Dataset
+from ruda_np.data.records import IGNORED as IGNORED
 from ruda_np.data.shuffling import permute, stable_hash
-
-IGNORED = -100
 
 
 class TextBatch(NamedTuple):
@@ -20,7 +19,7 @@ class TextBatch(NamedTuple):
     tokens: HostArray
     """[rows, length]"""
     labels: HostArray
-    """The token after each one, or −100 where another document starts there."""
+    """The token after each one, or −100 where that is no target."""
     cu_seqlens: HostArray | None
     """Where rows and documents start in the flattened tokens. None if every row is one piece."""
 
@@ -28,85 +27,97 @@ class TextBatch(NamedTuple):
     def target_count(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED))
 
+    @classmethod
+    def blank(cls, rows: int, length: int) -> "TextBatch":
+        tokens = np.zeros((rows, length), np.int64)
+        return cls(tokens, np.full_like(tokens, IGNORED), None)
 
-@dataclass
-class Windows(Dataset):
-    """Rows of `length` tokens, taken from a stretch of a corpus."""
+    def cut_at(self, places: Sequence[HostArray]) -> "TextBatch":
+        """With documents that start at these places of each row."""
+        rows, length = self.tokens.shape
+        inside = [row * length + starts for row, starts in enumerate(places)]
+        offsets = np.unique(np.concatenate([np.arange(rows + 1) * length, *inside]))
+        return self._replace(cu_seqlens=offsets if len(offsets) > rows + 1 else None)
+
+
+@dataclass(eq=False)
+class Rows(Dataset):
+    """Rows of at most `length` tokens, from a stretch of a corpus."""
 
     corpus: Corpus
     stretch: range
     length: int
+    in_format_1: Callable[[], Any] | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         self.name, self.digest, self.row_tokens = self.corpus.name, self.corpus.digest, self.length
-        self._starts = range(self.stretch.start, self.stretch.stop - 1, self.length)
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def take(self, indices: Sequence[int]) -> TextBatch:
-        return self.batch([self._starts[index] for index in indices])
-
-    def training_batch(self, seed: int, step: int, batch_size: int, rows: range) -> TextBatch:
-        first = step * batch_size
-        return self.batch(self.shuffled(seed, range(first + rows.start, first + rows.stop)))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return len(self.stretch), self.length
 
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return -(-len(self) // batch_size)
+
+    def _as_in_format_1(self) -> Dataset:
+        return self.in_format_1() if self.in_format_1 else self
+
+    def _drawn(
+        self, seed: int, step: int, batch_size: int, rows: range
+    ) -> tuple[int, list[int | None]]:
+        """The step's epoch, and which of the epoch's rows these are.
+
+        An epoch takes whole steps and has each row once. None is a blank row that fills it up;
+        those are spread over its steps, so that none is left with a row or two.
+        """
+        count, steps = len(self), self.steps_per_epoch(batch_size)
+        epoch, at = divmod(step, steps)
+        places = range(at * count // steps, (at + 1) * count // steps)
+        key = seed, epoch
+        return epoch, [permute(places[r], count, key) if r < len(places) else None for r in rows]
+
+
+class Windows(Rows):
+    """The text is cut every `length` tokens, wherever that falls."""
+
+    def __len__(self) -> int:
+        return len(range(0, len(self.stretch) - 1, self.length))
+
+    def take(self, indices: Sequence[int]) -> TextBatch:
+        return self._batch([self._window(index) for index in indices])
+
+    def training_batch(self, seed: int, step: int, batch_size: int, rows: range) -> TextBatch:
+        """Each epoch cuts from another offset, and so goes on from the text's end to its start."""
+        epoch, indices = self._drawn(seed, step, batch_size, rows)
+        offset = stable_hash(seed, epoch) % self.length
+        windows = [self._window(len(self) if index is None else index) for index in indices]
+        ring = len(self.stretch) - 1
+        return self._batch([(window + offset) % ring for window in windows], (seed, epoch))
+
     def describe(self) -> str:
         return f"{len(self.stretch):,} tokens of {self.name}"
 
-    def shuffled(self, seed: int, positions: range) -> list[int]:
-        """Where the rows at these positions of an endless sequence of epochs start.
+    def _window(self, index: int) -> HostArray:
+        return np.arange(index * self.length, min((index + 1) * self.length, len(self.stretch) - 1))
 
-        An epoch cuts the stretch into windows from a random offset, and gives each of them once.
-        """
-        inputs = len(self.stretch) - 1
-        count = max(1, (inputs + 1) // self.length - 1)
-        starts = []
-        for epoch, index in (divmod(position, count) for position in positions):
-            offset = stable_hash(seed, epoch) % (inputs - count * self.length + 1)
-            window = permute(index, count, (seed, epoch))
-            starts.append(self.stretch.start + offset + window * self.length)
-        return starts
-
-    def batch(self, starts: Sequence[int]) -> TextBatch:
-        """The rows that start there. One that reaches past the stretch is padded."""
-        tokens = np.zeros((len(starts), self.length), np.int64)
-        labels = np.full(tokens.shape, IGNORED, np.int64)
-        boundaries = [np.arange(len(starts) + 1) * self.length]
-        for row, start in enumerate(starts):
-            window = self.corpus.tokens[start : min(start + self.length + 1, self.stretch.stop)]
-            filled = len(window) - 1
-            tokens[row, :filled], labels[row, :filled] = window[:-1], window[1:]
-            documents = self.corpus.document_starts
-            first, last = np.searchsorted(documents, [start, start + filled], side="right")
-            inside = documents[first:last] - start
-            labels[row, inside - 1] = IGNORED
-            boundaries.append(row * self.length + inside)
-        offsets = np.unique(np.concatenate(boundaries))
-        return TextBatch(tokens, labels, offsets if len(offsets) > len(starts) + 1 else None)
-
-
-def whole(corpus: Corpus, length: int) -> Windows:
-    """All of a corpus, for evaluation."""
-    count = len(corpus.tokens)
-    if count <= len(corpus.document_starts):
-        raise ValueError(f"{corpus.name} is too short: it has no token to predict")
-    return Windows(corpus, range(count), min(length, count - 1))
-
-
-def split(corpus: Corpus, length: int, held_out_share: float) -> tuple[Windows, Windows]:
-    """The windows for training, and those of the corpus's end, which training never sees."""
-    count = len(corpus.tokens)
-    held_out = max(round(count * held_out_share), length + 1) if held_out_share else 0
-    if count - held_out <= length:
-        needed = f"{length + 1} to train on" + (f" and {held_out} to hold out" if held_out else "")
-        raise ValueError(
-            f"{corpus.name} is too short: it has {count} tokens, and `seq_len` {length} needs "
-            f"{needed}; add text or lower `seq_len`"
-        )
-    cut = count - held_out
-    return Windows(corpus, range(cut), length), Windows(corpus, range(cut, count), length)
+    def _batch(self, rows: Sequence[HostArray], key: object = None) -> TextBatch:
+        """The tokens at these places in the stretch. A `key` gives half the documents an opener."""
+        batch, cuts = TextBatch.blank(len(rows), self.length), []
+        tokens, documents = self.corpus.tokens, self.corpus.document_starts
+        for row, within in enumerate(rows):
+            places = within + self.stretch.start
+            batch.tokens[row, : len(places)] = tokens[places]
+            batch.labels[row, : len(places)] = tokens[places + 1]
+            following = documents[
+                np.searchsorted(documents, places + 1).clip(max=len(documents) - 1)
+            ]
+            starts = (np.flatnonzero(np.diff(places) < 0) + 1).tolist()
+            for last in np.flatnonzero(following == places + 1).tolist():
+                is_opener = key is not None and batch.tokens[row, last] == self.corpus.opener
+                if is_opener and stable_hash(key, int(places[last])) % 2:
+                    starts.append(last)
+                else:
+                    batch.labels[row, last] = IGNORED
+                    starts.append(last + 1)
+            cuts.append(np.array(starts, np.int64))
+        return batch.cut_at(cuts)

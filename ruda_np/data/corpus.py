@@ -1,38 +1,19 @@
-"""A corpus: text tokenised once, into a memory-mapped cache."""
+"""A corpus: documents as tokens, in files that are written once and then memory-mapped."""
 
 import hashlib
 import json
-import logging
-import os
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ruda_np.backend import HostArray
 from ruda_np.common.files import atomic_write
-from ruda_np.data.documents import (
-    CACHE_SUFFIX,
-    Document,
-    builtin_text,
-    find_files,
-    read_documents,
-)
-from ruda_np.data.tokenization import tokenize
-
-if TYPE_CHECKING:
-    from ruda_np.models import Tokenizer
-
-_CACHE_VERSION = 1
-"""Raise it whenever the same files would give other tokens."""
+from ruda_np.data.records import Tokens
 
 _OFFSET = np.dtype("<i8")
-_LARGE_BYTES = 1 << 23
-_logger = logging.getLogger("ruda_np")
 
 
 @dataclass(frozen=True)
@@ -45,104 +26,77 @@ class Corpus:
     document_starts: HostArray
     digest: str
     """Equal for equal tokens and documents, wherever the files are and however they were saved."""
+    ignored: HostArray | None = None
+    """If there are examples: the tokens that are no target, as an example's first always is."""
+    has_pairs: bool = False
+    """Whether documents are a chosen and a rejected conversation by turns."""
+    has_conversations: bool = False
+    opener: int | None = None
+    """That of its tokenizer's `Framing`."""
+    run_format: int = 2
+    sources: tuple[str, ...] = ()
+    """What names its files, with the commit on a hub name."""
+    is_all_held_out: bool = False
+    """Whether each of its files is also one to evaluate on."""
+    notes: tuple[str, ...] = ()
+    """What was passed over."""
 
 
-def open_corpus(
-    patterns: Sequence[str],
-    tokenizer: "Tokenizer",
-    *,
-    text_field: str = "text",
-    special_tokens: bool = False,
-    cache_dir: str | None = None,
-    outside: Sequence[Path] = (),
-) -> Corpus:
-    """The corpus of these files, folders and globs, or with none, of Python's own manual."""
-    cache = Path(cache_dir) if cache_dir else _user_cache()
-    files = find_files(patterns, outside=outside)
-    documents: Iterable[Document] = (
-        (document for file in files for document in read_documents(file, text_field))
-        if files
-        else [(builtin_text(),)]
-    )
-    name = ", ".join(patterns) or "the built-in text"
-    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-    pieces = tokenize(documents, tokenizer, special_tokens=special_tokens)
+@dataclass
+class Tally:
+    """What reading has met, which a cached corpus has to tell again."""
 
-    if not files or not (cache_dir or _can_write(cache)):
-        # A mapping outlives its file.
-        with tempfile.TemporaryDirectory() as scratch:
-            _write(Path(scratch, "corpus"), pieces, dtype)
-            return _map(Path(scratch, "corpus"), name, dtype)
+    passed_over: list[str]
+    empty_records: int = 0
+    conversations: int = 0
 
-    stamps = [_stamp(file) for file in files]
-    # A link's own name decides how its file is read.
-    reading = [[file.name for file in files], tokenizer.fingerprint, text_field, special_tokens]
-    key = json.dumps([_CACHE_VERSION, stamps, reading])
-    entry = cache / (hashlib.sha256(key.encode()).hexdigest()[:32] + CACHE_SUFFIX)
-    with suppress(OSError, ValueError):
-        return _map(entry, name, dtype)
-    if (size := sum(size for _, size, *_ in stamps)) > _LARGE_BYTES:
-        _logger.info("Tokenising %.0f MB of text into %s", size / 1e6, entry)
+
+def write_corpus(folder: Path, pieces: Iterable[Tokens], vocab_size: int, tally: Tally) -> None:
+    """The summary comes last: a corpus without it does not exist. `pieces` fill in `tally`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    dtype = np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+    count = documents = examples = 0
+    hashes = token_hash, start_hash, mask_hash = [hashlib.sha256() for _ in range(3)]
     try:
-        _write(entry, pieces, dtype)
-    except OSError as error:
-        raise ValueError(
-            f"the token cache cannot be written in {cache}: {error.strerror}; choose another "
-            "folder with `cache_dir`"
-        ) from None
-    return _map(entry, name, dtype)
-
-
-def _user_cache() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(home, "ruda_np", "tokens")
-
-
-def _can_write(folder: Path) -> bool:
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder.is_dir() and os.access(folder, os.W_OK)
-
-
-def _stamp(file: Path) -> tuple[str, int, int, int]:
-    try:
-        status = file.stat()
-    except OSError as error:
-        raise ValueError(f"{file} cannot be read: {error.strerror}") from None
-    return str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _write(
-    entry: Path, pieces: Iterable[tuple[HostArray, bool]], dtype: "np.dtype[np.generic]"
-) -> None:
-    """Write the entry's files. The summary comes last: an entry without it does not exist."""
-    entry.mkdir(parents=True, exist_ok=True)
-    count = documents = 0
-    token_hash, start_hash = hashlib.sha256(), hashlib.sha256()
-    try:
-        with atomic_write(entry / "tokens") as tokens, atomic_write(entry / "starts") as starts:
-            for ids, starts_document in pieces:
+        with (
+            atomic_write(folder / "tokens") as tokens,
+            atomic_write(folder / "starts") as starts,
+            atomic_write(folder / "ignored") as masks,
+        ):
+            for ids, starts_document, ignored in pieces:
+                offset = count.to_bytes(_OFFSET.itemsize, "little")
                 if starts_document:
-                    offset = count.to_bytes(_OFFSET.itemsize, "little")
                     starts.write(offset)
                     start_hash.update(offset)
                     documents += 1
+                if ignored is not None:
+                    if masks.tell() != count:  # the hole that plain text leaves reads as zeros
+                        masks.seek(count)
+                    masks.write(ignored.tobytes())
+                    mask_hash.update(offset + ignored.tobytes())
+                    examples += 1
                 encoded = ids.astype(dtype).tobytes()
                 tokens.write(encoded)
                 token_hash.update(encoded)
                 count += len(ids)
-        digest = hashlib.sha256(token_hash.digest() + start_hash.digest()).hexdigest()
-        with atomic_write(entry / "summary") as summary:
-            summary.write(f"{count} {documents} {digest}\n".encode())
+            masks.truncate(count if examples else 0)
+        digest = hashlib.sha256(b"".join(each.digest() for each in hashes[: 3 if examples else 2]))
+        summary = [dtype.str, count, documents, examples, digest.hexdigest(), vars(tally)]
+        with atomic_write(folder / "summary") as file:
+            file.write(json.dumps(summary).encode())
     finally:
         with suppress(OSError):
-            entry.rmdir()  # only if bad input left it empty
+            folder.rmdir()  # only if bad input left it empty
 
 
-def _map(entry: Path, name: str, dtype: "np.dtype[np.generic]") -> Corpus:
-    count, documents, digest = (entry / "summary").read_text().split()
-    if not int(count):
+def map_corpus(folder: Path, name: str) -> tuple[Corpus, Tally]:
+    dtype, count, documents, examples, digest, tally = json.loads((folder / "summary").read_bytes())
+    if not count:
         raise ValueError(f"{name} has no tokens; expected text")
-    tokens = np.memmap(entry / "tokens", dtype, "r", shape=(int(count),))
-    starts = np.memmap(entry / "starts", _OFFSET, "r", shape=(int(documents),))
-    return Corpus(name, np.asarray(tokens), np.asarray(starts), digest)
+
+    def mapped(file: str, kind: object, length: int) -> HostArray:
+        return np.asarray(np.memmap(folder / file, kind, "r", shape=(length,)))  # type: ignore[call-overload]
+
+    tokens, starts = mapped("tokens", dtype, count), mapped("starts", _OFFSET, documents)
+    ignored = mapped("ignored", bool, count) if examples else None
+    return Corpus(name, tokens, starts, digest, ignored), Tally(**tally)

@@ -55,6 +55,10 @@ class Dataset(ABC):
     def describe(self) -> str:
         return f"{len(self):,} rows"
 
+    def _as_in_format_1(self) -> "Dataset":
+        """What a run of that format made of the same source. All ranks call this."""
+        return self
+
 
 def as_dataset(data: Any) -> Dataset:
     """What a `Trainer` makes of its `data`, which is one of these:

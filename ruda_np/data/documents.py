@@ -1,95 +1,74 @@
-"""Read documents from text files and JSON Lines, a piece at a time, however they were saved."""
+"""From a file to what it holds, a piece at a time: texts, conversations, pairs or token ids."""
 
-import codecs
-import glob
-import gzip
-import io
-import json
-import os
+import itertools
 import re
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
+
+from ruda_np.data import formats, records, streams
+from ruda_np.data.formats import Format
+from ruda_np.data.records import Conversation, Pair, Tokens
+from ruda_np.data.streams import NotData
+from ruda_np.data.token_files import read_tokens
+from ruda_np.models import Tokenizer
 
 Document: TypeAlias = Iterable[str]
 """Consecutive pieces of one text."""
 
-CACHE_SUFFIX = ".ruda-tokens"
+Item: TypeAlias = Document | Conversation | Pair | Tokens
 
-_PIECE_CHARACTERS = 1 << 16
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SYSTEM_LITTER = ("__macosx", "__pycache__", "desktop.ini", "thumbs.db")
-_GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+_OF_IDS = ("npy", "bin", "uint16", "uint32")
+_NAME = r'"?(?:text|messages|conversations|prompt|instruction|input_ids)"?'
+_RECORDS = {
+    "json": re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:'),
+    "csv": re.compile(rf'(?:"?\w*"?,)+{_NAME}(?:,"?\w*"?)*\n|{_NAME}(?:,"?\w+"?)+\n'),
+    "tsv": re.compile(rf"(?:\w*\t)+{_NAME}(?:\t\w*)*\n|{_NAME}(?:\t\w+)+\n"),
 }
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-# Bad bytes decode to a character that no valid text holds, so that their line can be told.
-_UNDECODABLE = "\udfff"
-_MARK_UNDECODABLE = "ruda_np.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))
+"""How they begin. This serves only to refuse them where text is expected."""
 
 
-def find_files(patterns: Sequence[str], *, outside: Sequence[Path] = ()) -> list[Path]:
-    """The files that paths, folders and globs name: each once, in the same order everywhere.
+@dataclass(frozen=True)
+class Reading:
+    """All that decides which tokens files give, but for the tokenizer. See `load_text`."""
 
-    Folders and globs pass over hidden files, token caches and anything in `outside`.
-    """
-    excluded = [folder.resolve() for folder in outside]
-    found: dict[str, Path] = {}
-    for pattern in patterns:
-        named = Path(pattern)
-        if named.is_file():
-            files = [named]
-        elif named.is_dir():
-            files = list(_walk(named, excluded))
-        elif named.exists():
-            raise ValueError(f"{pattern} is a pipe or a device; save its text to a file first")
-        else:
-            matches = sorted(glob.glob(str(named), recursive=True))  # noqa: PTH207
-            if not matches:
-                raise FileNotFoundError(f"no file, folder or glob match is named {pattern!r}")
-            files = [file for match in matches for file in _walk(Path(match), excluded)]
-        if not files:
-            raise ValueError(f"{pattern} holds no files; expected text or JSON Lines files")
-        for file in files:
-            found.setdefault(os.path.realpath(file), file)
-    return list(found.values())
+    data_format: Format | None = None
+    encoding: str | None = None
+    text_field: str = "text"
+    special_tokens: bool = False
+    chat: bool = True
+    chat_date: str | None = None
+    pairs: bool = False
+    run_format: int = 2
+
+    def has_records(self, path: Path) -> bool:
+        return (self.data_format or formats.format_of(path)) not in ("text", *_OF_IDS)
 
 
-def _walk(path: Path, excluded: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    real = Path(os.path.realpath(path))
-    is_litter = path.name.lower() in _SYSTEM_LITTER or CACHE_SUFFIX in (
-        path.suffix,
-        path.parent.suffix,
-    )
-    is_loop = real in above
-    if is_litter or is_loop or any(map(real.is_relative_to, excluded)):
-        return
-    if not path.is_dir():
-        if path.is_file() or not path.exists():  # a broken link is reported when it is read
-            yield path
-        return
-    for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
-            yield from _walk(child, excluded, (*above, real))
-
-
-def read_documents(path: Path, text_field: str = "text") -> Iterator[Document]:
-    """A text file is one document, and a JSON Lines file has one on each line."""
-    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
-        return _json_documents(path, text_field)
-    return iter([_text_pieces(path)])
+def read_file(path: Path, reading: Reading, tokenizer: Tokenizer) -> Iterator[Item | None]:
+    """None stands for a record with nothing to learn. A file of only those is `NotData`."""
+    form = reading.data_format or formats.format_of(path)
+    items: Iterator[Item | None]
+    if reading.pairs and not reading.has_records(path):
+        raise NotData(f"{path} is read as {form}, expected records of prompt, chosen and rejected")
+    if form == "text":
+        items = iter([_text_document(path, reading)])
+    elif form in _OF_IDS:
+        items = read_tokens(path, form, tokenizer)
+    else:
+        items = _records(path, form, reading, tokenizer.vocab_size)
+    is_empty = True
+    for item in items:
+        is_empty = is_empty and item is None
+        yield item
+    if is_empty:
+        raise NotData(f"{path} is empty; expected records with a text or an answer, or ids")
 
 
 def read_text(path: Path) -> str:
     """All of a small text file."""
-    return "".join(_text_pieces(path))
+    return "".join(text_pieces(path))
 
 
 def builtin_text() -> str:
@@ -103,91 +82,50 @@ def builtin_text() -> str:
     return "\n\n".join(dict.fromkeys(filter(None, paragraphs))) + "\n"
 
 
-def _text_pieces(path: Path) -> Iterator[str]:
-    line, blank, ends_line = 1, True, True
-    with _open_text(path) as stream:
-        while piece := stream.read(_PIECE_CHARACTERS):
-            _require_text(piece, path, line)
-            line += piece.count("\n")
-            blank, ends_line = blank and piece.isspace(), piece.endswith("\n")
-            yield piece
+def text_pieces(path: Path, encoding: str | None = None, *, checked: bool = False) -> Iterator[str]:
+    """The text, which always ends its last line."""
+    blank, ends_line = True, True
+    for piece in streams.pieces(path, encoding, checked=checked):
+        blank, ends_line = blank and piece.isspace(), piece.endswith("\n")
+        yield piece
     if blank:
-        raise ValueError(f"{path} is empty; expected text")
+        raise NotData(f"{path} is empty; expected text")
     if not ends_line:
         yield "\n"
 
 
-def _json_documents(path: Path, text_field: str) -> Iterator[Document]:
-    blank = True
-    with _open_text(path) as stream:
-        for number, line in enumerate(stream, 1):
-            _require_text(line, path, number)
-            # Files joined with `cat` keep their byte order marks.
-            if line := line.lstrip("\ufeff").strip():
-                text = _text_of(line, text_field, f"{path}, line {number}")
-                if text.strip():
-                    blank = False
-                    yield (text,)
-    if blank:
-        raise ValueError(f"{path} is empty; expected lines with text in the field {text_field!r}")
+def _text_document(path: Path, reading: Reading) -> Document:
+    """Its start is read now, so that a file which is no text gives no token."""
+    pieces, start = text_pieces(path, reading.encoding, checked=not reading.data_format), ""
+    while not start.strip():
+        start += next(pieces)
+    if not reading.data_format:
+        for form, pattern in _RECORDS.items():
+            if pattern.match(start):
+                raise NotData(
+                    f"{path} begins like {form.upper()}, but its name stands for plain text; set "
+                    f"`data_format` to {form}, or to text for the file as it is"
+                )
+    return itertools.chain([start], pieces)
 
 
-def _text_of(line: str, text_field: str, place: str) -> str:
-    expected = f'expected one object on each line, such as {{{json.dumps(text_field)}: "..."}}'
-    try:
-        record: Any = json.loads(line, strict=False)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{place}: not valid JSON ({error.msg}: column {error.colno}); {expected}"
-        ) from None
-    except (RecursionError, ValueError):
-        raise ValueError(f"{place}: too deep or too long a value for JSON; {expected}") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"{place}: found {line:.40}; {expected}")
-    if text_field not in record:
-        raise ValueError(
-            f"{place}: there is no field {text_field!r}, only {list(record)!s:.200}; "
-            "choose one with `text_field`"
-        )
-    text = record[text_field]
-    if not isinstance(text, str):
-        raise ValueError(
-            f"{place}: the field {text_field!r} is {json.dumps(text):.40}, expected a string"
-        )
-    if half := _SURROGATE.search(text):
-        raise ValueError(
-            f"{place}: the field {text_field!r} holds \\u{ord(half[0]):x}, which is half a "
-            "character; mend or remove it"
-        )
-    return text
+def _records(path: Path, form: Format, reading: Reading, vocab_size: int) -> Iterator[Item | None]:
+    fields = {reading.text_field, *records.FIELDS}
+    found = formats.read_records(path, form, reading.encoding, fields)
+    items = (_item(record, reading, vocab_size) for record in found)
+    return itertools.islice(items, 1, None) if form.endswith(("csv", "tsv")) else items
 
 
-@contextmanager
-def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """The file as text with "\\n" line ends. Compression and encoding are told by content."""
-    try:
-        with ExitStack() as stack:
-            raw: Any = stack.enter_context(path.open("rb"))
-            if raw.peek(2).startswith(_GZIP_MAGIC):
-                raw = stack.enter_context(gzip.open(raw))
-            start = raw.peek(4)
-            marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
-            encoding = next(marked, "utf-8-sig")
-            yield stack.enter_context(io.TextIOWrapper(raw, encoding, _MARK_UNDECODABLE))
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-
-
-def _require_text(text: str, path: Path, first_line: int) -> None:
-    for mark, problem in (
-        ("\0", "binary data, or UTF-16 with no byte order mark"),
-        (_UNDECODABLE, "bytes that cannot be decoded"),
-    ):
-        if (position := text.find(mark)) >= 0:
-            line = first_line + text.count("\n", 0, position)
-            raise ValueError(
-                f"{path}, line {line}: {problem}; expected text, so save the file as UTF-8 or "
-                "leave it out"
-            )
+def _item(record: formats.Record, reading: Reading, vocab_size: int) -> Item | None:
+    if reading.pairs:
+        pair = records.pair(record)
+        return pair if pair and all(side.answers() for side in pair) else None
+    match records.interpret(record, reading.text_field, chat=reading.chat):
+        case str(text) if text.strip():
+            return iter([text])
+        case Conversation() as conversation if conversation.answers():
+            return conversation
+        case Tokens() as tokens:
+            records.require_known_ids(tokens.ids, vocab_size, record.place)
+            return tokens
+    return None

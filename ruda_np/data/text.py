@@ -1,84 +1,188 @@
-"""From text files to rows of tokens, on all ranks together."""
+"""From files to rows of tokens, on all ranks together."""
 
+import functools
+import logging
 import os
-from collections.abc import Iterable
+import typing
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 from ruda_np.comm import Communicator, world
-from ruda_np.common.checks import integer, kind_of, number
-from ruda_np.data.batches import Windows, split, whole
-from ruda_np.data.corpus import Corpus, open_corpus
-
-if TYPE_CHECKING:
-    from ruda_np.models import Tokenizer
+from ruda_np.common.checks import (
+    DATE,
+    ENCODING,
+    FLAG,
+    integer,
+    kind_of,
+    number,
+    one_of,
+    optional,
+)
+from ruda_np.data.batches import Rows
+from ruda_np.data.cache import open_corpus
+from ruda_np.data.corpus import Corpus
+from ruda_np.data.dividing import default_length, split, whole
+from ruda_np.data.documents import Reading
+from ruda_np.data.examples import Examples, Pairs
+from ruda_np.data.formats import Format
+from ruda_np.models import Tokenizer
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_HELD_OUT = 0.05
+_logger = logging.getLogger("ruda_np")
 
 
 def load_text(
     data: Paths | None,
-    tokenizer: "Tokenizer",
-    seq_len: int,
+    tokenizer: Tokenizer,
+    seq_len: int | None,
     *,
-    held_out: float = 0.05,
+    held_out: float = _HELD_OUT,
     eval_data: Paths | None = None,
     text_field: str = "text",
     special_tokens: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     exclude: Paths = (),
     comm: Communicator | None = None,
-) -> tuple[Windows, Windows | None]:
+    data_format: Format | None = None,
+    encoding: str | None = None,
+    chat: bool = True,
+    chat_date: str | None = None,
+    pairs: bool = False,
+) -> tuple[Rows, Rows | None]:
     """The Datasets for training and for evaluation, whose batches are `TextBatch`es.
 
-    `data` names text or JSON Lines files, folders or globs; None is Python's language reference.
-    Its last `held_out` share is kept for evaluation, unless `eval_data` names other files. With
-    neither, the second Dataset is None. Folders and globs pass over what lies in `exclude`.
+    `data` names files, folders, globs or data sets on the hub, of text, conversations or token
+    ids; None is Python's language reference. Its last `held_out` share is kept for evaluation,
+    unless `eval_data` names other files. With neither, the second Dataset is None. Folders and
+    globs pass over what lies in `exclude`. `data_format` and `encoding` say what names do not.
+
+    Conversations go through the tokenizer's chat template, which is told `chat_date`, and are
+    packed whole. A `seq_len` of None fits them, and is 128 for plain text. Without `chat`, only a
+    record's text is read. With `pairs`, records are of a chosen and a rejected answer, and batches
+    are `PairBatch`es. docs/data.md and docs/chat.md have the formats.
 
     All ranks of `comm` call this; the default is all of the job's. Rank 0 tokenises into a cache.
     """
-    seq_len = integer(1)("load_text", "seq_len", seq_len)
-    held_out = number(at_least=0, below=1)("load_text", "held_out", held_out)
+    who = "load_text"
+    seq_len = optional(integer(1))(who, "seq_len", seq_len)
+    held_out = number(at_least=0, below=1)(who, "held_out", held_out)
     if not hasattr(tokenizer, "encode_batch") or not hasattr(tokenizer, "fingerprint"):
         raise ValueError(
             f"load_text: tokenizer is a {kind_of(tokenizer)}, expected a models.Tokenizer, "
             "such as models.ByteTokenizer() or models.load_tokenizer(name)"
         )
-    patterns, comm = _names(data), comm or world()
-    if data is not None and not patterns:
+    if data is not None and not _names(data):
         raise ValueError("load_text: data is empty, expected files, folders or globs")
-    options = {
-        "text_field": text_field,
-        "special_tokens": special_tokens,
-        "cache_dir": cache_dir and os.path.expanduser(cache_dir),  # noqa: PTH111
-        "outside": list(map(Path, _names(exclude))),
-    }
-    corpus = shared_corpus("data", patterns, tokenizer, comm, **options)
-    if eval_patterns := _names(eval_data):
-        other = shared_corpus("eval_data", eval_patterns, tokenizer, comm, **options)
-        return split(corpus, seq_len, 0)[0], whole(other, seq_len)
-    training, rest = split(corpus, seq_len, held_out)
-    return training, rest if held_out else None
+    optional(one_of(*typing.get_args(Format)))(who, "data_format", data_format)
+    reading = Reading(
+        data_format,
+        optional(ENCODING)(who, "encoding", encoding),
+        text_field,
+        special_tokens,
+        FLAG(who, "chat", chat),
+        optional(DATE)(who, "chat_date", chat_date),
+        FLAG(who, "pairs", pairs),
+    )
+    cache = None if cache_dir is None else os.path.expanduser(cache_dir)  # noqa: PTH111
+    source = Source(tokenizer, reading, comm or world(), cache, list(map(Path, _names(exclude))))
+    arguments = _names(data), _names(eval_data), seq_len, held_out
+    found = source.rows(*arguments)
+
+    # Only the Trainer knows that it resumes such a run.
+    earlier = replace(source, reading=replace(reading, run_format=1))
+    reread = functools.cache(lambda: earlier.rows(*arguments))
+    for part, rows in enumerate(found):
+        if rows:
+            rows.in_format_1 = functools.partial(lambda part: reread()[part], part)
+    return found
 
 
-def shared_corpus(
-    argument: str, patterns: list[str], tokenizer: "Tokenizer", comm: Communicator, **options: Any
-) -> Corpus:
-    """Rank 0 tokenises. The others then find its cache, or fill their own if they share none."""
-    for is_my_turn in (comm.rank == 0, comm.rank > 0):
-        # Tokenising takes as long as the text is, so it is no sign of a rank that hangs.
-        time_limit, comm.time_limit = comm.time_limit, None
-        try:
-            with comm.shared_errors():
-                if is_my_turn:
-                    corpus = open_corpus(patterns, tokenizer, **options)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"`{argument}`: {error}") from None
-        finally:
-            comm.time_limit = time_limit
-    if len(set(comm.all_gather_values(corpus.digest))) > 1:
-        raise ValueError(f"{corpus.name} is not the same text on all ranks; copy it to every node")
-    return corpus
+@dataclass(frozen=True)
+class Source:
+    """How files become a corpus. All ranks of `comm` call each method."""
+
+    tokenizer: Tokenizer
+    reading: Reading
+    comm: Communicator
+    cache_dir: str | None = None
+    outside: Sequence[Path] = ()
+
+    def rows(
+        self,
+        data: Sequence[str],
+        eval_data: Sequence[str],
+        length: int | None,
+        held_out: float,
+        limit: int | None = None,
+    ) -> tuple[Rows, Rows | None]:
+        """For training and for evaluation. Without a `length`, one is chosen within `limit`."""
+        others = [self.corpus("eval_data", eval_data, for_evaluation=True)] if eval_data else []
+        corpus = self.corpus("data", data, held_out=others[0].sources if others else ())
+        if corpus.is_all_held_out:
+            others, held_out = [], held_out or _HELD_OUT
+            if self.comm.rank == 0:
+                _logger.warning(
+                    "%s is named for both training and evaluation, so only its last %g%% is "
+                    "evaluated, and that is not trained on",
+                    corpus.name,
+                    100 * held_out,
+                )
+        length = length or default_length([corpus, *others], limit)
+        training, rest = split(corpus, length, 0 if others else held_out)
+        rest = whole(others[0], length) if others else rest
+        self.tell_of_long_examples(training, rest)
+        return training, rest
+
+    def corpus(
+        self,
+        argument: str,
+        patterns: Sequence[str],
+        *,
+        held_out: Sequence[str] = (),
+        for_evaluation: bool = False,
+    ) -> Corpus:
+        """Rank 0 tokenises. The others find its cache, or fill their own if they share none."""
+        comm = self.comm
+        for is_my_turn in (comm.rank == 0, comm.rank > 0):
+            # Tokenising takes as long as the text is, so it is no sign of a rank that hangs.
+            time_limit, comm.time_limit = comm.time_limit, None
+            try:
+                with comm.shared_errors():
+                    if is_my_turn:
+                        corpus = open_corpus(
+                            patterns,
+                            self.tokenizer,
+                            self.reading,
+                            cache_dir=self.cache_dir,
+                            outside=self.outside,
+                            held_out=held_out,
+                            for_evaluation=for_evaluation,
+                        )
+            except FileNotFoundError as error:
+                raise FileNotFoundError(f"`{argument}`: {error}") from None
+            finally:
+                comm.time_limit = time_limit
+        if len(set(comm.all_gather_values(corpus.digest))) > 1:
+            raise ValueError(
+                f"{corpus.name} is not the same text on all ranks; copy it to every node"
+            )
+        for note in corpus.notes if comm.rank == 0 else ():
+            _logger.warning("%s", note)
+        return corpus
+
+    def tell_of_long_examples(self, *parts: Rows | None) -> None:
+        found = [rows for rows in parts if isinstance(rows, Examples | Pairs)]
+        if (count := sum(rows.too_long for rows in found)) and self.comm.rank == 0:
+            _logger.warning(
+                "left out %s of %s examples, which are longer than the %s tokens of a row",
+                f"{count:,}",
+                f"{sum(rows.shape[0] for rows in found):,}",
+                found[0].length,
+            )
 
 
 def _names(paths: Paths | None) -> list[str]:

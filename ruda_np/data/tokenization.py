@@ -1,17 +1,20 @@
 """Turn documents of any length into tokens, in bounded memory."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ruda_np.backend import HostArray
-from ruda_np.data.documents import Document
+from ruda_np.data.answers import examples_of
+from ruda_np.data.documents import Document, Item, Reading
+from ruda_np.data.records import Conversation, Pair, Tokens
+from ruda_np.models import Tokenizer
+from ruda_np.models.chat_templates import ChatTemplate
+from ruda_np.models.framing import Framing
 
-if TYPE_CHECKING:
-    from ruda_np.models import Tokenizer
-
+_CONVERSATIONS_AT_ONCE = 32
 _SPAN_CHARACTERS = 1 << 14
 _BATCH_CHARACTERS = 1 << 18
 _CONTEXT_CHARACTERS = 64
@@ -31,18 +34,39 @@ class _Span(NamedTuple):
 
 
 def tokenize(
-    documents: Iterable[Document], tokenizer: "Tokenizer", *, special_tokens: bool = False
-) -> Iterator[tuple[HostArray, bool]]:
-    """Chunks of tokens, each with whether it starts a document.
+    items: Iterable[Item], tokenizer: Tokenizer, framing: Framing, reading: Reading
+) -> Iterator[Tokens]:
+    group: Any
+    for kind, group in itertools.groupby(items, _kind):
+        if kind is Tokens:
+            yield from group
+        elif kind:
+            yield from _chat_tokens(group, tokenizer, reading)
+        else:
+            end = framing.end if reading.special_tokens and reading.run_format > 1 else None
+            spelling = None if end is None else tokenizer.decode([end])
+            spans = (span for text in group for span in _spans(text, spelling))
+            yield from _text_tokens(spans, tokenizer, framing, reading.special_tokens)
 
-    A document has the tokens that it would get as one string, between the tokenizer's start
-    and end marks.
-    """
-    begin, end = (
-        np.array([] if mark is None else [mark], np.int64)
-        for mark in (tokenizer.bos_id, tokenizer.eos_id)
-    )
-    for spans in _batched(span for document in documents for span in _spans(document)):
+
+def _kind(item: Item) -> type | None:
+    return type(item) if isinstance(item, Tokens | Conversation | Pair) else None
+
+
+def _chat_tokens(
+    items: Iterable[Conversation | Pair], tokenizer: Tokenizer, reading: Reading
+) -> Iterator[Tokens]:
+    template = ChatTemplate.of(tokenizer, date=reading.chat_date)
+    rest = (side for item in items for side in (item if isinstance(item, Pair) else [item]))
+    while batch := list(itertools.islice(rest, _CONVERSATIONS_AT_ONCE)):
+        yield from examples_of(template, batch, special_tokens=reading.special_tokens)
+
+
+def _text_tokens(
+    all_spans: Iterable[_Span], tokenizer: Tokenizer, framing: Framing, special_tokens: bool
+) -> Iterator[Tokens]:
+    """A document has the tokens that it would get as one string, in its frame."""
+    for spans in _batched(all_spans):
         texts = [span.context + span.text for span in spans]
         encoded = tokenizer.encode_batch(texts, special_tokens=special_tokens)
         for span, tokens in zip(spans, encoded, strict=True):
@@ -54,11 +78,12 @@ def tokenize(
                 else:
                     tokens = tokenizer.encode(span.text, special_tokens=special_tokens)
             else:
-                tokens = np.concatenate([begin, tokens])
-            yield np.concatenate([tokens, end]) if span.ends_document else tokens, not span.context
+                tokens = framing.started(tokens)
+            yield Tokens(framing.ended(tokens) if span.ends_document else tokens, not span.context)
 
 
-def _spans(document: Document) -> Iterator[_Span]:
+def _spans(document: Document, end_spelling: str | None) -> Iterator[_Span]:
+    """A document that spells its own end has nothing after it, not even a file's last line end."""
     context = rest = ""
     for piece in document:
         text, start = rest + piece, 0
@@ -69,7 +94,8 @@ def _spans(document: Document) -> Iterator[_Span]:
             yield _Span(text[start:cut], context, False)
             context, start = text[max(start, cut - _CONTEXT_CHARACTERS) : cut], cut
         rest = text[start:]
-    yield _Span(rest, context, True)
+    is_ended = end_spelling and rest.rstrip().endswith(end_spelling)
+    yield _Span(rest.rstrip() if is_ended else rest, context, True)
 
 
 def _batched(spans: Iterable[_Span]) -> Iterator[list[_Span]]:

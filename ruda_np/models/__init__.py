@@ -1,5 +1,7 @@
 """Decoder and encoder models: Hugging Face import and export, generation, and students."""
 
+from ruda_np.models.chat_templates import ChatTemplate
+from ruda_np.models.chatting import chat
 from ruda_np.models.configs import DecoderConfig, EncoderConfig
 from ruda_np.models.decoder import Decoder, DecoderCache, Features
 from ruda_np.models.encoder import Encoder
@@ -16,6 +18,7 @@ from ruda_np.models.tokenization import ByteTokenizer, Tokenizer
 
 __all__ = [
     "ByteTokenizer",
+    "ChatTemplate",
     "Decoder",
     "DecoderCache",
     "DecoderConfig",
@@ -26,6 +29,7 @@ __all__ = [
     "RopeScaling",
     "Tokenizer",
     "build_student",
+    "chat",
     "check_mixer",
     "from_config",
     "generate",

@@ -12,9 +12,8 @@ from ruda_np import nn
 from ruda_np.autograd import no_grad
 from ruda_np.backend import HostArray, backend_of
 from ruda_np.common.checks import brief, is_integer, kind_of
-from ruda_np.common.json_files import JsonObject
 from ruda_np.models.decoder import Decoder, DecoderCache
-from ruda_np.models.hf.origin import GENERATION_FILE
+from ruda_np.models.framing import Framing, end_tokens
 from ruda_np.models.hf.weights import ranks_of
 from ruda_np.models.sampling import Sampler, log_probabilities_of
 from ruda_np.ops import checks as check
@@ -216,11 +215,11 @@ def generate_text(
         raise ValueError(
             "the model has no tokenizer: its folder needs a tokenizer.json, or set model.tokenizer"
         )
-    ids = tokenizer.encode(prompt, special_tokens=special_tokens).tolist()
-    # An empty prompt starts a new document, as after the end of another.
-    start = tokenizer.bos_id if ids or tokenizer.bos_id is not None else tokenizer.eos_id
-    if start is not None and ids[:1] != [start]:
-        ids.insert(0, start)
+    ids = (
+        Framing.of(tokenizer)
+        .prompt(tokenizer.encode(prompt, special_tokens=special_tokens))
+        .tolist()
+    )
     return tokenizer.stream(generate(model, ids, max_new_tokens, **options), after=ids)
 
 
@@ -256,7 +255,7 @@ def _checked_prompt(where: str, name: str, model: Decoder, ids: Any, count: int)
 
 def _stop_tokens(where: str, model: Decoder, given: Any) -> set[int]:
     if given is None:
-        return _end_tokens(model)
+        return set(end_tokens(model))
     # A tokenizer without an end token gives None for its id.
     ids = [each for each in given if each is not None] if isinstance(given, Iterable) else None
     if ids is None or not all(map(is_integer, ids)):
@@ -267,15 +266,7 @@ def _stop_tokens(where: str, model: Decoder, given: Any) -> set[int]:
     return set(ids)
 
 
-def _end_tokens(model: Decoder) -> set[int]:
-    """Those of generation_config.json, else of the config, else of the tokenizer."""
-    files = model._origin.other_files if model._origin else {}
-    ends = JsonObject.parse(files.get(GENERATION_FILE, b"{}"), GENERATION_FILE).get("eos_token_id")
-    if ends is None:
-        ends = model.config.eos_token_id
-    if ends is None and model.tokenizer:
-        ends = model.tokenizer.eos_id
-    return {end for end in (ends if isinstance(ends, list | tuple) else [ends]) if type(end) is int}
+_end_tokens = end_tokens
 
 
 @contextlib.contextmanager

@@ -2,11 +2,14 @@
 
 from ruda_np.data.batches import TextBatch
 from ruda_np.data.datasets import Dataset, as_dataset
+from ruda_np.data.examples import PairBatch
 from ruda_np.data.text import load_text
 from ruda_np.training.evaluation import evaluate
 from ruda_np.training.frozen import FrozenModel, load_frozen
 from ruda_np.training.metrics import read_metrics
 from ruda_np.training.objectives import distillation_loss, next_token_loss
+from ruda_np.training.passkey import Recall, passkey_recall
+from ruda_np.training.preferences import preference_loss
 from ruda_np.training.recording import TrainingFailed
 from ruda_np.training.signals import Interrupted
 from ruda_np.training.trainer import Trainer
@@ -15,6 +18,8 @@ __all__ = [
     "Dataset",
     "FrozenModel",
     "Interrupted",
+    "PairBatch",
+    "Recall",
     "TextBatch",
     "Trainer",
     "TrainingFailed",
@@ -24,5 +29,7 @@ __all__ = [
     "load_frozen",
     "load_text",
     "next_token_loss",
+    "passkey_recall",
+    "preference_loss",
     "read_metrics",
 ]

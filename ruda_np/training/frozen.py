@@ -24,7 +24,7 @@ _as_loaded = WeakKeyDictionary()
 class FrozenModel(NamedTuple):
     model: Any
     name: str
-    """Its name on the hub, or its folder in full."""
+    """Its name on the hub with its commit, or its folder in full."""
     digest: str
     """It differs once that model has been trained further or replaced."""
 
@@ -45,7 +45,8 @@ def load_frozen(
     comm, path = comm or world(), as_path(name_or_folder)
     opened = open_model(name_or_folder, dtype, device, comm)
     digest = opened.digest(comm)
-    name = str(path.absolute() if path.exists() else name_or_folder)
+    origin = opened.model._origin
+    name = str(path.absolute() if path.exists() else origin.pinned_name or name_or_folder)
     model = opened.merged().requires_grad_(False)
     _as_loaded[model] = {
         key: (weight, weight._flat_source() if weight.is_deferred else _checksum(whole(weight)))

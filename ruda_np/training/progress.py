@@ -16,6 +16,7 @@ from rich.progress import (
 from ruda_np import nn
 from ruda_np.comm import Mesh, world
 from ruda_np.comm.console import console, interject, is_root, is_terminal, say
+from ruda_np.data.batches import Rows
 from ruda_np.data.datasets import Dataset
 from ruda_np.training.metrics import BUILT_IN, DIGEST, Metrics
 
@@ -119,12 +120,17 @@ def banner(
     if mesh.tensor.size > 1:
         ranks += f" ({mesh.data.size} data x {mesh.tensor.size} tensor)"
     rows = f"x {data.row_tokens} tokens" if data.row_tokens else "rows"
+    epochs = (
+        f", {steps / data.steps_per_epoch(batch_size):.3g} epoch(s)"
+        if isinstance(data, Rows)
+        else ""
+    )
     return (
         f"Model: {sum(sizes.values()):,} parameters{trained}, {first.dtype}, on {first.device}, "
         f"{ranks}\n"
         + (f"Cores: {hardware}\n" if hardware else "")
         + f"Data:  {data.describe()}"
         + ("" if held_out is None else f", and {held_out.shape[0]:,} held out")
-        + f"\nSteps: {steps:,} of {batch_size} {rows}"
+        + f"\nSteps: {steps:,} of {batch_size} {rows}{epochs}"
         + (f", resuming after step {done}" if done else "")
     )

@@ -6,7 +6,7 @@ import os
 import time
 import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from ruda_np import checkpoint, models, nn, optim
 from ruda_np.backend import to_host
 from ruda_np.checkpoint.run_folder import RunFolder, to_toml
-from ruda_np.checkpoint.run_state import SCRIPT, ExactTerms, RunState
+from ruda_np.checkpoint.run_state import SCRIPT, VERSION, ExactTerms, RunState
 from ruda_np.comm import Communicator
 from ruda_np.data.datasets import Dataset
 from ruda_np.models.hf.origin import as_path
@@ -25,12 +25,21 @@ from ruda_np.training.description import describing_config, require_described
 from ruda_np.training.exactness import require_same_terms
 from ruda_np.training.frozen import FrozenModel
 from ruda_np.training.metrics import Metrics, MetricsLog, last_kept
+from ruda_np.training.tensorboard import EventLog, require_library
 
 _logger = logging.getLogger("ruda_np")
 
 
 class TrainingFailed(RuntimeError):
     """The run cannot go on, and its last checkpoint is intact. It is raised on all ranks."""
+
+
+def version_of(out: str | os.PathLike[str], comm: Communicator) -> int:
+    """That of the run which a resume would go on with."""
+    folder = RunFolder(as_path(out))
+    return comm.run_on_root(
+        lambda: RunState.read(folder).version if folder.has_checkpoint else VERSION
+    )
 
 
 def describe_run(
@@ -67,11 +76,13 @@ class Recorder:
         *,
         resume: bool,
         overwrite: bool,
+        tensorboard: bool,
     ) -> None:
         if resume and overwrite:
             raise ValueError("`resume` does not go with `overwrite`; leave one out")
         self.folder, self._state, self._comm = RunFolder(as_path(out)), state, comm
-        self._log: MetricsLog | None = None
+        self._logs: list[MetricsLog | EventLog] = []
+        self._tensorboard = tensorboard and comm.run_on_root(lambda: bool(require_library()))
         self._stack = ExitStack()
         self.earlier_terms: ExactTerms | None = None
         self.saved_step, self.saved_time = 0, time.monotonic()
@@ -111,6 +122,7 @@ class Recorder:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
         self.saved_step, self.earlier_terms = earlier.step, earlier.exact
+        self._state = replace(self._state, version=earlier.version)
         return last
 
     def open(self, model: nn.Module, step: int) -> None:
@@ -135,8 +147,9 @@ class Recorder:
             )
             if not self._resumes and _has_config(model):
                 models.save_config(model, folder.architecture)  # type: ignore[arg-type]
-            self._log = MetricsLog(folder.metrics_file, step)
-            self._stack.callback(self._log.close)
+            self._logs = [self._stack.enter_context(closing(MetricsLog(folder.metrics_file, step)))]
+            if self._tensorboard:
+                self._logs.append(self._stack.enter_context(closing(EventLog(folder, step))))
 
         with _failing(f"{self.folder.path} cannot be written"):
             self._comm.run_on_root(take_over)
@@ -147,8 +160,8 @@ class Recorder:
 
     def write(self, metrics: Metrics) -> None:
         with _failing("metrics.jsonl cannot be written"), self._comm.shared_errors():
-            if self._log:
-                self._log.write(metrics)
+            for log in self._logs:
+                log.write(metrics)
 
     def save(self, model: nn.Module, optimizer: optim.Optimizer, step: int) -> None:
         trained = (to_host(parameter.data) for parameter in optimizer.parameters)
@@ -156,8 +169,8 @@ class Recorder:
             raise TrainingFailed(f"the weights are not finite after step {step}; lower `lr`")
         with _failing(f"step {step} cannot be saved"):
             with self._comm.shared_errors():
-                if self._log:
-                    self._log.sync()
+                for log in self._logs:
+                    log.sync()
             checkpoint.save(
                 self.folder.checkpoint,
                 model,

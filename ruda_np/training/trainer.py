@@ -23,7 +23,7 @@ from ruda_np.training.frozen import FrozenModel, require_as_loaded
 from ruda_np.training.metrics import DIGEST, Metrics, as_numbers
 from ruda_np.training.preparation import checked_mesh, prepare, read_weights, require_agreement
 from ruda_np.training.progress import StepDisplay, banner
-from ruda_np.training.recording import Recorder, TrainingFailed, describe_run
+from ruda_np.training.recording import Recorder, TrainingFailed, describe_run, version_of
 from ruda_np.training.rescue import rescuing
 from ruda_np.training.signals import Interrupted, SignalRequests
 
@@ -68,6 +68,7 @@ class Trainer:
     on any ranks, and `overwrite` replaces its run. `settings` are recorded there, and `command`
     names the `ruda-np` command that they are for. A resume needs the same `frozen` model; if that
     is the one being trained, checkpoints leave its frozen weights out, which must be as loaded.
+    With `tensorboard`, the folder also gets the metrics as event files.
     """
 
     model: nn.Module
@@ -106,6 +107,7 @@ class Trainer:
         progress: bool = True,
         loss_name: str = "loss",
         exact: bool = False,
+        tensorboard: bool = False,
     ) -> None:
         self.mesh, who = checked_mesh("Trainer", mesh), "Trainer"
         comm, seed = self.mesh.world, get_random_state().seed
@@ -130,8 +132,9 @@ class Trainer:
             self._save_every = integer(0)(who, "save_every", save_every)
             frozen = optional(_FROZEN)(who, "frozen", frozen)
             settings = optional(_TABLE)(who, "settings", settings) or {}
-            if out is None and (resume or overwrite or save_every):
-                raise ValueError("`resume`, `overwrite` and `save_every` need `out`")
+            tensorboard = FLAG(who, "tensorboard", tensorboard)
+            if out is None and (resume or overwrite or save_every or tensorboard):
+                raise ValueError("`resume`, `overwrite`, `save_every` and `tensorboard` need `out`")
             if eval_data is None and (eval_first or eval_rows or eval_every):
                 raise ValueError("`eval_first`, `eval_rows` and `eval_every` need `eval_data`")
             self._data = as_dataset(data)
@@ -141,6 +144,7 @@ class Trainer:
             summary = self._summary() | {
                 "out": None if out is None else str(as_path(out)),
                 "resume": bool(resume),
+                "tensorboard": tensorboard,
                 "overwrite": bool(overwrite),
                 "the frozen model's digest": frozen.digest if frozen else None,
             }
@@ -148,11 +152,16 @@ class Trainer:
 
         self._recorder, self._last = None, Metrics()
         if out is not None:
+            if resume and version_of(out, comm) == 1:
+                self._data = self._data._as_in_format_1()
+                self._eval_data = self._eval_data and self._eval_data._as_in_format_1()
             with comm.shared_errors():
                 dtype = next((parameter.dtype.name for parameter in model.parameters()), None)
                 values = {**settings, **shared, "dtype": dtype}
                 state = describe_run(command, values, model, self._data, frozen)
-            self._recorder = Recorder(out, state, comm, resume=resume, overwrite=overwrite)
+            self._recorder = Recorder(
+                out, state, comm, resume=resume, overwrite=overwrite, tensorboard=tensorboard
+            )
         self.optimizer = prepare(model, optimizer, self.mesh)
         rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         require_agreement({"the optimizer's lr": rates}, comm)

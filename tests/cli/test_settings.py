@@ -8,9 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ruda_np.checkpoint import run_folder
+from ruda_np.cli._runs import settings_file
 from ruda_np.cli._runs.distill_settings import DistillSettings
-from ruda_np.cli._runs.settings_file import gather_settings
 from ruda_np.cli._runs.train_settings import TrainSettings
+
+
+def gather_settings(kind, *sources):
+    return kind.resolve(settings_file.gather_settings(kind, *sources))
 
 
 def to_toml(found):

@@ -111,7 +111,7 @@ def test_it_exports_scores_and_generates(name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "run is a run of version 2, expected 1; a newer ruda-np"),
+        ({"version": 3}, "run is a run of version 3, expected 1 or 2; a newer ruda-np"),
         ({"step": "2"}, "manifest.json was not written by `ruda-np train`"),
         ({"settings": {"lr": -1}}, "manifest.json: lr is -1"),
     ],

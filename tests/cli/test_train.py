@@ -161,7 +161,8 @@ def test_lora_trains_and_saves_adapters_only(tmp_path, trained):
 def test_from_scratch_takes_no_weights_and_eval_data_replaces_the_split(
     tmp_path, trained, documents
 ):
-    flags = ("--model", trained, "--from-scratch", "--data", documents, "--eval-data", documents)
+    copy = shutil.copy(documents, tmp_path / "copy.jsonl")
+    flags = ("--model", trained, "--from-scratch", "--data", documents, "--eval-data", copy)
     out = succeed("train", "--out", tmp_path, *flags, "--steps", 1, *BRIEF)
     assert column(tmp_path, "loss")[0] > 5
     tokens = out.split("Data:  ")[1].split()[0]

@@ -10,8 +10,8 @@ import transformers
 
 from ruda_np import models
 from ruda_np.data import tokenization
-from ruda_np.data.batches import split
-from ruda_np.data.corpus import open_corpus
+from ruda_np.data.cache import open_corpus
+from ruda_np.data.dividing import split
 from ruda_np.data.documents import builtin_text
 from tests.cli.support import column, succeed
 
@@ -86,15 +86,12 @@ def test_fine_tuning_follows_pytorch_on_documents_taken_one_by_one(tmp_path, lla
     windows, expected = split(corpus, 48, 0.05)[0], []
     for step, share in enumerate([0.5, 1, *np.arange(8, 0, -1) / 8]):
         losses = []
-        for start in windows.shuffled(0, range(3 * step, 3 * step + 3)):
-            row = corpus.tokens[start : start + 49].astype(np.int64)
-            for piece in np.split(row, np.flatnonzero(row == 256) + 1):
-                if len(piece) > 1:
-                    ids = torch.tensor(piece)
-                    logits = llama(ids[None, :-1]).logits[0]
-                    losses.append(
-                        torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
-                    )
+        batch = windows.training_batch(0, step, 3, range(3))
+        pieces = (np.split(x.reshape(-1), batch.cu_seqlens[1:-1]) for x in batch[:2])
+        for ids, labels in zip(*pieces, strict=True):
+            logits, labels = llama(torch.tensor(ids[None])).logits[0], torch.tensor(labels)
+            each = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+            losses.append(each[labels != -100])
         loss = torch.cat(losses).mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(llama.parameters(), 1.0)

@@ -1,5 +1,7 @@
 """Small problems whose answers can be worked out by hand, on any number of ranks."""
 
+import io
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -135,3 +137,23 @@ def check_two_tokens(**options):
     found, _ = first_step(layer, lambda moe, x: moe(x[0]).mean(), InOrder(np.eye(2)), **options)
     np.testing.assert_allclose(found["balance_loss"], 1, rtol=1e-12)
     assert found["min_expert_load"] == found["max_expert_load"] == 1
+
+
+def tokens_of(*texts):
+    """As the byte tokenizer's documents."""
+    return [token for text in texts for token in (*text.encode(), 256)]
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def as_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def as_npy(array):
+    np.save(stream := io.BytesIO(), array)
+    return stream.getvalue()

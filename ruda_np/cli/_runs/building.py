@@ -4,14 +4,15 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from ruda_np import models, nn
+from ruda_np import models, nn, training
 from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.distillation import build_distillation
+from ruda_np.cli._runs.dpo_settings import DpoSettings
 from ruda_np.cli._runs.objective import Objective, ReadData, pretrained, untrained
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
-from ruda_np.cli._runs.train_settings import TrainSettings
-from ruda_np.comm import Mesh
+from ruda_np.cli._runs.train_settings import AdapterSettings, TrainSettings
+from ruda_np.comm import Communicator, Mesh
 from ruda_np.common.checks import one_of
 
 
@@ -22,16 +23,17 @@ def build_objective(
     if isinstance(settings, DistillSettings):
         return build_distillation(settings, mesh, resumed, read_data)
     comm = mesh.world
+    if isinstance(settings, DpoSettings):
+        return _preference_tuning(settings, comm)
     assert isinstance(settings, TrainSettings)
     if resumed and not settings.lora_rank:
         return Objective(untrained(str(resumed), settings, comm))
-    if settings.model is None:
-        return Objective(_byte_model(settings))
-    if settings.from_scratch:
-        return Objective(untrained(settings.model, settings, comm))
+    if not settings.is_pretrained:
+        return _new_model(settings, comm)
+    assert settings.model
     base = pretrained(settings.model, settings, comm)
     if not settings.lora_rank:
-        return Objective(base.model.requires_grad_())
+        return Objective(base.model.requires_grad_(), chosen={"model": base.name})
     _attach_adapters(base.model, settings)
     return Objective(base.model, frozen=base)
 
@@ -48,7 +50,43 @@ def with_balance_weight(settings: RunSettings, model: nn.Module) -> RunSettings:
     return replace(settings, balance_weight=0.001 if settings.is_pretrained else 0.1)
 
 
-def _byte_model(settings: TrainSettings) -> models.Decoder:
+def _preference_tuning(settings: DpoSettings, comm: Communicator) -> Objective:
+    assert settings.model
+    frozen = pretrained(settings.model, settings, comm)
+    if settings.lora_rank:
+        model, reference = frozen.model, None
+        _attach_adapters(model, settings)
+    else:
+        model = pretrained(frozen.name, settings, comm).model.requires_grad_()
+        reference = frozen.model
+    # Dropout would be noise in the difference from the reference, which has none.
+    model.train()
+    model.model.eval()
+    for layer in model.modules():
+        if isinstance(layer, nn.LoRALinear):
+            layer.train()
+    return Objective(model, training.preference_loss(reference, beta=settings.beta), frozen=frozen)
+
+
+def _new_model(settings: TrainSettings, comm: Communicator) -> Objective:
+    chosen, config = {}, None
+    if settings.model:
+        model = untrained(settings.model, settings, comm, needs_tokenizer=not settings.tokenizer)
+        chosen["model"] = (model._origin and model._origin.pinned_name) or settings.model
+        if not settings.tokenizer:
+            return Objective(model, chosen=chosen)
+        config = replace(model.config, bos_token_id=None, eos_token_id=None, pad_token_id=None)
+    config, tokenizer = config or _small_config(settings), None
+    if settings.tokenizer:
+        with blaming("tokenizer"), blaming("tokenizer", OSError):
+            tokenizer = models.load_tokenizer(settings.tokenizer, comm=comm)
+        config = replace(config, vocab_size=tokenizer.vocab_size)
+    model = models.Decoder(config, dtype=settings.dtype, device=settings.device)
+    model.tokenizer = tokenizer or model.tokenizer
+    return Objective(model, chosen=chosen)
+
+
+def _small_config(settings: TrainSettings) -> models.DecoderConfig:
     assert settings.hidden_size
     default, width = models.DecoderConfig(), settings.hidden_size
     for name in settings.mixers:
@@ -75,10 +113,10 @@ def _byte_model(settings: TrainSettings) -> models.Decoder:
             # One expert's weight would always be 1, and its router would learn nothing from it.
             norm_topk_prob=settings.experts_per_token > 1,
         )
-    return models.Decoder(config, dtype=settings.dtype, device=settings.device)
+    return config
 
 
-def _attach_adapters(model: models.Decoder, settings: TrainSettings) -> None:
+def _attach_adapters(model: models.Decoder, settings: AdapterSettings) -> None:
     assert settings.lora_rank
     assert settings.lora_alpha
     linear_layers = [

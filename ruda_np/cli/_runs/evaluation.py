@@ -9,14 +9,16 @@ import numpy as np
 
 from ruda_np import models, training
 from ruda_np.checkpoint.run_folder import RunFolder
-from ruda_np.checkpoint.run_state import RunState
+from ruda_np.checkpoint.run_state import VERSION, RunState
 from ruda_np.cli._runs import opening
+from ruda_np.cli._runs.reading import longest_row, source_for
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.comm import Communicator
-from ruda_np.data.batches import Windows, split, whole
+from ruda_np.data.batches import IGNORED, Rows
 from ruda_np.data.corpus import Corpus
-from ruda_np.data.text import shared_corpus
+from ruda_np.data.dividing import default_length, split, whole
+from ruda_np.data.text import Source
 from ruda_np.training.preparation import read_weights
 
 _logger = logging.getLogger("ruda_np")
@@ -41,28 +43,34 @@ class Evaluation:
         opening.require_language_model(model, name)
         folder, run = RunFolder.find(name), opened.run
         own = _own_settings(run, folder, has_data="data" in given) if run and folder else None
-        settings = replace(own or RunSettings(), **given)
-        if "seq_len" not in given and model.config.max_length:
-            settings = replace(settings, seq_len=min(settings.seq_len, model.config.max_length))
-        opening.require_length(model, settings.seq_len)
-
-        source = "eval_data" if settings.eval_data and "data" not in given else "data"
-        corpus = shared_corpus(
-            source,
-            getattr(settings, source),
-            model.tokenizer,
-            comm,
-            text_field=settings.text_field,
-            special_tokens=settings.special_tokens,
-            cache_dir=settings.cache_dir,
-            outside=folder.contents if folder else (),
-        )
-        opening.require_tokens(model, corpus)
-        if "data" in given or settings.eval_data:
-            self._windows = whole(corpus, settings.seq_len)
+        # A run has saved its template with its model.
+        settings = replace(own or RunSettings(), **{"chat_template": None, **given})
+        outside = folder.contents if folder else ()
+        if "data" in given:  # how a run's files were read says nothing of others
+            named = replace(
+                settings, data_format=given.get("data_format"), encoding=given.get("encoding")
+            )
+            source = source_for(model, named, comm, outside)
+            corpus, is_end = source.corpus("data", settings.data, for_evaluation=True), False
         else:
+            source = source_for(
+                model,
+                settings,
+                comm,
+                outside,
+                run.version if run else VERSION,
+                pairs=settings.reads_pairs,
+            )
+            corpus, is_end = _own_corpus(source, settings)
+        opening.require_tokens(model, corpus)
+        length = given.get("seq_len") or _default_length(model, corpus, settings)
+        opening.require_length(model, length)
+        if is_end:
             # The run's own row length decides where its training text ended.
-            self._windows = _held_out(corpus, settings, (own or settings).seq_len, run)
+            self._windows = _held_out(corpus, own or replace(settings, seq_len=length), length, run)
+        else:
+            self._windows = whole(corpus, length)
+        source.tell_of_long_examples(self._windows)
         self.rows = min(len(self._windows), given.get("eval_rows", len(self._windows)))
         self._rows_at_once = -(-settings.batch_size // self._mesh.data.size)
         with blaming("tensor_parallel"):
@@ -73,7 +81,7 @@ class Evaluation:
         """`on_progress` gets about how many rows are done."""
         found = training.evaluate(
             self._model,
-            training.next_token_loss,
+            _loss,
             self._windows,
             micro_batch_size=self._rows_at_once,
             rows=self.rows,
@@ -82,6 +90,29 @@ class Evaluation:
         )
         with np.errstate(over="ignore"):
             return Score(found["loss"], float(np.exp(found["loss"])), int(found["count"]))
+
+
+def _own_corpus(source: Source, settings: RunSettings) -> tuple[Corpus, bool]:
+    """That with a run's held-out text, and whether this is only its end."""
+    if settings.eval_data in ((), settings.data):
+        corpus = source.corpus("data", settings.data, held_out=settings.eval_data)
+        if corpus.is_all_held_out or not settings.eval_data:
+            return corpus, True
+    return source.corpus("eval_data", settings.eval_data, for_evaluation=True), False
+
+
+def _default_length(model: models.Decoder, corpus: Corpus, settings: RunSettings) -> int:
+    if corpus.ignored is not None:
+        return default_length([corpus], longest_row(model))
+    return min(settings.seq_len, model.config.max_length or settings.seq_len)
+
+
+def _loss(model: models.Decoder, batch: Any) -> Any:
+    """Of a pair, the chosen answer is scored."""
+    if isinstance(batch, training.PairBatch):
+        is_chosen = (batch.signs > 0).any(axis=0)
+        batch = batch.text._replace(labels=np.where(is_chosen, batch.text.labels, IGNORED))
+    return training.next_token_loss(model, batch)
 
 
 def _own_settings(run: RunState, folder: RunFolder, *, has_data: bool) -> RunSettings:
@@ -95,10 +126,12 @@ def _own_settings(run: RunState, folder: RunFolder, *, has_data: bool) -> RunSet
     return RunSettings(**RunSettings.check(values, str(folder.manifest_file)))
 
 
-def _held_out(corpus: Corpus, settings: RunSettings, length: int, run: RunState | None) -> Windows:
+def _held_out(corpus: Corpus, settings: RunSettings, length: int, run: RunState | None) -> Rows:
     if run and corpus.digest != run.data_digest:
         _logger.warning(
             "%s is not the text that the run was trained on, so its end may not be held out",
             corpus.name,
         )
-    return replace(split(corpus, length, settings.held_out)[1], length=settings.seq_len)
+    rows = split(corpus, settings.seq_len, settings.held_out or RunSettings.held_out, length)[1]
+    assert rows
+    return rows

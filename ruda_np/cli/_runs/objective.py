@@ -26,9 +26,12 @@ class Objective(NamedTuple):
         return list(dict.fromkeys([self.model, self.frozen.model if self.frozen else self.model]))
 
 
-def untrained(name: str, settings: RunSettings, comm: Communicator) -> models.Decoder:
+def untrained(
+    name: str, settings: RunSettings, comm: Communicator, *, needs_tokenizer: bool = True
+) -> models.Decoder:
     model = models.from_config(name, dtype=settings.dtype, device=settings.device, comm=comm)
-    require_language_model(model, name)
+    if needs_tokenizer or not isinstance(model, models.Decoder):
+        require_language_model(model, name)
     return model
 
 

@@ -7,6 +7,7 @@ from ruda_np.backend import backend_for
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import RunState
 from ruda_np.cli._runs.distill_settings import DistillSettings
+from ruda_np.cli._runs.dpo_settings import DpoSettings
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.train_settings import TrainSettings
@@ -14,7 +15,7 @@ from ruda_np.comm import Communicator, Mesh
 from ruda_np.data.corpus import Corpus
 from ruda_np.models import runs
 
-_KINDS: dict[str, type[RunSettings]] = {"train": TrainSettings, "distill": DistillSettings}
+_KINDS = {kind.command: kind for kind in (TrainSettings, DistillSettings, DpoSettings)}
 
 
 def open_model(

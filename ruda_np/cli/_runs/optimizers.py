@@ -38,6 +38,12 @@ def build_optimizer(model: models.Decoder, settings: RunSettings) -> optim.Optim
 
 def build_schedule(settings: RunSettings) -> optim.WarmupDecay:
     warmup_steps = min(settings.warmup_steps, settings.steps)
+    share = 1 if settings.decay_share is None else settings.decay_share
     return optim.WarmupDecay(
-        settings.lr, settings.steps, warmup_steps=warmup_steps, decay=settings.decay
+        settings.lr,
+        settings.steps,
+        warmup_steps=warmup_steps,
+        decay=settings.decay,
+        decay_steps=min(round(share * settings.steps), settings.steps - warmup_steps),
+        final_ratio=settings.lr_floor,
     )

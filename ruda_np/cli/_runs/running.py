@@ -1,8 +1,8 @@
-"""What `train` and `distill` do: turn their settings into a `Trainer`, and run it."""
+"""What `train`, `distill` and `dpo` do: turn their settings into a `Trainer`, and run it."""
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,22 @@ import typer
 from ruda_np import models, training
 from ruda_np.autograd import manual_seed
 from ruda_np.checkpoint.run_folder import RunFolder
-from ruda_np.checkpoint.run_state import RunState
+from ruda_np.checkpoint.run_state import VERSION, RunState
 from ruda_np.cli._errors import CommandError, InputError, bad_input, in_flags
 from ruda_np.cli._runs import opening
 from ruda_np.cli._runs.building import build_objective, with_balance_weight
+from ruda_np.cli._runs.objective import Objective
 from ruda_np.cli._runs.optimizers import build_optimizer, build_schedule
+from ruda_np.cli._runs.reading import RunData
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.settings_file import gather_settings
-from ruda_np.comm import Communicator, world
+from ruda_np.comm import Communicator, Mesh, world
 from ruda_np.comm.console import say, stream
 from ruda_np.models.runs import needed_models
 
 _SAMPLE_TEMPERATURE = 0.7
+_GREETING = "Hello!"
 
 
 def run(
@@ -44,9 +47,23 @@ def run(
         with RunFolder(out) as folder:
             comm.run_on_root(lambda: folder.claim(resume=resume, overwrite=overwrite))
         with comm.shared_errors():
-            settings = _settings(kind, flags, config, folder, comm.size, resume=resume)
-        trainer = _trainer(settings, folder, comm, stop_after, resume=resume, overwrite=overwrite)
-        _sample(trainer.model, settings)  # checks what the end will need, and generates nothing yet
+            given = _given(kind, flags, config, folder, comm.size, resume=resume)
+            run_format = RunState.read(folder).version if resume else VERSION
+        settings = kind.resolve(given)
+        data = RunData(settings, comm, folder.contents, run_format, has_length="seq_len" in given)
+        mesh, objective = _objective(settings, data, folder.path if resume else None, comm)
+        given |= data.decided()
+        is_chat = data.training.corpus.has_conversations
+        if not resume:
+            given = (
+                ({"prompt": _GREETING} if is_chat else {}) | given | _chosen(settings, objective)
+            )
+        settings = kind.resolve(given)
+        settings = settings if resume else with_balance_weight(settings, objective.model)
+        place = {"out": folder.path, "resume": resume, "overwrite": overwrite}
+        trainer = _trainer(settings, objective, data, mesh, stop_after, **place)
+        # This checks what the end will need, and generates nothing yet.
+        _sample(trainer.model, settings, is_chat)
         if stop_after and stop_after <= trainer.step:
             raise ValueError(f"--stop-after is {stop_after}, but the run is at step {trainer.step}")
     was_finished = trainer.step == trainer.steps
@@ -58,16 +75,18 @@ def run(
         say(f"Saved step {trainer.step}. {how_to_resume}")
         return
     if was_finished:
-        say("The run is finished; a larger --steps extends it.")
+        length = "--epochs" if settings.epochs else "--steps"
+        say(f"The run is finished; a larger {length} extends it.")
     say(f"Saved in {out}.")
     if settings.sample_tokens:
-        stream(f"\nA sample:\n\n{settings.prompt}")
-        for piece in _sample(trainer.model, settings):
+        start = f"> {settings.prompt}\n" if is_chat else settings.prompt
+        stream(f"\nA sample:\n\n{start}")
+        for piece in _sample(trainer.model, settings, is_chat):
             stream(piece)
         say()
 
 
-def _settings(
+def _given(
     kind: type[RunSettings],
     flags: dict[str, Any],
     config: Path | None,
@@ -75,33 +94,29 @@ def _settings(
     ranks: int,
     *,
     resume: bool,
-) -> RunSettings:
+) -> dict[str, Any]:
+    """The settings that the user, or the run to resume, has named."""
     if resume:
         state = RunState.read(folder)
         state.require_command(kind.command, folder)
         earlier = opening.saved_settings(state, folder)
         assert earlier
-        settings = gather_settings(kind, flags, config, folder.settings_file, ranks)
-        settings.require_continues(earlier)
-        return settings
-    settings = gather_settings(kind, flags, config)
+        given = gather_settings(kind, flags, config, folder.settings_file, ranks)
+        kind.resolve(given).require_continues(earlier)
+        return given
+    given = gather_settings(kind, flags, config)
+    kind.resolve(given)
     for name in ("model", "teacher", "student"):
-        value = getattr(settings, name, None)
+        value = given.get(name)
         for needed in filter(folder.would_replace, needed_models(value) if value else ()):
             what = f"--{name}" if needed == value else f"the base model of --{name}"
             raise ValueError(f"{what} is in --out, where the new run goes; choose another --out")
-    return settings
+    return given
 
 
-def _trainer(
-    settings: RunSettings,
-    folder: RunFolder,
-    comm: Communicator,
-    stop_after: int | None,
-    *,
-    resume: bool,
-    overwrite: bool,
-) -> training.Trainer:
+def _objective(
+    settings: RunSettings, data: RunData, resumed: Path | None, comm: Communicator
+) -> tuple[Mesh, Objective]:
     if settings.exact and settings.device != "cpu":
         raise ValueError(
             f"--exact cannot promise the same bits on --device {settings.device}; leave one out"
@@ -109,35 +124,28 @@ def _trainer(
     opening.require_device(settings.device, comm)
     mesh = opening.build_mesh(comm, settings.tensor_parallel)
     manual_seed(settings.seed)
-    read: list[Any] = []
-
-    def read_data(model: models.Decoder) -> training.Dataset:
-        assert model.tokenizer
-        opening.require_length(model, settings.seq_len)
-        if not read:
-            read[:] = training.load_text(
-                settings.data or None,
-                model.tokenizer,
-                settings.seq_len,
-                held_out=settings.held_out,
-                eval_data=settings.eval_data,
-                text_field=settings.text_field,
-                special_tokens=settings.special_tokens,
-                cache_dir=settings.cache_dir,
-                exclude=folder.contents,
-                comm=comm,
-            )
-        for windows in read if settings.eval_data else read[:1]:
-            opening.require_tokens(model, windows.corpus)
-        return read[0]
-
-    objective = build_objective(settings, mesh, folder.path if resume else None, read_data)
-    model = objective.model
-    if not resume:
-        settings = with_balance_weight(replace(settings, **objective.chosen or {}), model)
+    objective = build_objective(settings, mesh, resumed, data.read)
     for decoder in objective.decoders:
-        read_data(decoder)
-    data, held_out = read
+        data.read(decoder)
+    data.keep_template(objective.model)
+    return mesh, objective
+
+
+def _chosen(settings: RunSettings, objective: Objective) -> dict[str, Any]:
+    """What building the models has decided, such as the commit that a hub name stood for."""
+    name, frozen = settings.frozen_setting, objective.frozen
+    return ({name: frozen.name} if name and frozen else {}) | (objective.chosen or {})
+
+
+def _trainer(
+    settings: RunSettings,
+    objective: Objective,
+    data: RunData,
+    mesh: Mesh,
+    stop_after: int | None,
+    **place: Any,
+) -> training.Trainer:
+    model = objective.model
     with blaming("tensor_parallel"):
         for decoder in objective.decoders:
             models.parallelize(decoder, mesh)
@@ -150,7 +158,7 @@ def _trainer(
     return training.Trainer(
         model,
         objective.loss,
-        data,
+        data.training,
         build_optimizer(model, settings),
         steps=settings.steps,
         batch_size=settings.batch_size,
@@ -158,33 +166,33 @@ def _trainer(
         micro_batch_size=settings.micro_batch_size,
         mesh=mesh,
         balance_weight=settings.balance_weight or 0.0,
-        eval_data=held_out,
+        eval_data=data.held_out,
         eval_every=settings.eval_every,
         eval_rows=settings.eval_rows,
         eval_first=settings.is_pretrained,
         on_step=stop_if_due if stop_after else None,
-        out=folder.path,
-        resume=resume,
-        overwrite=overwrite,
         save_every=settings.save_every,
         settings=asdict(settings),
         command=settings.command,
         frozen=objective.frozen,
         loss_name=objective.loss_name,
         exact=settings.exact,
+        tensorboard=settings.tensorboard,
+        **place,
     )
 
 
-def _sample(model: Any, settings: RunSettings) -> Iterator[str]:
+def _sample(model: Any, settings: RunSettings, is_chat: bool) -> Iterator[str]:
     """What the model makes of the prompt."""
     count, limit = settings.sample_tokens, model.config.max_length
     if limit:
         count = min(count, limit - len(model.tokenizer.encode(settings.prompt)) - 1)
     if count <= 0:
         return iter(())
-    return models.generate_text(
-        model, settings.prompt, count, temperature=_SAMPLE_TEMPERATURE, seed=settings.seed
-    )
+    options: dict[str, Any] = {"temperature": _SAMPLE_TEMPERATURE, "seed": settings.seed}
+    if is_chat:
+        return models.chat(model, [{"role": "user", "content": settings.prompt}], count, **options)
+    return models.generate_text(model, settings.prompt, count, **options)
 
 
 def _train(trainer: training.Trainer, how_to_resume: str) -> None:

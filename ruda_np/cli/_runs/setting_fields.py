@@ -32,6 +32,7 @@ WIDTH = Constraint[int](
 POSITIVE = number(above=0, at_most=1e6)
 NOT_NEGATIVE = number(at_least=0, at_most=1e6)
 SHARE = number(at_least=0, below=1)
+PART = number(at_least=0, at_most=1)
 NAME = text("a string that is not empty")
 # No shell expands the ~ of --out=~/run, of a quoted glob or of a config file.
 PATH = text(NAME.expected, convert=os.path.expanduser)

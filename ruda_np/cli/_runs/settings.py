@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from ruda_np.cli._runs.setting_fields import (
     COUNT,
     COUNT_OR_ZERO,
     NAME,
     NOT_NEGATIVE,
+    PART,
     PATH,
+    POSITIVE,
     SEED,
     SHARE,
     SIZE,
@@ -19,23 +21,61 @@ from ruda_np.cli._runs.setting_fields import (
     declare,
     flag,
 )
+from ruda_np.common.checks import DATE, ENCODING
+from ruda_np.data.formats import Format
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """What `train` and `distill` share. The defaults are those for a new model."""
+    """What `train`, `distill` and `dpo` share. The defaults are those for a new model."""
 
     command: ClassVar[str]
+    reads_pairs: ClassVar[bool] = False
 
     data: tuple[str, ...] = declare(
         (),
         "Data",
-        "A text or JSON Lines file, a folder or a quoted glob. May be repeated.",
+        "A file, a folder, a quoted glob or a data set on the hub, of text, conversations or token "
+        "ids. May be repeated.",
         PATH,
         shown="Python's language reference",
         metavar="PATH",
     )
-    text_field: str = declare("text", "Data", "The field of a JSON line that holds its text.")
+    data_format: Format | None = declare(  # noqa: RUF009
+        None,
+        "Data",
+        f"What the files are: {', '.join(get_args(Format))}.",
+        shown="by their names",
+        metavar="NAME",
+    )
+    encoding: str | None = declare(
+        None,
+        "Data",
+        "That of files with no byte order mark, such as cp1252.",
+        ENCODING,
+        shown="utf-8",
+        metavar="NAME",
+    )
+    text_field: str = declare("text", "Data", "The field or column that holds a record's text.")
+    chat: bool = declare(
+        True, "Data", "Read records of messages or instructions as such, and learn their answers."
+    )
+    chat_template: str | None = declare(
+        None,
+        "Data",
+        "plain, bare, a Jinja file, or a model whose template to take.",
+        PATH,
+        shown="the model's own, or plain",
+        metavar="NAME",
+    )
+    chat_date: str | None = declare(
+        None,
+        "Data",
+        "The date for a chat template that shows one.",
+        DATE,
+        shown="the day on which the run starts",
+        metavar="YYYY-MM-DD",
+    )
     special_tokens: bool = declare(
         False, "Data", "Read text that spells a special token as that token."
     )
@@ -55,6 +95,9 @@ class RunSettings:
     )
 
     steps: int = declare(300, "Training", "Optimizer steps in the whole run.", COUNT)
+    epochs: float | None = declare(
+        None, "Training", "Passes over the data, in place of --steps.", POSITIVE
+    )
     batch_size: int = declare(
         12,
         "Training",
@@ -63,7 +106,14 @@ class RunSettings:
         fixed=True,
         shown="12; 4 from pretrained weights",
     )
-    seq_len: int = declare(128, "Training", "Tokens in a row.", SIZE, fixed=True)
+    seq_len: int = declare(
+        128,
+        "Training",
+        "Tokens in a row.",
+        SIZE,
+        fixed=True,
+        shown="128, or enough for a conversation",
+    )
     optimizer: Literal["muon", "adamw"] = declare(
         "muon",
         "Training",
@@ -86,7 +136,17 @@ class RunSettings:
         shown="a twentieth of --steps",
     )
     decay: Literal["linear", "cosine", "constant"] = declare(
-        "linear", "Training", "How the rate then falls to zero."
+        "linear", "Training", "How the rate then falls."
+    )
+    decay_share: float | None = declare(
+        None,
+        "Training",
+        "Keep the peak until this last share of the steps, such as 0.2: warmup-stable-decay.",
+        PART,
+        shown="all after the warm-up",
+    )
+    lr_floor: float = declare(
+        0.0, "Training", "The share of the peak that the rate falls to.", PART
     )
     weight_decay: float = declare(
         0.1,
@@ -168,7 +228,14 @@ class RunSettings:
         COUNT,
         shown="128; 16 from pretrained weights",
     )
-    prompt: str = declare("The", "Output", "How the final sample begins.", NAME)
+    tensorboard: bool = declare(False, "Output", "Also log the metrics for TensorBoard, in --out.")
+    prompt: str = declare(
+        "The",
+        "Output",
+        "How the final sample begins, or after conversations, what the user says.",
+        NAME,
+        shown="The; for a chat, Hello!",
+    )
     sample_tokens: int = declare(
         240,
         "Output",
@@ -188,8 +255,14 @@ class RunSettings:
         return None
 
     @classmethod
+    def default_epochs(cls) -> float | None:
+        return None
+
+    @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self:
         """Settings from checked values, with the defaults that depend on them filled in."""
+        if "steps" not in given:
+            given = {"epochs": cls.default_epochs(), **given}
         settings = cls(**given)
         settings._check_together(given)
         return replace(settings, **{**settings._dependent_defaults(), **given})._with_muon()
@@ -269,6 +342,8 @@ class RunSettings:
     def _check_together(self, given: Mapping[str, Any]) -> None:
         if not self.held_out and not self.eval_data:
             raise ValueError("--held-out is 0, which leaves nothing to evaluate; give --eval-data")
+        if self.decay == "constant" and (self.decay_share is not None or self.lr_floor):
+            raise ValueError("--decay-share and --lr-floor need a --decay that is not constant")
 
     def _dependent_defaults(self) -> dict[str, Any]:
         return {"warmup_steps": self.steps // 20, "eval_every": max(10, math.ceil(self.steps / 6))}
@@ -277,5 +352,8 @@ class RunSettings:
 FROM_PRETRAINED = {"batch_size": 4, "eval_rows": 16, "sample_tokens": 48}
 
 
-READING = ("data", "text_field", "special_tokens", "cache_dir")
+READING = (
+    *("data", "data_format", "encoding", "text_field", "special_tokens", "cache_dir"),
+    *("chat", "chat_template", "chat_date"),
+)
 """The settings that say which files to read and how, which `eval` takes too."""

@@ -2,40 +2,43 @@
 
 import glob
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ruda_np.cli._runs.setting_fields import flag
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.data.documents import read_text
+from ruda_np.data.hub import is_data_set
+from ruda_np.models.chat_templates import BUILT_IN
 
-_Kind = TypeVar("_Kind", bound=RunSettings)
-
+_MODELS = ("model", "teacher", "student", "tokenizer", "chat_template")
+_COMMIT = re.compile("@[0-9a-f]{40}")
 _COMMAND_LINE_ONLY = ("out", "config", "resume", "overwrite", "stop_after")
 
 
 def gather_settings(
-    kind: type[_Kind],
+    kind: type[RunSettings],
     flags: Mapping[str, Any],
     config: Path | None,
     saved: Path | None = None,
     ranks: int = 1,
-) -> _Kind:
+) -> dict[str, Any]:
     """Flags that are not None, over the `config` file, over the `saved` settings of a resume.
 
     A saved mesh is kept only if it fits the present number of `ranks`.
     """
-    given: dict[str, Any] = {}
-    if saved:
-        given = kind.as_saved(read_settings(kind, saved))
-        if ranks % given.get("tensor_parallel", 1):
-            del given["tensor_parallel"]
-    if config:
-        given |= read_settings(kind, config)
-    given = _overruled(given, kind.check_flags(flags))
-    return kind.resolve(kind.check(_with_absolute_paths(given)))
+    earlier = kind.as_saved(read_settings(kind, saved)) if saved else {}
+    if ranks % earlier.get("tensor_parallel", 1):
+        del earlier["tensor_parallel"]
+    given = _one_length(earlier, read_settings(kind, config) if config else {})
+    on_line = kind.check_flags(flags)
+    if on_line.keys() >= {"steps", "epochs"}:
+        raise ValueError("--steps does not go with --epochs; leave one out")
+    given = _with_absolute_paths(_one_length(_overruled(given, on_line), on_line))
+    return kind.check(_with_commits(given, earlier))
 
 
 def read_settings(kind: type[RunSettings], path: Path) -> dict[str, Any]:
@@ -57,20 +60,47 @@ def _overruled(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     return {name: value for name, value in values.items() if name not in stale} | dict(flags)
 
 
+def _one_length(values: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """`later` over `values`. Epochs decide the steps, unless steps alone are named later."""
+    stale = "epochs" if "steps" in later else None
+    return {name: value for name, value in values.items() if name != stale} | dict(later)
+
+
+def _with_commits(given: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """A resume that repeats a hub name means the commit that the run has recorded for it."""
+
+    def kept(name: str, recorded: Iterable[str]) -> str:
+        same = (each for each in recorded if _COMMIT.search(each) and _bare(each) == _bare(name))
+        return name if _COMMIT.search(name) else next(same, name)
+
+    changed = dict(given)
+    for key in given.keys() & earlier.keys():
+        if key in _MODELS:
+            changed[key] = kept(given[key], [earlier[key]])
+        elif key in ("data", "eval_data"):
+            changed[key] = [kept(name, earlier[key]) for name in given[key]]
+    return changed
+
+
+def _bare(name: str) -> str:
+    return re.sub("^hf://datasets/|@[^/]+|/$", "", name)
+
+
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """The saved settings must serve from any working folder."""
 
     def absolute(name: str, *, or_glob: bool = False) -> str:
         if os.path.exists(name):  # noqa: PTH110
             return os.path.abspath(name)  # noqa: PTH100
-        is_glob = or_glob and glob.escape(name) != name
+        is_glob = or_glob and glob.escape(name) != name and not is_data_set(name)
         return str(Path(glob.escape(str(Path.cwd())), name)) if is_glob else name
 
     changed = dict(given)
     for name in given.keys() & {"data", "eval_data"}:
         changed[name] = [absolute(pattern, or_glob=True) for pattern in given[name]]
-    for name in given.keys() & {"model", "teacher", "student"}:
-        changed[name] = absolute(given[name])
+    for name in given.keys() & _MODELS:
+        is_built_in = name == "chat_template" and given[name] in BUILT_IN
+        changed[name] = given[name] if is_built_in else absolute(given[name])
     if "cache_dir" in given:
         changed["cache_dir"] = str(Path(given["cache_dir"]).absolute())
     return changed

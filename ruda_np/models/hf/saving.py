@@ -150,7 +150,7 @@ def _describe(
     origin, tokenizer = model._origin, model.tokenizer
     architecture, settings = describe(config, origin.settings if origin else None)
     files = dict(origin.other_files) if origin else {}
-    files |= generation_files(model, settings)
+    files |= generation_files(model)
     settings = {**settings, "dtype": dtype.name, "torch_dtype": dtype.name}
     if tokenizer:
         files |= tokenizer._files_beside(settings)
