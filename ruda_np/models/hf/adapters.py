@@ -69,7 +69,8 @@ def save_adapter(
     shapes, by_module = weights.shapes(), collections.defaultdict(list)
     for path, layer in layers.items():
         parts = list(architecture.parts(f"{path}.weight", shapes[f"{path}.weight"], model.config))
-        by_module[parts[0].tensor.removesuffix(".weight")].append(_placed(layer, parts))
+        for tensor, factors in _placed(layer, parts).items():
+            by_module[tensor.removesuffix(".weight")].append(factors)
     adapters = {module: _joined(factors) for module, factors in by_module.items()}
 
     tensors = {
@@ -120,14 +121,18 @@ def _check_target(target: Path, bases: list[str | None], overwrite: bool) -> Non
     check_target(target, overwrite)
 
 
-def _placed(layer: Any, parts: list[Part]) -> _Factors:
-    """The layer's factors, with b's rows where the stored matrix has the layer's outputs."""
+def _placed(layer: Any, parts: list[Part]) -> dict[str, _Factors]:
+    """The layer's factors for each stored matrix, with b's rows where that has its outputs."""
     a, b = whole(layer.lora_a).T.astype(float), whole(layer.lora_b).T.astype(float)
     if parts[0].span is None:
-        return _Factors(a, b, layer.scale)
+        shares = np.split(b, np.cumsum([part.shape[0] for part in parts[:-1]], dtype=int))
+        return {
+            part.tensor: _Factors(a, share, layer.scale)
+            for part, share in zip(parts, shares, strict=True)
+        }
     placed = np.zeros((parts[0].shape[parts[0].axis], len(a)))
     placed[np.concatenate([part.positions for part in parts])] = b
-    return _Factors(a, placed, layer.scale)
+    return {parts[0].tensor: _Factors(a, placed, layer.scale)}
 
 
 def _joined(factors: list[_Factors]) -> _Factors:

@@ -76,6 +76,7 @@ def from_config(
     with comm.shared_errors():
         architecture, settings = architecture_of(_read_config(folders[0]))
         model = build(architecture.read(settings), dtype, device)
+        architecture.initialize(model, settings)
         _attach_origin(model, None, folders, settings)
     return model
 
@@ -208,7 +209,7 @@ def _attach_weights(
     for name, parameter in model.named_parameters():
         stored_as: Iterable[Part] = [Part(name, parameter.shape)]
         if name not in tensors:
-            stored_as = architecture.parts(name, parameter.shape, model.config)
+            stored_as = architecture.parts_among(tensors, name, parameter.shape, model.config)
         parts = []
         for written in stored_as:
             part = dataclasses.replace(written, tensor=architecture.usual_name(written.tensor))

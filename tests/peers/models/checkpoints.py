@@ -98,11 +98,11 @@ DECODERS = {
         hf.SmolLM3ForCausalLM,
         {**_ROTARY, **_IDS, **_WINDOW, "no_rope_layer_interval": 2, "mlp_bias": True},
     ),
-    "olmo_hybrid": (hf.OlmoHybridForCausalLM, {**_OLMO, "linear_value_head_dim": 4}),
+    "olmo_hybrid": (hf.OlmoHybridForCausalLM, _OLMO),
     "olmo_hybrid_no_rotary": (
         hf.OlmoHybridForCausalLM,
         {**_SIZES, **_IDS, "rope_parameters": {"rope_theta": None}, "attention_bias": True}
-        | {"linear_allow_neg_eigval": False, "linear_value_head_dim": 4},
+        | {"linear_allow_neg_eigval": False},
     ),
     "mamba2": (hf.Mamba2ForCausalLM, _MAMBA2),
     "mamba2_biases": (

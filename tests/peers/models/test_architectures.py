@@ -38,6 +38,7 @@ def test_decoder_logits_export_and_gradients(name, tmp_path):
     exported = opened(hf.AutoModelForCausalLM, tmp_path / "ours")
     assert type(exported) is type(peer)
     assert np.array_equal(logits_of(exported), logits_of(peer))
+    assert np.array_equal(models.load(tmp_path / "ours")(IDS), model(IDS))
 
     loss = peer(torch.tensor(IDS), labels=torch.tensor(IDS)).loss
     loss.backward()
