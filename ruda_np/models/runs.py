@@ -102,6 +102,8 @@ def open_model(
     if dtype is not None and all(dtype == record.dtype for record in manifest.tensors.values()):
         masters = False  # they would only be rounded again
     load_deferred(folder.checkpoint, model, comm=comm, base_id=state.base_id, masters=masters)
+    if state.version == 1 and model.tokenizer:
+        model.tokenizer = model.tokenizer._as_in_format_1()
     return OpenedModel(model.to(dtype=dtype, device=device).eval(), base, state)
 
 

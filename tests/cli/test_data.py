@@ -8,7 +8,6 @@ from tensorboardX.proto.event_pb2 import Event
 
 from ruda_np import models
 from tests.cli.support import BRIEF, TINY, column, metrics, refusal, run_cli, succeed
-from tests.support.hub import hub  # noqa: F401
 from tests.support.templates import save_tokenizer
 from tests.training.support import as_lines, write
 
@@ -89,7 +88,7 @@ def test_a_new_model_takes_a_tokenizer(tmp_path, new_model, trained, has_archite
 
 
 @pytest.mark.parametrize("lora", [(), ("--lora-rank", 2)], ids=["full", "LoRA"])
-def test_a_run_keeps_to_the_commits_that_its_hub_names_stood_for(tmp_path, hub, trained, lora):  # noqa: F811
+def test_a_run_keeps_to_the_commits_that_its_hub_names_stood_for(tmp_path, hub, trained, lora):
     succeed("export", "--model", trained, "--out", tmp_path / "model")
     model = hub.publish("owner/model", tmp_path / "model")
     data = hub.publish("owner/set", {"train.txt": "one " * 99}, repo_type="dataset", branch="v1")

@@ -1,7 +1,10 @@
-"""Runs of version 1, stopped at step 2 of 5 on two ranks. Never write format_1*/ again.
+"""Stored runs, stopped at step 2 of 5. Never write format_*/ again.
 
+format_1/ has runs of version 1 on two ranks.
 format_1_bfloat16/ is such a run on one rank, from before Muon had an iteration dtype.
 format_1_moe/ is one with experts, from before they were balanced and decayed.
+format_1_files/ has a command's and a script's, on files that version 2 reads otherwise.
+format_2/ has runs of version 2: on text, on conversations, and of DPO.
 """
 
 import json
@@ -11,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ruda_np import models
+import ruda_np as rn
+from ruda_np import models, optim, training
 from ruda_np.checkpoint.manifest import seal
 from tests.cli.support import column, refusal, succeed
 
@@ -34,6 +38,55 @@ def test_it_resumes_as_it_would_have_gone_on(name, flags):
     assert column(name, "step") == [1, 2, 3, 4, 5]
     found = column(name, "loss")[2:] + column(name, "eval_loss")
     assert found == pytest.approx(UNBROKEN[name], abs=1e-4)
+
+
+def _enter(name, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(name), name))
+
+
+def version(run):
+    return json.loads(Path(run, "checkpoint/manifest.json").read_text())["extra"]["version"]
+
+
+def test_it_keeps_the_tokens_that_its_files_gave(monkeypatch):
+    """A table as raw text, the held-out file, no conversation, and a doubled end token."""
+    _enter("format_1_files", monkeypatch)
+    resume = ("train", "--out", "run", "--resume")
+    assert "format 1" in refusal(*resume, "--epochs", 1)
+    succeed(*resume, "--data", "data", "--eval-data", "data/valid.jsonl", "--steps", 3)
+    succeed(*resume, "--steps", 5)
+    found = column("run", "loss")[2:] + column("run", "eval_loss")[-1:]
+    assert found == pytest.approx([5.569421, 5.892014, 5.557720, 5.506120], abs=1e-4)
+    assert version("run") == 1
+    assert json.loads(succeed("eval", "--model", "run", "--json"))["loss"] == pytest.approx(found[-1])
+
+
+def test_a_script_s_run_keeps_them_too(monkeypatch):
+    _enter("format_1_files", monkeypatch)
+    model, options = models.load("run"), {"special_tokens": True, "eval_data": "data/valid.jsonl"}
+    data, held_out = training.load_text("data/train.jsonl", model.tokenizer, 8, **options)
+    rn.manual_seed(0)
+    options = {"steps": 5, "batch_size": 3, "eval_data": held_out, "out": "script", "resume": True}
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    training.Trainer(model, training.next_token_loss, data, optimizer, **options).run()
+    found = column("script", "loss")[2:] + column("script", "eval_loss")
+    assert found == pytest.approx([5.674381, 5.608662, 5.563433, 5.617975], abs=1e-4)
+    assert version("script") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("text", "train --data text.jsonl", [5.682726, 5.846790, 5.730349, 5.801597]),
+        ("chat", "train --data pairs.jsonl", [5.872861, 5.786694, 5.634068, 5.601357]),
+        ("dpo", "dpo --data pairs.jsonl --model text", [0.662941, 0.651799, 0.638824, 0.633420]),
+    ],
+)
+def test_a_run_of_version_2_resumes_as_it_would_have_gone_on(monkeypatch, name, flags, expected):
+    _enter("format_2", monkeypatch)
+    succeed(*flags.split(), "--out", name, "--resume")
+    assert column(name, "loss")[2:] + column(name, "eval_loss") == pytest.approx(expected, abs=1e-4)
+    assert version(name) == 2
 
 
 def test_a_run_with_experts_goes_on_without_their_balance_loss_and_decay():

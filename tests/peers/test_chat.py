@@ -152,6 +152,3 @@ def test_tensorboard_forgets_the_steps_that_a_resume_takes_again(tmp_path):
     events = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train/loss")
     assert [event.step for event in events] == [1, 2, 3, 4, 5]
     assert [event.value for event in events] == pytest.approx(column(tmp_path / "run", "loss"))
-    assert (
-        json.loads((tmp_path / "run/checkpoint/manifest.json").read_text())["extra"]["version"] == 2
-    )

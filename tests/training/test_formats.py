@@ -15,7 +15,6 @@ import pytest
 from ruda_np import training
 from ruda_np.data import token_files
 from ruda_np.models import ByteTokenizer
-from tests.support.hub import hub  # noqa: F401
 from tests.training.support import as_lines, as_npy, tokens_of, write
 
 TEXTS = ['He said "no", then; left.\n\tA new line', "007", "日本語 🙂", "NaN"]
@@ -207,7 +206,7 @@ def texts_of(tmp_path, data, eval_data=None):
     return [bytes(x for x in rows.corpus.tokens if x < 256).decode() for rows in found if rows]
 
 
-def test_a_data_set_on_the_hub_gives_its_splits_and_fetches_no_other(tmp_path, hub):  # noqa: F811
+def test_a_data_set_on_the_hub_gives_its_splits_and_fetches_no_other(tmp_path, hub):
     files = {f"data/{name}-0000{n}.parquet": shard(f"{name}{n}") for name, n in SHARDS}
     files |= {"README.md": "A card", "dataset_infos.json": "{}"}
     first = hub.publish("owner/set", files, repo_type="dataset")
@@ -225,7 +224,7 @@ def test_a_data_set_on_the_hub_gives_its_splits_and_fetches_no_other(tmp_path, h
 SHARDS = [("train", 0), ("train", 1), ("validation", 0), ("test", 0)]
 
 
-def test_a_data_set_of_several_subsets_or_none_is_refused_before_any_download(tmp_path, hub):  # noqa: F811
+def test_a_data_set_of_several_subsets_or_none_is_refused_before_any_download(tmp_path, hub):
     files = {f"{name}/train.parquet": shard(name) for name in ("small", "large")}
     hub.publish("owner/set", files, repo_type="dataset")
     for name, message in [

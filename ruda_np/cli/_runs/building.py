@@ -5,6 +5,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from ruda_np import models, nn, training
+from ruda_np.cli._runs import opening
 from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.distillation import build_distillation
 from ruda_np.cli._runs.dpo_settings import DpoSettings
@@ -31,9 +32,13 @@ def build_objective(
     if not settings.is_pretrained:
         return _new_model(settings, comm)
     assert settings.model
-    base = pretrained(settings.model, settings, comm)
     if not settings.lora_rank:
-        return Objective(base.model.requires_grad_(), chosen={"model": base.name})
+        model = opening.open_model(
+            settings.model, dtype=settings.dtype, device=settings.device, comm=comm
+        ).merged()
+        opening.require_language_model(model, settings.model)
+        return Objective(model, chosen={"model": _pinned(model, settings.model)})
+    base = pretrained(settings.model, settings, comm)
     _attach_adapters(base.model, settings)
     return Objective(base.model, frozen=base)
 
@@ -72,7 +77,7 @@ def _new_model(settings: TrainSettings, comm: Communicator) -> Objective:
     chosen, config = {}, None
     if settings.model:
         model = untrained(settings.model, settings, comm, needs_tokenizer=not settings.tokenizer)
-        chosen["model"] = (model._origin and model._origin.pinned_name) or settings.model
+        chosen["model"] = _pinned(model, settings.model)
         if not settings.tokenizer:
             return Objective(model, chosen=chosen)
         config = replace(model.config, bos_token_id=None, eos_token_id=None, pad_token_id=None)
@@ -84,6 +89,12 @@ def _new_model(settings: TrainSettings, comm: Communicator) -> Objective:
     model = models.Decoder(config, dtype=settings.dtype, device=settings.device)
     model.tokenizer = tokenizer or model.tokenizer
     return Objective(model, chosen=chosen)
+
+
+def _pinned(model: models.Decoder, name: str) -> str:
+    """A hub name with its commit."""
+    is_folder = Path(name).exists()
+    return (not is_folder and model._origin and model._origin.pinned_name) or name
 
 
 def _small_config(settings: TrainSettings) -> models.DecoderConfig:

@@ -14,6 +14,7 @@ from ruda_np.cli._runs.train_settings import TrainSettings
 from ruda_np.comm import Communicator, Mesh
 from ruda_np.data.corpus import Corpus
 from ruda_np.models import runs
+from ruda_np.models.hf.tokenizer import NO_TOKENIZER
 
 _KINDS = {kind.command: kind for kind in (TrainSettings, DistillSettings, DpoSettings)}
 
@@ -31,7 +32,7 @@ def open_model(
     with comm.shared_errors():
         if folder := RunFolder.find(name):
             saved_settings(RunState.read(folder), folder)
-    return runs.open_model(name, dtype, device, comm)
+    return runs.open_model(name, dtype, device, comm, masters=True)
 
 
 def saved_settings(state: RunState, folder: RunFolder) -> RunSettings | None:
@@ -60,7 +61,7 @@ def require_language_model(model: Any, name: str) -> None:
     if not isinstance(model, models.Decoder):
         raise ValueError(f"{name} is an encoder; expected a model that predicts the next token")
     if model.tokenizer is None:
-        raise ValueError(f"{name} has no tokenizer.json; copy the model's own into its folder")
+        raise ValueError(f"{name} {NO_TOKENIZER}")
 
 
 def require_length(model: models.Decoder, length: int) -> None:
