@@ -58,13 +58,17 @@ def test_it_keeps_the_tokens_that_its_files_gave(monkeypatch):
     found = column("run", "loss")[2:] + column("run", "eval_loss")[-1:]
     assert found == pytest.approx([5.569421, 5.892014, 5.557720, 5.506120], abs=1e-4)
     assert version("run") == 1
-    assert json.loads(succeed("eval", "--model", "run", "--json"))["loss"] == pytest.approx(found[-1])
+    assert json.loads(succeed("eval", "--model", "run", "--json"))["loss"] == pytest.approx(
+        found[-1]
+    )
 
 
 def test_a_script_s_run_keeps_them_too(monkeypatch):
     _enter("format_1_files", monkeypatch)
     model, options = models.load("run"), {"special_tokens": True, "eval_data": "data/valid.jsonl"}
-    data, held_out = training.load_text("data/train.jsonl", model.tokenizer, 8, **options)
+    data, held_out = training.load_text(
+        "data/train.jsonl", model.tokenizer, 8, chat=False, **options
+    )
     rn.manual_seed(0)
     options = {"steps": 5, "batch_size": 3, "eval_data": held_out, "out": "script", "resume": True}
     optimizer = optim.SGD(model.parameters(), 0.1)
