@@ -113,7 +113,7 @@ def _records(path: Path, form: Format, reading: Reading, vocab_size: int) -> Ite
     fields = {reading.text_field, *records.FIELDS}
     found = formats.read_records(path, form, reading.encoding, fields)
     items = (_item(record, reading, vocab_size) for record in found)
-    return itertools.islice(items, 1, None) if form.endswith(("csv", "tsv")) else items
+    return itertools.islice(items, 1, None) if formats.is_table(form) else items
 
 
 def _item(record: formats.Record, reading: Reading, vocab_size: int) -> Item | None:

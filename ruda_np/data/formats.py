@@ -4,8 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -43,6 +42,12 @@ _BY_SUFFIX: dict[str, Format] = {
 # What compressing, rotating, splitting and backing up add to a name.
 _AFTER_SUFFIX = re.compile(r"(\.(gz|gzip|zst|zstd|xz|bz2|bak|old|orig)|[.-]\d+(-of-\d+)?|~)+$")
 
+_DIALECTS: dict[Format, dict[str, Any]] = {
+    "csv": {"delimiter": ","},
+    "semicolon-csv": {"delimiter": ";"},
+    "tsv": {"delimiter": "\t"},
+    "unquoted-tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+}
 _ROWS_AT_ONCE = 128
 _BUFFER_BYTES = 1 << 20
 _MAX_CELL_CHARACTERS = 1 << 28
@@ -70,7 +75,14 @@ def read_records(
     """Of a columnar file only the `fields` are read, and the other columns hold None."""
     if form in ("parquet", "arrow"):
         return _columnar(path, form, fields)
-    return _READERS[form](path, encoding)
+    if form in _DIALECTS:
+        return _table(path, encoding, fields, _DIALECTS[form])
+    return (_json_lines if form == "jsonl" else _json_values)(path, encoding)
+
+
+def is_table(form: Format) -> bool:
+    """Then the first record is the header, with None for each column."""
+    return form in _DIALECTS
 
 
 def _json_lines(path: Path, encoding: str | None) -> Iterator[Record]:
@@ -164,7 +176,9 @@ def _json_fault(error: Exception) -> str:
     return "too deep or too long a value for JSON"
 
 
-def _table(path: Path, encoding: str | None, **dialect: Any) -> Iterator[Record]:
+def _table(
+    path: Path, encoding: str | None, fields: Collection[str], dialect: dict[str, Any]
+) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     rows = csv.reader(streams.lines(path, encoding), strict=True, **dialect)
     names: list[str] = []
@@ -176,6 +190,8 @@ def _table(path: Path, encoding: str | None, **dialect: Any) -> Iterator[Record]
                 continue
             if not names:
                 names = [cell.strip() for cell in cells]
+                missing = {field.lower(): field for field in fields if field not in names}
+                names = [missing.get(name.lower(), name) for name in names]
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise NotData(f"{place}: two columns are named {twice[0]!r:.40}; rename one")
                 # A record with no text, so that the header is judged before any row is.
@@ -226,13 +242,3 @@ def _columnar(path: Path, form: Format, fields: Collection[str]) -> Iterator[Rec
                 f"{path} is not {form.title()}, or is damaged ({error}); it begins with "
                 f"{start[:20]!r}. Copy it again, or say what it is with `data_format`"
             ) from None
-
-
-_READERS: dict[Format, Callable[[Path, str | None], Iterator[Record]]] = {
-    "jsonl": _json_lines,
-    "json": _json_values,
-    "csv": partial(_table, delimiter=","),
-    "semicolon-csv": partial(_table, delimiter=";"),
-    "tsv": partial(_table, delimiter="\t"),
-    "unquoted-tsv": partial(_table, delimiter="\t", quoting=csv.QUOTE_NONE),
-}

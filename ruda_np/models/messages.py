@@ -29,7 +29,7 @@ def _message(turn: Any, what: str) -> Message:
     role = given.pop("role", None) or given.pop("from", None)
     if not isinstance(role, str) or not {*turn} & {"content", "value", "tool_calls"}:
         raise ValueError(f'{what} is {shown(turn)}, expected {{"role": ..., "content": ...}}')
-    if role.lower() not in _ROLES:
+    if role.strip().lower() not in _ROLES:
         raise ValueError(
             f"{what} has the role {role!r:.40}, expected system, user, assistant or tool"
         )
@@ -39,7 +39,7 @@ def _message(turn: Any, what: str) -> Message:
         content = "".join(checked_string(part, f"{what}: the text of a part") for part in parts)
     return {
         **given,
-        "role": _ROLES[role.lower()],
+        "role": _ROLES[role.strip().lower()],
         "content": checked_string(content, f"{what}'s content"),
     }
 

@@ -1,5 +1,4 @@
 import copy
-import json
 
 import numpy as np
 import pytest

@@ -85,7 +85,7 @@ def test_other_names_of_json_lines(tmp_path, read, name):
     [
         ("id;text\r\n1;a,b\r\n;\r\n", {"data_format": "semicolon-csv"}, ["a,b"]),
         ('text\tid\n"a\t1\nb" c\t2\n', {"data_format": "unquoted-tsv"}, ['"a', 'b" c']),
-        ("\n, text ,\n0,café,\n".encode("cp1252"), {"encoding": "cp1252"}, ["café"]),
+        ("\n, Text ,\n0,café,\n".encode("cp1252"), {"encoding": "cp1252"}, ["café"]),
         ("text\ncafé\n".encode("utf-8-sig"), {"encoding": "cp1252"}, ["café"]),
         ("text\ncafé\n".encode("utf-16-be"), {"encoding": "utf-16-be"}, ["café"]),
         ("text\n" + "x" * 200_000, {}, ["x" * 200_000]),

@@ -44,7 +44,7 @@ class Evaluation:
         folder, run = RunFolder.find(name), opened.run
         own = _own_settings(run, folder, has_data="data" in given) if run and folder else None
         # A run has saved its template with its model.
-        settings = replace(own or RunSettings(), **{"chat_template": None, **given})
+        settings = replace(replace(own or RunSettings(), chat_template=None), **given)
         outside = folder.contents if folder else ()
         if "data" in given:  # how a run's files were read says nothing of others
             named = replace(
