@@ -12,7 +12,8 @@ from ruda_np.autograd import no_grad
 from ruda_np.backend import backend_of
 from ruda_np.common.checks import brief, integer
 from ruda_np.models import Decoder, Tokenizer
-from ruda_np.models.generation import _end_tokens, _read_prompts
+from ruda_np.models.framing import end_tokens
+from ruda_np.models.generation import _read_prompts
 from ruda_np.models.sampling import Sampler
 
 _WHERE = "generation_kwargs"
@@ -44,7 +45,7 @@ class Generation:
         self, model: Decoder, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]]
     ) -> list[str]:
         """The text after each prompt, without special tokens, up to the first stop string."""
-        ends, rows = {*_end_tokens(model), tokenizer.eos_id}, [list[int]() for _ in prompts]
+        ends, rows = end_tokens(model), [list[int]() for _ in prompts]
         rng = np.random.default_rng(random.getrandbits(63))  # the harness seeds `random`
         # A token has a byte at least, and the first one's text can depend on what came before.
         recent = 2 + max((len(stop.encode()) for stop in self.until), default=0)

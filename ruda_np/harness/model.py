@@ -1,5 +1,7 @@
 """The harness's three kinds of request, tokenised and cut as its transformers backend does."""
 
+import functools
+import hashlib
 import logging
 import os
 from collections import defaultdict
@@ -77,6 +79,41 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def prefix_token_id(self) -> int:
         """What stands for an empty context."""
         return self._prefix_id
+
+    @functools.cached_property
+    def _template(self) -> models.ChatTemplate:
+        return models.ChatTemplate.of(self._tokenizer)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keeps the prompts that it has rendered under this name."""
+        described = self._tokenizer.fingerprint + self._template.source
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if chat_template not in (None, False, True, "default"):
+            raise ValueError(
+                f"{_WHERE}: apply_chat_template is {brief(chat_template)}, expected no name, as "
+                "only the model's default template is used"
+            )
+        return self._template.source if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        try:
+            return self._template.render(
+                chat_history,
+                add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+            )
+        except ValueError as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) == len(chat_history):
+                raise
+            # Some templates take no system message, and the transformers backend then drops it.
+            _logger.warning("%s; leaving out the system's message", error)
+            return self.apply_chat_template(others, add_generation_prompt)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         framed = add_special_tokens

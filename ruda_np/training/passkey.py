@@ -10,6 +10,7 @@ import numpy as np
 from ruda_np.comm import Mesh
 from ruda_np.common.checks import each, integer, kind_of, number
 from ruda_np.models import Decoder, Tokenizer
+from ruda_np.models.framing import Framing
 from ruda_np.models.scoring import require_finite, score_continuations
 from ruda_np.training.passes import eval_mode
 from ruda_np.training.preparation import checked_mesh
@@ -126,5 +127,4 @@ def _text(sentences: int, depth: float, key: int) -> str:
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    return start + tokenizer.encode(text).tolist()
+    return Framing.of(tokenizer).prompt(tokenizer.encode(text)).tolist()

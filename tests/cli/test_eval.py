@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from ruda_np import distributed as dist
 from ruda_np import models
 from ruda_np.cli._runs.opening import open_model
-from ruda_np.training.passkey import passkey_recall
+from ruda_np.training import passkey_recall
 from tests.cli.support import BRIEF, column, refusal, run_cli, succeed
 from tests.support.configs import HYBRID
 from tests.support.mpi import run_on_ranks

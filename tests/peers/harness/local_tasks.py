@@ -51,6 +51,7 @@ TASKS = {
         "doc_to_target": "text",
         "metric_list": [{"metric": "bits_per_byte"}],
     },
+    "begun_answer": {**_CHOICE, "gen_prefix": "It is"},
     "generation": _GENERATION,
     "generation_few_shot": {**_GENERATION, "num_fewshot": 2},
 }

@@ -23,6 +23,11 @@ from tests.support.configs import HYBRID, WIDER
 from tests.support.mpi import environment
 
 POSITIONS = 96
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{{ '<turn>assistant: ' if add_generation_prompt }}"
+)
+NO_SYSTEM = "{{ raise_exception('No system') if messages[0].role == 'system' }}"
 WITHOUT_TORCH = """
 import runpy
 from importlib.machinery import PathFinder
@@ -38,13 +43,13 @@ def tasks(tmp_path_factory):
     return write_tasks(tmp_path_factory.mktemp("tasks"))
 
 
-def save_tiny(folder, architecture, *, adds_start):
+def save_tiny(folder, architecture, *, adds_start, template=TEMPLATE):
     library = tokenizers.ByteLevelBPETokenizer()
     library.train_from_iterator([" ".join(WORDS)], 400, special_tokens=["<s>", "</s>", "<turn>"])
     if adds_start:
         start = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
         library.post_processor = start
-    names = {"bos_token": "<s>", "eos_token": "</s>"}
+    names = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     hf.PreTrainedTokenizerFast(tokenizer_object=library, **names).save_pretrained(folder)
     kind, settings = DECODERS[architecture]
     positions = "n_positions" if architecture == "gpt2" else "max_position_embeddings"
@@ -109,6 +114,21 @@ def test_tasks_score_as_with_transformers(tasks, folders, name, options, caplog)
     found = evaluate(tasks, "ruda-np", model_args={"pretrained": folders[name], **options})
     assert_same_results(found, expected)
     assert "contexts lose their start" in caplog.text
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, NO_SYSTEM + TEMPLATE], ids=["system", "no system"])
+def test_chat_templates_score_as_with_transformers(tasks, folders, tmp_path, template):
+    folder = save_tiny(tmp_path, "qwen3", adds_start=True, template=template)
+    names = ["choice_few_shot", "begun_answer", "generation"]
+    options = {"apply_chat_template": True, "system_instruction": "Be brief."}
+    backend, judge = HarnessModel(folder, max_length=400), peer(folder, max_length=400)
+    expected = evaluate(tasks, judge, names, **options)
+    assert_same_results(evaluate(tasks, backend, names, **options), expected)
+    assert backend.chat_template(True) == template
+    is_same = backend.tokenizer_name == HarnessModel(folders["qwen3"]).tokenizer_name
+    assert is_same == (template == TEMPLATE)
+    with pytest.raises(ValueError, match="apply_chat_template is 'rag', expected no name"):
+        backend.chat_template("rag")
 
 
 def test_a_run_scores_as_its_export_does_with_transformers(tasks, run):
