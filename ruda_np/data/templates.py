@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ruda_np.models.chat_templates import ChatTemplate as ChatTemplate
