@@ -9,7 +9,7 @@ from ruda_np.cli._runs.distill_settings import DistillSettings
 _OTHERWISE = {
     "batch_size": {"shown": "4"},
     "optimizer": {"shown": "muon"},
-    "lr": {"shown": "1e-2; 1e-3 with --student or --train-all"},
+    "lr": {"shown": "1e-3; 1e-2 for new layers with --align-steps 0"},
     "eval_rows": {"shown": "16"},
     "sample_tokens": {"shown": "48"},
 }
@@ -24,10 +24,11 @@ def command(
     stop_after: StopAfter = None,
     **flags: Any,
 ) -> None:
-    """Distil a model into a student with Gated DeltaNet layers.
+    """Distil a model into a student with linear attention layers.
 
-    The student is the teacher with some attention layers replaced, or --student. It learns the
-    frozen teacher's distribution over the next token; the loss is in nats a token.
+    The student is --student, or the teacher with some attention layers replaced: those that it
+    misses least, by layers that are first fitted to their output. It then learns the frozen
+    teacher's distribution over the next token; the loss is in nats a token.
     """
     from ruda_np.cli._runs.running import run
 

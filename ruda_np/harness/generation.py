@@ -5,10 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
+from ruda_np.autograd import no_grad
+from ruda_np.backend import backend_of
 from ruda_np.common.checks import brief, integer
-from ruda_np.models import Decoder, Tokenizer, generate_batch
+from ruda_np.models import Decoder, Tokenizer
+from ruda_np.models.framing import end_tokens
+from ruda_np.models.generation import _read_prompts
 from ruda_np.models.sampling import Sampler
 
 _WHERE = "generation_kwargs"
@@ -40,23 +45,35 @@ class Generation:
         self, model: Decoder, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]]
     ) -> list[str]:
         """The text after each prompt, without special tokens, up to the first stop string."""
+        ends, rows = end_tokens(model), [list[int]() for _ in prompts]
+        rng = np.random.default_rng(random.getrandbits(63))  # the harness seeds `random`
         # A token has a byte at least, and the first one's text can depend on what came before.
         recent = 2 + max((len(stop.encode()) for stop in self.until), default=0)
 
-        def is_done(row: list[int]) -> bool:
+        def goes_on(row: list[int]) -> bool:
             text = tokenizer.decode(row[-recent:])
-            return any(stop in text for stop in self.until)
+            return len(row) < self.max_new_tokens and not any(stop in text for stop in self.until)
 
-        rows = generate_batch(
-            model,
-            prompts,
-            self.max_new_tokens,
-            temperature=self.sampler.temperature,
-            top_k=self.sampler.top_k,
-            top_p=self.sampler.top_p,
-            seed=[random.getrandbits(63) for _ in prompts],  # the harness seeds `random`
-            until=is_done,
-        ).ids
+        with no_grad():
+            cache, logits = _read_prompts(model, list(map(np.array, prompts)), self.max_new_tokens)
+            active = rows
+            while True:
+                logits, going = backend_of(logits).widen(logits), []
+                for place, token in enumerate(
+                    self.sampler.choose_rows(logits, [rng] * len(active))
+                ):
+                    if token not in ends:
+                        active[place].append(token)
+                        if goes_on(active[place]):
+                            going.append(place)
+                if not going:
+                    break
+                if len(going) < len(active):
+                    cache.select(going)
+                    active = [active[place] for place in going]
+                ids = np.array([row[-1:] for row in active])
+                logits = model(ids, cache=cache, last_only=True).numpy()[:, 0]
+
         special = set(tokenizer._markers.values())
         texts = (tokenizer.decode(token for token in row if token not in special) for row in rows)
         return [postprocess_generated_text(text, list(self.until), None) for text in texts]

@@ -13,7 +13,7 @@ from ruda_np.models.mixer_check import check_mixer
 from ruda_np.models.parallelize import parallelize
 from ruda_np.models.parameter_groups import muon_split
 from ruda_np.models.rope_scaling import RopeScaling
-from ruda_np.models.students import build_student, spread_layers
+from ruda_np.models.students import build_student, least_damaging_layers, spread_layers
 from ruda_np.models.tokenization import ByteTokenizer, Tokenizer
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "generate",
     "generate_batch",
     "generate_text",
+    "least_damaging_layers",
     "load",
     "load_tokenizer",
     "muon_split",

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class Generations(NamedTuple):
     """Of those tokens under the model itself, before temperature, `top_k` and `top_p`."""
 
     stopped_by: list[int | None]
-    """The stop token that ended the row, or None if `max_new_tokens` or `until` did."""
+    """The stop token that ended the row, or None if it reached `max_new_tokens`."""
 
 
 def generate(
@@ -87,13 +87,11 @@ def generate_batch(
     top_p: float | None = None,
     seed: int | Iterable[int] | None = None,
     stop_ids: Collection[int] | None = None,
-    until: Callable[[list[int]], bool] | None = None,
 ) -> Generations:
     """Continue prompts of any lengths together. Each row is what `generate` gives for its prompt.
 
     `seed` is one for all rows, or one for each. To sample a prompt many times, repeat it with a
     seed for each row, or with none: it is then read only once. Finished rows leave the batch.
-    `until` gets a row's new ids after each token, and ends the row by returning True.
     On a sharded model all ranks pass the same prompts, and get the same result.
     """
     where = "generate_batch"
@@ -119,15 +117,13 @@ def generate_batch(
                 logits = backend_of(logits).widen(logits)
                 tokens = sampler.choose_rows(logits, [rngs[row] for row in active])
                 scores = log_probabilities_of(logits, tokens)
-                going = []
-                for n, (row, token, score) in enumerate(zip(active, tokens, scores, strict=True)):
+                for row, token, score in zip(active, tokens, scores, strict=True):
                     if token in stops:
                         result.stopped_by[row] = token
-                        continue
-                    result.ids[row].append(token)
-                    result.log_probabilities[row].append(score)
-                    if not (until and until(result.ids[row])):
-                        going.append(n)
+                    else:
+                        result.ids[row].append(token)
+                        result.log_probabilities[row].append(score)
+                going = [n for n, token in enumerate(tokens) if token not in stops]
                 if not going or step == count:
                     break
                 if len(going) < len(active):
@@ -268,6 +264,9 @@ def _stop_tokens(where: str, model: Decoder, given: Any) -> set[int]:
             "[model.tokenizer.eos_id]"
         )
     return set(ids)
+
+
+_end_tokens = end_tokens
 
 
 @contextlib.contextmanager

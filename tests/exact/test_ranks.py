@@ -21,10 +21,11 @@ FAULTY_STEP = 3
 def jobs(inputs, out):
     """Five rows in three micro-batches, unless a job says otherwise."""
     found = pinned.jobs(inputs, out)
-    experts = found["experts"]
+    experts, distill = found["experts"], found["forward_kl"][:-2]  # without its layers
     return found | {
         "float64": (*experts, "--dtype", "float64", "--recompute", "--balance-weight", 0),
         "one row": (*found["gpt2"], "--batch-size", 1),
+        "chosen": (*distill, "--mixer", "mamba2", "--cross-entropy", 0.5, "--dtype", "bfloat16"),
         # Large enough for every kernel to share its work among threads.
         "wide": (
             *("train", "--exact", "--steps", 2, "--eval-rows", 2, "--sample-tokens", 0),
@@ -78,12 +79,15 @@ def test_any_ranks_and_threads_give_the_same_bits(tmp_path, inputs, ranks, threa
 def run_split(inputs, out):
     arguments = jobs(Path(inputs), Path(out))["wide"]
     succeed(*arguments, "--batch-size", 3, "--seq-len", 40, "--tensor-parallel", 2, "--out", out)
+    distill = pinned.jobs(Path(inputs), Path(inputs, "alone"))["forward_kl"][:-2]
+    succeed(*distill, "--tensor-parallel", 2, "--out", f"{out}-student")
 
 
 def test_a_tensor_parallel_size_is_part_of_the_run(tmp_path, inputs):
     for ranks in (2, 4):
         run_on_ranks(ranks, run_split, inputs, tmp_path / str(ranks))
     assert_same(tmp_path / "4", tmp_path / "2")
+    assert_same(tmp_path / "4-student", tmp_path / "2-student")
     outcome = run_cli("train", "--out", tmp_path / "2", "--resume", "--steps", 4)
     assert "--tensor-parallel is 1, but the exact run to resume has 2" in outcome.err
 

@@ -172,14 +172,6 @@ def test_wrapped_calls_see_every_step():
     assert calls == [3, 1, 1]
 
 
-def test_until_ends_a_row_and_leaves_the_others_as_they_were():
-    model, options = tiny("llama"), {"temperature": 1.0, "seed": range(4), "stop_ids": ()}
-    whole = models.generate_batch(model, PROMPTS, 8, **options).ids
-    cut = models.generate_batch(model, PROMPTS, 8, until=lambda ids: ids == whole[1][:3], **options)
-    assert cut.ids == [whole[0], whole[1][:3], *whole[2:]]
-    assert cut.stopped_by == [None] * 4
-
-
 def test_seeds_repeat_and_differ():
     model = tiny()
     first, again, other = (generated(model, temperature=1.0, seed=seed) for seed in (1, 1, 2))

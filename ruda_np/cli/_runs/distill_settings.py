@@ -6,19 +6,27 @@ from typing import Any, Literal
 
 from ruda_np.cli._runs.setting_fields import (
     COUNT,
+    COUNT_OR_ZERO,
     INDICES,
+    NAME,
+    NOT_NEGATIVE,
     PATH,
     POSITIVE,
     declare,
+    flag,
 )
 from ruda_np.cli._runs.settings import FROM_PRETRAINED, RunSettings
+from ruda_np.common.checks import number
+
+_MIXER = "linear_attention"
+_ALIGN_STEPS_A_STEP = 6
 
 
 @dataclass(frozen=True)
 class DistillSettings(RunSettings):
     command = "distill"
 
-    steps: int = declare(60, "Training", "Optimizer steps in the whole run.", COUNT)
+    steps: int = declare(20, "Training", "Optimizer steps in the whole run.", COUNT)
     teacher: str = declare(
         "",
         "Model",
@@ -39,11 +47,42 @@ class DistillSettings(RunSettings):
     replace_layers: str | None = declare(
         None,
         "Model",
-        "The attention layers that become Gated DeltaNet, counted from 0, such as 3,7,11.",
+        "The attention layers to replace, counted from 0, such as 3,7,11.",
         INDICES,
         fixed=True,
-        shown="a quarter of them, evenly spread",
+        shown="those whose replacement is measured to cost least",
         metavar="LIST",
+    )
+    replace_share: float | None = declare(
+        None,
+        "Model",
+        "The share of the attention layers to replace.",
+        number(above=0, at_most=1),
+        fixed=True,
+        shown="0.25",
+    )
+    mixer: str = declare(
+        _MIXER,
+        "Model",
+        "What replaces them: linear_attention, which is Gated DeltaNet, kda, mamba2 or mamba3.",
+        NAME,
+        fixed=True,
+        metavar="NAME",
+    )
+    align_steps: int | None = declare(
+        None,
+        "Training",
+        "Steps that first fit each new layer to its attention's output; 0 for none.",
+        COUNT_OR_ZERO,
+        fixed=True,
+        shown=f"{_ALIGN_STEPS_A_STEP} x --steps",
+    )
+    align_lr: float = declare(
+        0.05,
+        "Training",
+        "Their peak learning rate, which is scaled to the size of the teacher's weights.",
+        NOT_NEGATIVE,
+        fixed=True,
     )
     train_all: bool = declare(
         False, "Model", "Train the whole student, not only the new layers.", fixed=True
@@ -52,18 +91,34 @@ class DistillSettings(RunSettings):
         "forward_kl", "Model", "The loss. forward_kl is KL(teacher || student).", fixed=True
     )
     temperature: float = declare(1.0, "Model", "Divides both models' logits.", POSITIVE, fixed=True)
+    cross_entropy: float = declare(
+        0.0,
+        "Model",
+        "The share of the loss that is the cross entropy of the text's own next token.",
+        number(at_least=0, at_most=1),
+        fixed=True,
+    )
 
     @property
     def frozen_setting(self) -> str:
         return "teacher"
 
+    @staticmethod
+    def as_saved(values: Mapping[str, Any]) -> dict[str, Any]:
+        """A run that names no `align_steps` took none."""
+        return {"align_steps": 0, **RunSettings.as_saved(values)}
+
     def _check_together(self, given: Mapping[str, Any]) -> None:
         super()._check_together(given)
         if not self.teacher:
             raise ValueError("--teacher is missing; name the model to distil")
-        if self.student and self.replace_layers:
-            raise ValueError("--replace-layers does not go with --student; leave one out")
+        for name in ("replace_layers", "replace_share", "mixer", "align_steps"):
+            if self.student and given.get(name) not in (None, 0, _MIXER):
+                raise ValueError(f"{flag(name)} does not go with --student; leave one out")
 
     def _dependent_defaults(self) -> dict[str, Any]:
-        lr = 1e-3 if self.student or self.train_all else 1e-2
-        return super()._dependent_defaults() | FROM_PRETRAINED | {"lr": lr}
+        defaults = super()._dependent_defaults() | FROM_PRETRAINED
+        aligned = 0 if self.student else _ALIGN_STEPS_A_STEP * self.steps
+        aligned = aligned if self.align_steps is None else self.align_steps
+        lr = 1e-3 if self.student or self.train_all or aligned else 1e-2
+        return defaults | {"lr": lr, "align_steps": aligned}

@@ -3,10 +3,21 @@
 from pathlib import Path
 
 from ruda_np import models, training
+from ruda_np.cli._runs import distill_stages
 from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.objective import Objective, ReadData, pretrained, untrained
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.comm import Mesh
+from ruda_np.models import students
+
+_SHARE = 0.25
+
+
+class _Aligned(Objective):
+    @property
+    def decoders(self) -> list[models.Decoder]:
+        """None is left to check against the data or to divide: alignment has needed both."""
+        return []
 
 
 def build_distillation(
@@ -14,42 +25,73 @@ def build_distillation(
 ) -> Objective:
     comm = mesh.world
     frozen = pretrained(settings.teacher, settings, comm)
-    teacher = frozen.model
+    teacher, chosen = frozen.model, None
     if resumed:
         student = untrained(str(resumed), settings, comm)
     elif settings.student:
         student = pretrained(settings.student, settings, comm).model.requires_grad_()
         _require_same_vocabulary(student, teacher)
-    elif settings.replace_layers:
-        with blaming("replace_layers"):
-            student = models.build_student(teacher, map(int, settings.replace_layers.split(",")))
     else:
-        with blaming("teacher"):
-            student = models.build_student(teacher, models.spread_layers(teacher.config))
+        students.check_student_mixer(None, "--mixer", settings.mixer)
+        layers = _layers(settings, teacher, mesh, read_data)
+        listed = settings.replace_layers or ",".join(map(str, layers))
+        chosen = {"replace_layers": listed, "align_steps": settings.align_steps}
+        with blaming("replace_layers"):
+            student = models.build_student(teacher, layers, mixer=settings.mixer)
 
     if not settings.student and not settings.train_all:
-        student.requires_grad_(False)
-        kinds = zip(student.config.layer_types, teacher.config.layer_types, strict=True)
-        for block, (kind, teachers) in zip(student.blocks, kinds, strict=True):
-            if kind != teachers:
-                block.mixer.requires_grad_()
+        # Not a thaw of the mixers: one may hold constants in frozen parameters.
+        new = (student.blocks[n].mixer for n in students.replaced_layers(student, teacher))
+        trained = {parameter for mixer in new for parameter in mixer.parameters()}
+        for parameter in student.parameters():
+            parameter.requires_grad &= parameter in trained
     loss = training.distillation_loss(
-        teacher, divergence=settings.divergence, temperature=settings.temperature
+        teacher,
+        divergence=settings.divergence,
+        temperature=settings.temperature,
+        cross_entropy=settings.cross_entropy,
     )
-    return Objective(student, loss, "divergence", frozen)
+    parts = student, loss, "loss" if settings.cross_entropy else "divergence", frozen, chosen
+    if resumed or not settings.align_steps:
+        return Objective(*parts)
+    distill_stages.align(student, teacher, read_data(teacher), settings, mesh)
+    return _Aligned(*parts)
+
+
+def _layers(
+    settings: DistillSettings, teacher: models.Decoder, mesh: Mesh, read_data: ReadData
+) -> list[int]:
+    with blaming("teacher"):
+        candidates = students.attention_layers(teacher.config)
+    share = settings.replace_share or _SHARE
+    count = students.layer_count("distill", share, len(candidates))
+    if settings.replace_layers:
+        layers = list(map(int, settings.replace_layers.split(",")))
+        # A run's settings hold both, as it records its choice.
+        if settings.replace_share and len(set(layers)) != count:
+            raise ValueError(
+                f"--replace-share {share} is {count} of the teacher's {len(candidates)} attention "
+                f"layers, but --replace-layers names {len(set(layers))}; leave one out"
+            )
+        return layers
+    if count == len(candidates):
+        return candidates
+    return distill_stages.choose(teacher, share, read_data(teacher), settings, mesh)
 
 
 def _require_same_vocabulary(student: models.Decoder, teacher: models.Decoder) -> None:
+    """Their tables may differ, by rows that stand for no token."""
     assert student.tokenizer
     assert teacher.tokenizer
-    sizes = student.config.vocab_size, teacher.config.vocab_size
-    if sizes[0] != sizes[1]:
+    sizes = student.tokenizer.vocab_size, teacher.tokenizer.vocab_size
+    rows = student.config.vocab_size, teacher.config.vocab_size
+    if sizes[0] != sizes[1] and rows[0] != rows[1] and max(sizes) > min(rows):
         raise ValueError(
-            f"--student has a vocabulary of {sizes[0]} and --teacher one of {sizes[1]}; they "
+            f"--student has a tokenizer of {sizes[0]} tokens and --teacher one of {sizes[1]}; they "
             "must share a tokenizer"
         )
     # Files may differ in what does not matter, such as their layout, so compare the tokens.
-    ids = range(min(student.tokenizer.vocab_size, teacher.tokenizer.vocab_size))
+    ids = range(min(sizes))
     if student.tokenizer.decode(ids) != teacher.tokenizer.decode(ids):
         raise ValueError(
             "--student and --teacher number their tokens differently; they must share a tokenizer"
