@@ -9,7 +9,6 @@ from ruda_np.cli._runs.distill_settings import DistillSettings
 _OTHERWISE = {
     "batch_size": {"shown": "4"},
     "optimizer": {"shown": "muon"},
-    "lr": {"shown": "1e-3; 1e-2 for new layers with --align-steps 0"},
     "eval_rows": {"shown": "16"},
     "sample_tokens": {"shown": "48"},
 }

@@ -15,6 +15,7 @@ from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import FLOAT64, backend_of, is_exact, work_dtype
 from ruda_np.comm import Mesh
 from ruda_np.common.checks import integer, kind_of, number, optional
+from ruda_np.common.exact_math import exact_sum
 from ruda_np.data.datasets import as_dataset
 from ruda_np.data.shuffling import stable_hash
 from ruda_np.distributed import gathered
@@ -201,9 +202,9 @@ class _Fit:
 
     def _new_optimizer(self) -> optim.Optimizer:
         """Teachers' weights differ tenfold in size, and AdamW's steps do not follow that."""
-        sizes = [_size(getattr(self._attention, f"{x}_proj").weight) for x in "qkvo"]
+        least = weight_size([self._attention])
         groups = [
-            {"params": [each], "lr_ratio": _MATRIX_RATE * max(_size(each), sum(sizes) / 4)}
+            {"params": [each], "lr_ratio": _MATRIX_RATE * max(_size(each), least)}
             if each.role in ("matrix", "stack", "table")
             else {"params": [each]}
             for each in self._mixer.parameters()
@@ -219,6 +220,12 @@ def _squared_error(mixer: nn.Module, rows: Rows, unit: float) -> losses.LossTerm
     error = ops.cast(output, dtype) - ops.cast(rows.mixer_output, dtype)
     squares = ops.reshape(ops.sum(error * error, 2), (-1,))
     return losses.LossTerms(squares / unit, valid=rows.counted)
+
+
+def weight_size(attentions: Sequence[Any]) -> float:
+    """How large the weights of these layers' projections are. Collective."""
+    sizes = [_size(getattr(each, f"{x}_proj").weight) for each in attentions for x in "qkvo"]
+    return exact_sum(sizes) / len(sizes)
 
 
 def _size(weight: Parameter) -> float:

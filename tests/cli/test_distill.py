@@ -97,6 +97,7 @@ def test_the_layer_that_does_least_is_chosen_and_recorded(tmp_path, teacher, wor
     flags += (*BRIEF, "--data", words, "--mixer", "kda", "--steps", 2)
     assert f"replace {idle} (0.0" in succeed("distill", "--out", run, *flags)
     assert settings_of(run)["replace_layers"] == str(idle)
+    assert settings_of(run)["lr"] == pytest.approx(0.005 * 0.3 * 3 / 4, 0.1)
 
     again = ("--config", run / "settings.toml", "--out", tmp_path / "again")
     assert "Choosing" not in succeed("distill", *again)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from ruda_np.cli._runs.setting_fields import (
     COUNT,
@@ -26,7 +26,18 @@ _ALIGN_STEPS_A_STEP = 6
 class DistillSettings(RunSettings):
     command = "distill"
 
-    steps: int = declare(20, "Training", "Optimizer steps in the whole run.", COUNT)
+    steps: int = declare(
+        20, "Training", "Steps on the divergence.", COUNT, shown="20; 60 with no alignment"
+    )
+    # After alignment it is left open until the teacher's weights have been read.
+    lr: float | None = declare(  # type: ignore[assignment]
+        None,
+        "Training",
+        "The peak learning rate.",
+        NOT_NEGATIVE,
+        shown="by the size of the teacher's weights; with no alignment 1e-2, or 1e-3 for all of "
+        "a student",
+    )
     teacher: str = declare(
         "",
         "Model",
@@ -103,6 +114,11 @@ class DistillSettings(RunSettings):
     def frozen_setting(self) -> str:
         return "teacher"
 
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> Self:
+        is_aligned = not given.get("student") and given.get("align_steps") != 0
+        return super().resolve(given if is_aligned else {"steps": 60, **given})
+
     @staticmethod
     def as_saved(values: Mapping[str, Any]) -> dict[str, Any]:
         """A run that names no `align_steps` took none."""
@@ -120,5 +136,5 @@ class DistillSettings(RunSettings):
         defaults = super()._dependent_defaults() | FROM_PRETRAINED
         aligned = 0 if self.student else _ALIGN_STEPS_A_STEP * self.steps
         aligned = aligned if self.align_steps is None else self.align_steps
-        lr = 1e-3 if self.student or self.train_all or aligned else 1e-2
-        return defaults | {"lr": lr, "align_steps": aligned}
+        lr = 1e-3 if self.student or self.train_all else 1e-2
+        return defaults | {"lr": None if aligned else lr, "align_steps": aligned}

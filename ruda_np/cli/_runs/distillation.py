@@ -1,6 +1,7 @@
 """The teacher, the student and the loss of `distill`."""
 
 from pathlib import Path
+from typing import Any
 
 from ruda_np import models, training
 from ruda_np.cli._runs import distill_stages
@@ -9,8 +10,12 @@ from ruda_np.cli._runs.objective import Objective, ReadData, pretrained, untrain
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.comm import Mesh
 from ruda_np.models import students
+from ruda_np.training.alignment import weight_size
 
 _SHARE = 0.25
+
+# Over the size of the teacher's weights. Three times as much undoes some of the alignment.
+_RELATIVE_LR = {"muon": 0.005, "adamw": 0.0015}
 
 
 class _Aligned(Objective):
@@ -25,7 +30,7 @@ def build_distillation(
 ) -> Objective:
     comm = mesh.world
     frozen = pretrained(settings.teacher, settings, comm)
-    teacher, chosen = frozen.model, None
+    teacher, chosen = frozen.model, dict[str, Any]()
     if resumed:
         student = untrained(str(resumed), settings, comm)
     elif settings.student:
@@ -51,11 +56,14 @@ def build_distillation(
         temperature=settings.temperature,
         cross_entropy=settings.cross_entropy,
     )
-    parts = student, loss, "loss" if settings.cross_entropy else "divergence", frozen, chosen
+    parts = student, loss, "loss" if settings.cross_entropy else "divergence", frozen
     if resumed or not settings.align_steps:
-        return Objective(*parts)
+        return Objective(*parts, chosen)
     distill_stages.align(student, teacher, read_data(teacher), settings, mesh)
-    return _Aligned(*parts)
+    if settings.lr is None:
+        size = weight_size([teacher.blocks[layer].mixer for layer in layers])
+        chosen["lr"] = float(f"{_RELATIVE_LR[settings.optimizer] * size:.1e}")
+    return _Aligned(*parts, chosen)
 
 
 def _layers(
