@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -39,6 +38,10 @@ def command(
             help="plain, bare, a Jinja file or another model's.  [default: the model's, or plain]",
         ),
     ] = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option(help="Tell a template that knows `enable_thinking`.", show_default=False),
+    ] = None,
     max_new_tokens: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most tokens in an answer.")
     ] = 512,
@@ -52,8 +55,9 @@ def command(
 ) -> None:
     """Talk to a model or a run, through its chat template.
 
-    Each line of the input is a message. /reset starts a new conversation, and /exit or the end of
-    the input (Ctrl-D) leaves. At a terminal, Ctrl-C cuts an answer short.
+    Each line of the input is a message, which goes on in the next if it ends in a backslash. /reset
+    starts a new conversation, and /exit or the end of the input (Ctrl-D) leaves. At a terminal,
+    Ctrl-C cuts an answer short, or drops what has been typed.
     """
     from ruda_np import models
     from ruda_np.cli._runs.opening import open_model, require_language_model
@@ -87,6 +91,7 @@ def command(
                 asked,
                 max_new_tokens,
                 special_tokens=special_tokens,
+                variables={} if thinking is None else {"enable_thinking": thinking},
                 temperature=temperature,
                 top_k=top_k,
                 top_p=top_p,
@@ -113,11 +118,24 @@ def _lines(comm: "Communicator", is_live: bool) -> Iterator[str]:
 
     comm.time_limit = None  # a person may think for long
     while True:
-        line = "/exit"
-        with suppress(EOFError):
-            line = input("> " if is_live else "") if comm.rank == 0 else ""
-        line = comm.broadcast_value(line).lstrip("\ufeff").rstrip("\r")
+        line = comm.broadcast_value(_message(is_live) if comm.rank == 0 else "")
         if line.strip() == "/exit":
             return
         if line.strip():
             yield line
+
+
+def _message(is_live: bool) -> str:
+    lines: list[str] = []
+    try:
+        while not lines or lines[-1].endswith("\\"):
+            sign = "  " if lines else "> "
+            lines.append(input(sign if is_live else "").lstrip("\ufeff").rstrip("\r"))
+    except EOFError:
+        lines = lines or ["/exit"]
+    except KeyboardInterrupt:
+        if not is_live:
+            raise
+        say()
+        return ""
+    return "\n".join(line.removesuffix("\\") for line in lines)

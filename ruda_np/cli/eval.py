@@ -23,7 +23,10 @@ _SETTINGS = (*_FOR_TEXT, "seed", "dtype", "device", "tensor_parallel")
 _LENGTHS, _DEPTHS, _TRIALS = "512,1024", "0,0.25,0.5,0.75,1", 5
 _OTHERWISE = {
     "data": {"shown": "the held-out part of a run's data, or of Python's language reference"},
-    "seq_len": {"shown": "a run's own, or 128", "group": "Data"},
+    "seq_len": {
+        "shown": "a run's own, or 128; enough for the conversations of --data",
+        "group": "Data",
+    },
     "batch_size": {
         "help": "Rows at a time, over all ranks.",
         "shown": "a run's own, or 12",

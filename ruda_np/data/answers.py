@@ -1,12 +1,14 @@
 """From a conversation to its tokens, and to which of them the assistant has written."""
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ruda_np.backend import HostArray
-from ruda_np.data.records import Conversation, Tokens
+from ruda_np.data.conversations import Conversation
+from ruda_np.data.records import Tokens
 from ruda_np.models import Tokenizer
 from ruda_np.models.chat_templates import STAND_IN, ChatTemplate, Rendered
 from ruda_np.models.messages import Message
@@ -34,32 +36,55 @@ def _with_answers(
     answer is what changes if another takes its place. It begins earlier if the prompt for it
     ends earlier, since generation has to write all that follows the prompt.
     """
-    given = [conversation.messages, conversation.tools]
+    given = [conversation.messages, conversation.variables]
     hide, show = template._disguise(given, special_tokens)
-    turns, tools = hide(given)
+    turns, variables = hide(given)
 
-    def rendered(messages: list[Message], prompts: bool = False) -> Rendered:
-        try:
-            return show(template._text(messages, prompts, {"tools": tools}))
-        except ValueError as error:
-            raise ValueError(f"{conversation.place}: {error}") from None
+    def render(messages: list[Message], prompts: bool = False) -> str:
+        return show(template._text(messages, prompts, variables)).text
 
-    whole, answers = rendered(turns), []
-    for turn in conversation.answers():
-        stand_in = {"role": "assistant", "content": STAND_IN}
-        other = rendered([*turns[:turn], stand_in, *turns[turn + 1 :]]).text
-        before, shown, after = other.rpartition(STAND_IN)
-        if not shown:
-            raise ValueError(
-                f"{conversation.place}: the chat template leaves out the answer in turn {turn}"
-            )
-        prompt = rendered(turns[:turn], prompts=True).text
-        if not whole.text.startswith(prompt):  # a template may write the last turn differently
-            prompt = before.rstrip() + prompt[len(prompt.rstrip()) :]
-        start = _shared_length(whole.text, prompt)
-        stop = len(whole.text) - _shared_length(whole.text[start:][::-1], after[::-1])
-        answers.append((start, stop))
-    return whole, answers
+    try:
+        whole = show(template._text(turns, False, variables))
+        return whole, [
+            _span(whole.text, turns, turn, render, template) for turn in conversation.answers()
+        ]
+    except ValueError as error:
+        raise ValueError(f"{conversation.fields.place}: {error}") from None
+
+
+def _span(
+    text: str, turns: list[Message], turn: int, render: Callable[..., str], template: ChatTemplate
+) -> tuple[int, int]:
+    earlier, later, calls = turns[:turn], turns[turn + 1 :], turns[turn].get("tool_calls")
+    stand_in, is_whole = {"role": "assistant", "content": STAND_IN}, True
+    try:
+        other = render([*earlier, stand_in, *later])
+    except ValueError:
+        if not calls:
+            raise
+        # Some templates take no tool's result without its call.
+        later = list(itertools.dropwhile(lambda message: message["role"] != "user", later))
+        other, is_whole = render([*earlier, stand_in, *later]), False
+    before, shown, after = other.rpartition(STAND_IN)
+    if not shown:
+        raise ValueError(f"the chat template leaves out the answer in turn {turn}")
+    if (
+        calls
+        and is_whole
+        and text == render([*earlier, {**stand_in, "content": turns[turn]["content"]}, *later])
+    ):
+        raise ValueError(
+            f"turn {turn} calls a tool, which the chat template does not show; choose one that "
+            "does with `chat_template`, such as plain"
+        )
+    prompt = render(earlier, True)
+    if not text.startswith(prompt):  # a template may write the last turn differently
+        prompt = before.rstrip() + prompt[len(prompt.rstrip()) :]
+    start = _shared_length(text, prompt)
+    if is_whole:
+        return start, len(text) - _shared_length(text[start:][::-1], after[::-1])
+    ending = template._turn_end
+    return start, text.find(ending, start) if ending and ending in text[start:] else len(text)
 
 
 def _example(

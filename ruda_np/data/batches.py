@@ -1,7 +1,6 @@
 """Rows of a corpus, and for plain text, the windows that it is cut into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,21 +39,14 @@ class TextBatch(NamedTuple):
         return self._replace(cu_seqlens=offsets if len(offsets) > rows + 1 else None)
 
 
-@dataclass(eq=False)
 class Rows(Dataset):
-    """Rows of at most `length` tokens, from a stretch of a corpus."""
+    """Rows of at most `length` tokens, from a part of a corpus."""
 
-    corpus: Corpus
-    stretch: range
-    length: int
-    in_format_1: Callable[[], Any] | None = field(default=None, kw_only=True, repr=False)
+    in_format_1: Callable[[], Any] | None = None
 
-    def __post_init__(self) -> None:
-        self.name, self.digest, self.row_tokens = self.corpus.name, self.corpus.digest, self.length
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.stretch), self.length
+    def __init__(self, corpus: Corpus, length: int) -> None:
+        self.corpus, self.length = corpus, length
+        self.name, self.digest, self.row_tokens = corpus.name, corpus.digest, length
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return -(-len(self) // batch_size)
@@ -79,6 +71,14 @@ class Rows(Dataset):
 
 class Windows(Rows):
     """The text is cut every `length` tokens, wherever that falls."""
+
+    def __init__(self, corpus: Corpus, stretch: range, length: int) -> None:
+        super().__init__(corpus, length)
+        self.stretch = stretch
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.stretch), self.length
 
     def __len__(self) -> int:
         return len(range(0, len(self.stretch) - 1, self.length))

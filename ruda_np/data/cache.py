@@ -5,27 +5,25 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 
 from ruda_np.data import format_1
+from ruda_np.data.collecting import items_of, notes_on
 from ruda_np.data.corpus import Corpus, Tally, map_corpus, write_corpus
-from ruda_np.data.documents import Item, Reading, builtin_text, read_file
+from ruda_np.data.documents import Reading, builtin_text
 from ruda_np.data.files import CACHE_SUFFIX, DataFile, find_files
-from ruda_np.data.records import Conversation, Pair
-from ruda_np.data.streams import NotData
 from ruda_np.data.tokenization import tokenize
 from ruda_np.models import Tokenizer
-from ruda_np.models.chat_templates import own_sources
+from ruda_np.models.chat_templates import ChatTemplate, own_sources
 from ruda_np.models.framing import Framing
 
 _CACHE_VERSION = 2
 """Raise it whenever the same files would give other tokens."""
 
 _LARGE_BYTES = 1 << 23
-_MAX_LISTED = 20
 _logger = logging.getLogger("ruda_np")
 
 
@@ -52,23 +50,29 @@ def open_corpus(
         paths = [file.path for file in others]
         found = find_files(patterns, outside=outside, held_out=paths, for_evaluation=for_evaluation)
     corpus, tally = _cached(found.files, name, tokenizer, reading, cache_dir)
+    notes = list(notes_on(name, replace(tally, passed_over=found.passed_over + tally.passed_over)))
+    if tally.read_fields and not ChatTemplate.of(tokenizer)._turn_end:
+        notes.append(
+            "the chat template ends an answer with none of the tokenizer's special tokens, so "
+            "only a conversation's last answer learns to end; is it another model's template?"
+        )
     return replace(
         corpus,
         has_pairs=reading.pairs,
-        has_conversations=bool(tally.conversations),
+        has_conversations=bool(tally.read_fields),
         opener=Framing.of(tokenizer).opener,
         run_format=reading.run_format,
         sources=tuple(found.pinned),
         is_all_held_out=found.is_all_held_out,
-        notes=tuple(_notes(name, found.passed_over + tally.passed_over, tally.empty_records)),
+        notes=tuple(notes),
     )
 
 
 def _cached(
     files: list[DataFile], name: str, tokenizer: Tokenizer, reading: Reading, cache_dir: str | None
 ) -> tuple[Corpus, Tally]:
-    cache, tally = Path(cache_dir) if cache_dir else _user_cache(), Tally([])
-    items = _items(files, name, tokenizer, reading, tally) if files else [iter([builtin_text()])]
+    cache, tally = Path(cache_dir) if cache_dir else _user_cache(), Tally()
+    items = items_of(files, name, tokenizer, reading, tally) if files else [iter([builtin_text()])]
     framing = (format_1.AlwaysFraming if reading.run_format == 1 else Framing).of(tokenizer)
     pieces = tokenize(items, tokenizer, framing, reading)
     if not files or not (cache_dir or _can_write(cache)):
@@ -79,7 +83,7 @@ def _cached(
 
     stamps = [_stamp(file.path) for file in files]
     # A link's own name decides how its file is read.
-    names = [(file.path.name, file.is_named) for file in files]
+    names = [(file.path.name, file.source) for file in files]
     how = [tokenizer.fingerprint, own_sources(tokenizer), astuple(reading)]
     key = json.dumps([_CACHE_VERSION, stamps, names, how])
     entry = cache / (hashlib.sha256(key.encode()).hexdigest()[:32] + CACHE_SUFFIX)
@@ -95,52 +99,6 @@ def _cached(
             "folder with `cache_dir`"
         ) from None
     return map_corpus(entry, name)
-
-
-def _items(
-    files: list[DataFile], name: str, tokenizer: Tokenizer, reading: Reading, tally: Tally
-) -> Iterator[Item]:
-    """A file that the user has not named is passed over if its start shows it to be no data."""
-    read, has_fields = format_1.read if reading.run_format == 1 else read_file, False
-    for path, is_named in files:
-        count = empty = 0
-        try:
-            for item in read(path, reading, tokenizer):
-                if item is None:
-                    empty += 1
-                    continue
-                count += 1
-                tally.conversations += isinstance(item, Conversation | Pair)
-                yield item
-        except NotData as error:
-            if is_named or count:
-                raise
-            tally.passed_over.append(str(error))
-        else:
-            tally.empty_records += empty
-            has_fields |= reading.has_records(path)
-    if len(tally.passed_over) == len(files):
-        raise ValueError(f"no file of {name} holds data: {_listed(tally.passed_over)}")
-    if reading.text_field != "text" and not has_fields and reading.run_format > 1:
-        raise ValueError(
-            f"`text_field` is {reading.text_field!r}, but no file of {name} is read as records; "
-            "say what they are with `data_format`, such as csv or jsonl, or leave it out"
-            + (f". Passed over:{_listed(tally.passed_over)}" if tally.passed_over else "")
-        )
-
-
-def _notes(name: str, passed_over: list[str], empty_records: int) -> Iterator[str]:
-    if passed_over:
-        yield f"passed over {len(passed_over):,} file(s) of {name}:{_listed(passed_over)}"
-    if empty_records:
-        yield f"passed over {empty_records:,} record(s) of {name} with no text or no answer"
-
-
-def _listed(lines: Iterable[str]) -> str:
-    shown = list(lines)
-    if len(shown) > _MAX_LISTED:
-        shown[_MAX_LISTED:] = [f"and {len(shown) - _MAX_LISTED:,} more"]
-    return "".join(f"\n  {line}" for line in shown)
 
 
 def _user_cache() -> Path:

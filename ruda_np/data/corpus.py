@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -46,9 +46,11 @@ class Corpus:
 class Tally:
     """What reading has met, which a cached corpus has to tell again."""
 
-    passed_over: list[str]
+    passed_over: list[str] = field(default_factory=list)
     empty_records: int = 0
-    conversations: int = 0
+    read_fields: list[str] = field(default_factory=list)
+    """Of the conversations, if there are any."""
+    unread_fields: list[str] = field(default_factory=list)
 
 
 def write_corpus(folder: Path, pieces: Iterable[Tokens], vocab_size: int, tally: Tally) -> None:

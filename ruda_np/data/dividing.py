@@ -4,19 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ruda_np.backend import HostArray
 from ruda_np.data import format_1
 from ruda_np.data.batches import Rows, Windows
 from ruda_np.data.corpus import Corpus
-from ruda_np.data.examples import Examples, Pairs, fitting_length
+from ruda_np.data.examples import Examples, Pairs, in_pieces, is_example, sizes_of, spans_of
 
 _TEXT_LENGTH = 128
 _LENGTH_STEP = 32
 
 
 def default_length(corpora: Sequence[Corpus], limit: int | None) -> int:
-    """A row that holds an example whole, within the model's `limit`."""
-    has_examples = any(corpus.ignored is not None for corpus in corpora)
-    longest = fitting_length(corpora) if has_examples else 0
+    """A row for the longest example, but for outliers of over twice the 99th percentile."""
+    found = [(each, spans_of(each)) for each in corpora if each.ignored is not None]
+    longest = 0
+    if found:
+        sizes = np.concatenate([sizes_of(spans)[is_example(each, spans)] for each, spans in found])
+        longest = int(sizes[sizes <= 2 * np.percentile(sizes, 99, method="higher")].max())
     length = max(_TEXT_LENGTH, -(-longest // _LENGTH_STEP) * _LENGTH_STEP)
     return min(length, limit or length)
 
@@ -25,7 +29,7 @@ def whole(corpus: Corpus, length: int) -> Rows:
     """All of a corpus, for evaluation."""
     count, documents = len(corpus.tokens), len(corpus.document_starts)
     if corpus.ignored is not None:
-        return _examples(corpus, range(documents), length)
+        return _examples(corpus, spans_of(corpus), length)
     if count <= documents:
         raise ValueError(f"{corpus.name} is too short: it has no token to predict")
     return Windows(corpus, range(count), min(length, count - 1))
@@ -53,27 +57,31 @@ def split(
 def _split_examples(
     corpus: Corpus, length: int, share: float, held_out_length: int
 ) -> tuple[Rows, Rows | None]:
-    count, group = len(corpus.document_starts), 2 if corpus.has_pairs else 1
-    if not share:
-        return _examples(corpus, range(count), length), None
-    if count == group:
-        raise ValueError(
-            f"{corpus.name} has one example, and another has to be held out; add more, or give "
-            "`eval_data`"
-        )
-    first = np.searchsorted(corpus.document_starts[::group], (1 - share) * len(corpus.tokens))
-    cut = min(int(first) * group, count - group)
-    return (
-        _examples(corpus, range(cut), length),
-        _examples(corpus, range(cut, count), held_out_length, "held-out "),
+    """Examples and plain text each give up their last share. Only examples that fit count."""
+    spans = in_pieces(corpus, spans_of(corpus), length)
+    is_whole, is_held, sizes = (
+        is_example(corpus, spans),
+        np.zeros(len(spans), bool),
+        sizes_of(spans),
     )
+    for kind, least in ((is_whole & (sizes <= length), 1), (~is_whole, 0)) if share else ():
+        places = np.flatnonzero(kind)[::-1]
+        count = np.searchsorted(np.cumsum(sizes[places]), share * sizes[places].sum(), side="right")
+        is_held[places[: max(count, least)]] = True
+    if is_held.any() and (is_held | (sizes > length)).all():
+        raise ValueError(
+            f"{corpus.name} has only one example that fits, and another has to be held out; add "
+            "more, or give `eval_data`"
+        )
+    training = _examples(corpus, spans[~is_held], length)
+    return training, _examples(corpus, spans[is_held], held_out_length) if share else None
 
 
-def _examples(corpus: Corpus, documents: range, length: int, which: str = "") -> Rows:
-    rows = (Pairs if corpus.has_pairs else Examples)(corpus, documents, length)
+def _examples(corpus: Corpus, spans: HostArray, length: int) -> Rows:
+    rows = (Pairs if corpus.has_pairs else Examples)(corpus, spans, length)
     if not len(rows):
         raise ValueError(
-            f"every {which}example of {corpus.name} is longer than the {length} tokens of "
-            f"`seq_len`, and none is ever cut; the longest needs {fitting_length([corpus])}"
+            f"every example of {corpus.name} is longer than the {length} tokens of `seq_len`, and "
+            f"none is ever cut; the longest needs {sizes_of(spans_of(corpus)).max()}"
         )
     return rows

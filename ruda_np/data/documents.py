@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from ruda_np.data import formats, records, streams
+from ruda_np.data import conversations, formats, records, streams
+from ruda_np.data.conversations import Conversation, Pair
 from ruda_np.data.formats import Format
-from ruda_np.data.records import Conversation, Pair, Tokens
+from ruda_np.data.records import Tokens
 from ruda_np.data.streams import NotData
 from ruda_np.data.token_files import read_tokens
 from ruda_np.models import Tokenizer
@@ -110,22 +111,26 @@ def _text_document(path: Path, reading: Reading) -> Document:
 
 
 def _records(path: Path, form: Format, reading: Reading, vocab_size: int) -> Iterator[Item | None]:
-    fields = {reading.text_field, *records.FIELDS}
+    fields = {reading.text_field, *records.ID_FIELDS, *conversations.FIELDS}
     found = formats.read_records(path, form, reading.encoding, fields)
     items = (_item(record, reading, vocab_size) for record in found)
     return itertools.islice(items, 1, None) if formats.is_table(form) else items
 
 
 def _item(record: formats.Record, reading: Reading, vocab_size: int) -> Item | None:
+    fields, others = records.Fields(record), ""
     if reading.pairs:
-        pair = records.pair(record)
+        pair = conversations.pair_of(fields)
         return pair if pair and all(side.answers() for side in pair) else None
-    match records.interpret(record, reading.text_field, chat=reading.chat):
-        case str(text) if text.strip():
-            return iter([text])
-        case Conversation() as conversation if conversation.answers():
-            return conversation
-        case Tokens() as tokens:
-            records.require_known_ids(tokens.ids, vocab_size, record.place)
-            return tokens
-    return None
+    if reading.text_field == "text":  # a field of the user's choice is all that is read
+        if reading.chat and (conversation := conversations.conversation_of(fields)):
+            return conversation if conversation.answers() else None
+        if records.has_ids(fields):
+            return records.tokens_of(fields, vocab_size)
+        names = fields.value.keys()
+        is_null = "input_ids" in names or (reading.chat and conversations.is_layout(names))
+        if is_null and "text" not in names:
+            return None
+        others = ", messages, prompt and completion, or instruction and output" * reading.chat
+    text = records.text_of(fields, reading.text_field, others)
+    return iter([text]) if text.strip() else None

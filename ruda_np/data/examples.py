@@ -27,10 +27,21 @@ class PairBatch(NamedTuple):
         return int(self.signs.any(axis=1).sum())
 
 
-class _Whole(Rows):
-    """The stretch counts documents. An example of more than `length` inputs is left out."""
+class WholeRows(Rows):
+    """`spans` are a start and a count of inputs: [examples, 2], or for pairs [pairs, 2, 2].
 
-    too_long: int
+    An example of more than `length` inputs is left out.
+    """
+
+    def __init__(self, corpus: Corpus, spans: HostArray, length: int) -> None:
+        super().__init__(corpus, length)
+        spans = in_pieces(corpus, spans, length)
+        self._spans = spans[sizes_of(spans) <= length]
+        self.too_long = len(spans) - len(self._spans)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self._spans), self.length
 
     @abstractmethod
     def take(self, indices: Sequence[int | None]) -> Any:
@@ -38,12 +49,6 @@ class _Whole(Rows):
 
     def training_batch(self, seed: int, step: int, batch_size: int, rows: range) -> Any:
         return self.take(self._drawn(seed, step, batch_size, rows)[1])
-
-    def _spans(self) -> tuple[HostArray, HostArray]:
-        """Each document's start and its inputs. Its last token is only a target."""
-        edges = np.append(self.corpus.document_starts, len(self.corpus.tokens))
-        edges = edges[self.stretch.start : self.stretch.stop + 1]
-        return edges[:-1], np.diff(edges) - 1
 
     def _laid_out(self, rows: Sequence[Sequence[tuple[int, int]]], length: int) -> TextBatch:
         batch, cuts, corpus = TextBatch.blank(len(rows), length), [], self.corpus
@@ -60,26 +65,12 @@ class _Whole(Rows):
         return batch.cut_at(cuts)
 
 
-class Examples(_Whole):
-    """As many whole examples to a row as fit. Plain text among them is cut to fit."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        assert self.corpus.ignored is not None
-        starts, sizes = self._spans()
-        pieces = -(-sizes // self.length)
-        left_out = (pieces > 1) & self.corpus.ignored[starts]
-        pieces[left_out] = 0
-        self.too_long = int(left_out.sum())
-        skipped = (
-            np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
-        ) * self.length
-        self._starts = np.repeat(starts, pieces) + skipped
-        self._sizes = np.minimum(np.repeat(sizes, pieces) - skipped, self.length)
+class Examples(WholeRows):
+    """As many whole examples to a row as fit."""
 
     @functools.cached_property
     def _packing(self) -> tuple[HostArray, HostArray]:
-        return pack(self._sizes, self.length)
+        return pack(self._spans[:, 1], self.length)
 
     def __len__(self) -> int:
         return len(self._packing[1]) - 1
@@ -87,32 +78,24 @@ class Examples(_Whole):
     def take(self, indices: Sequence[int | None]) -> TextBatch:
         order, edges = self._packing
         rows = [order[:0] if row is None else order[edges[row] : edges[row + 1]] for row in indices]
-        spans = [list(zip(self._starts[row], self._sizes[row], strict=True)) for row in rows]
-        return self._laid_out(spans, self.length)
+        return self._laid_out([self._spans[row].tolist() for row in rows], self.length)
 
     def describe(self) -> str:
-        count = len(self.stretch) - self.too_long
-        return f"{count:,} examples of {self.name} in {len(self):,} rows"
+        return f"{len(self._spans):,} examples of {self.name} in {len(self):,} rows"
 
 
-class Pairs(_Whole):
+class Pairs(WholeRows):
     """A row is a pair, of two documents that each have at most `length` inputs."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        spans = np.stack(self._spans(), axis=1).reshape(-1, 2, 2)
-        self._pairs = spans[spans[..., 1].max(axis=1) <= self.length]
-        self.too_long, self.row_tokens = len(spans) - len(self._pairs), None
+    def __init__(self, corpus: Corpus, spans: HostArray, length: int) -> None:
+        super().__init__(corpus, spans, length)
+        self.row_tokens = None
 
     def __len__(self) -> int:
-        return len(self._pairs)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.stretch) // 2, self.length
+        return len(self._spans)
 
     def take(self, indices: Sequence[int | None]) -> PairBatch:
-        taken = {row: self._pairs[index] for row, index in enumerate(indices) if index is not None}
+        taken = {row: self._spans[index] for row, index in enumerate(indices) if index is not None}
         spans = [tuple(span) for pair in taken.values() for span in pair.tolist()]
         # Dropout divides the tokens evenly among the rows.
         length = max(-(-sum(size for _, size in spans) // len(indices)), 1) * len(indices)
@@ -125,6 +108,35 @@ class Pairs(_Whole):
 
     def describe(self) -> str:
         return f"{len(self):,} pairs of {self.name}"
+
+
+def spans_of(corpus: Corpus) -> HostArray:
+    """Each document's start and its inputs. Its last token is only a target."""
+    starts = corpus.document_starts
+    spans = np.stack([starts, np.diff(starts, append=len(corpus.tokens)) - 1], axis=1)
+    return spans.reshape(-1, 2, 2) if corpus.has_pairs else spans
+
+
+def is_example(corpus: Corpus, spans: HostArray) -> HostArray:
+    """As opposed to plain text, whose tokens are all targets."""
+    assert corpus.ignored is not None
+    return corpus.ignored[spans[:, 0, 0] if corpus.has_pairs else spans[:, 0]]
+
+
+def in_pieces(corpus: Corpus, spans: HostArray, length: int) -> HostArray:
+    """With the plain text among them cut to fit."""
+    if (is_whole := is_example(corpus, spans)).all():
+        return spans
+    counts = np.where(is_whole, 1, -(-spans[:, 1] // length))
+    skipped = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * length
+    starts, sizes = np.repeat(spans, counts, axis=0).T
+    sizes = np.where(np.repeat(is_whole, counts), sizes, np.minimum(sizes - skipped, length))
+    return np.stack([starts + skipped, sizes], axis=1)
+
+
+def sizes_of(spans: HostArray) -> HostArray:
+    """The inputs of each example, or of each pair's longer side."""
+    return spans[:, 1] if spans.ndim == 2 else spans[..., 1].max(axis=1, initial=0)
 
 
 def pack(sizes: HostArray, length: int) -> tuple[HostArray, HostArray]:
@@ -150,18 +162,3 @@ def pack(sizes: HostArray, length: int) -> tuple[HostArray, HostArray]:
                 del distinct[at], firsts[at], counts[at]
         edges.append(done)
     return order, np.array(edges)
-
-
-def fitting_length(corpora: Sequence[Corpus]) -> int:
-    """The inputs of the longest example, but for outliers of over twice the 99th percentile."""
-    sizes = np.concatenate(
-        [
-            np.diff(each.document_starts, append=len(each.tokens))[
-                each.ignored[each.document_starts]
-            ]
-            - 1
-            for each in corpora
-            if each.ignored is not None
-        ]
-    )
-    return int(sizes[sizes <= 2 * np.percentile(sizes, 99, method="higher")].max())

@@ -2,27 +2,24 @@
 
 import glob
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from ruda_np.data import hub
-from ruda_np.data.formats import format_of, suffix_of
-from ruda_np.data.splits import other_splits
+from ruda_np.data.splits import is_bookkeeping, other_splits
 
 CACHE_SUFFIX = ".ruda-tokens"
 
+Source: TypeAlias = Literal["name", "glob", "folder"]
+
 _SYSTEM_LITTER = ("__macosx", "__pycache__", "desktop.ini", "thumbs.db")
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation|changelog)(\.\w+)?", re.IGNORECASE
-)
 
 
 class DataFile(NamedTuple):
     path: Path
-    is_named: bool
-    """By the user, and so not to be passed over, whatever it holds."""
+    source: Source
+    """A file that the user has named is never passed over, whatever it holds."""
 
 
 class Found(NamedTuple):
@@ -50,20 +47,24 @@ def find_files(
     found: dict[str, DataFile] = {}
     left: dict[str, str] = {}
     pinned = []
+    source: Source
     for pattern in patterns:
-        is_on_hub = hub.is_data_set(pattern)
-        if is_on_hub:
-            pattern, paths = hub.download(pattern, for_evaluation=for_evaluation)
+        reasons, source = {}, "name"
+        if hub.is_data_set(pattern):
+            (pattern, paths), source = hub.download(pattern, for_evaluation=for_evaluation), "glob"
         else:
             paths = matching(pattern, outside)
-        is_named = not is_on_hub and Path(pattern).is_file()
-        reasons = {} if is_named or is_on_hub else _not_meant(pattern, paths, for_evaluation)
+            if Path(pattern).is_dir():
+                paths = [path for path in paths if not is_bookkeeping(path)] or paths
+                reasons, source = _not_meant(Path(pattern), paths, for_evaluation), "folder"
+            elif not Path(pattern).is_file():
+                source = "glob"
         for path in paths:
             real = os.path.realpath(path)
             if path in reasons:
                 left[real] = f"{path} {reasons[path]}"
-            elif is_named or real not in found:
-                found[real] = DataFile(path, is_named)
+            elif source == "name" or real not in found:
+                found[real] = DataFile(path, source)
         pinned.append(pattern)
     others = set(map(os.path.realpath, held_out))
     is_all_held_out = bool(found) and others.issuperset(found)
@@ -124,17 +125,8 @@ def _walk(path: Path, excluded: list[Path], seen: set[Path]) -> Iterator[Path]:
             yield from _walk(child, excluded, seen)
 
 
-def _not_meant(pattern: str, paths: list[Path], for_evaluation: bool) -> dict[Path, str]:
+def _not_meant(folder: Path, paths: list[Path], for_evaluation: bool) -> dict[Path, str]:
     """The files that their names show to be no part of this data."""
-    folder = Path(pattern)
-    if not folder.is_dir():
-        return {}
-    reasons = {}
-    if any(format_of(path) not in ("text", "json") for path in paths) or all(
-        suffix_of(path) == "json" or _ABOUT_THE_DATA.fullmatch(path.name) for path in paths
-    ):
-        about = [path for path in paths if _ABOUT_THE_DATA.fullmatch(path.name)]
-        reasons = dict.fromkeys(about if len(about) < len(paths) else (), "is about the data")
     names = [path.relative_to(folder) for path in paths]
-    splits = other_splits(names, for_evaluation=for_evaluation)
-    return reasons | {folder / name: f"is of the {split} split" for name, split in splits.items()}
+    others = other_splits(str(folder), names, for_evaluation=for_evaluation)
+    return {folder / name: reason for name, reason in others.items()}

@@ -11,7 +11,7 @@ from ruda_np.data import files
 from ruda_np.data.batches import TextBatch, Windows
 from ruda_np.data.documents import Item, Reading, text_pieces
 from ruda_np.data.formats import read_records
-from ruda_np.data.records import text_of
+from ruda_np.data.records import Fields, text_of
 from ruda_np.data.shuffling import permute, stable_hash
 from ruda_np.models import Tokenizer
 from ruda_np.models.framing import Framing
@@ -22,7 +22,7 @@ def find_files(patterns: Sequence[str], outside: Sequence[Path]) -> files.Found:
     found: dict[str, files.DataFile] = {}
     for pattern in patterns:
         for path in files.matching(pattern, outside, follow_loops=True):
-            found.setdefault(os.path.realpath(path), files.DataFile(path, is_named=True))
+            found.setdefault(os.path.realpath(path), files.DataFile(path, "name"))
     return files.Found(list(found.values()), [], list(patterns))
 
 
@@ -30,8 +30,10 @@ def read(path: Path, reading: Reading, tokenizer: Tokenizer) -> Iterator[Item | 
     """Three suffixes stand for JSON Lines of text, and any other file is text as it is."""
     if not path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         return iter([text_pieces(path)])
-    texts = (text_of(each, reading.text_field) for each in read_records(path, "jsonl", None, ()))
-    return (iter([text]) for text in texts if text and text.strip())
+    texts = (
+        text_of(Fields(each), reading.text_field) for each in read_records(path, "jsonl", None, ())
+    )
+    return (iter([text]) for text in texts if text.strip())
 
 
 class AlwaysFraming(Framing):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -52,6 +53,7 @@ _ROWS_AT_ONCE = 128
 _BUFFER_BYTES = 1 << 20
 _MAX_CELL_CHARACTERS = 1 << 28
 _JSON = json.JSONDecoder(strict=False)
+_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
 _JSON_SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -112,7 +114,7 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[Record]:
             follows_item = False
             text.skip()
         else:
-            yield Record(text.place, text.value())
+            yield Record(text.place, text.value(is_item=is_in_array))
             follows_item = is_in_array
     if is_in_array:
         raise ValueError(f"{text.place}: the array has no closing ]; is the file cut short?")
@@ -137,17 +139,20 @@ class _JsonText:
     def skip(self) -> None:
         self._at += 1
 
-    def value(self) -> Any:
+    def value(self, *, is_item: bool) -> Any:
+        """A whole file that is no JSON may be settings with comments. Other faults are damage."""
         while True:
             try:
                 value, end = _JSON.raw_decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
+                is_cut = False
                 if isinstance(error, json.JSONDecodeError):
-                    is_at_end = error.pos > len(self._text) - len(r"\ud83d\ude42")
-                    if (is_at_end or error.msg.startswith("Unterminated")) and self._read_more():
+                    is_cut = error.pos == len(self._text) or error.msg.startswith("Unterminated")
+                    is_near_end = error.pos > len(self._text) - len(r"\ud83d\ude42")
+                    if (is_cut or is_near_end) and self._read_more():
                         continue
                     self._advance(error.pos)
-                raise NotData(
+                raise (ValueError if is_item or is_cut else NotData)(
                     f"{self.place}: {_json_fault(error)}; expected an array of objects, or "
                     "another `data_format`"
                 ) from None
@@ -202,7 +207,7 @@ def _table(
                     "text that holds the separator or a line break needs double quotes round it"
                 )
             else:
-                yield Record(place, dict(zip(names, cells, strict=False)))
+                yield Record(place, dict(zip(names, map(_cell, cells), strict=False)))
     except csv.Error as error:
         other = "unquoted-tsv if quotes are plain text" if dialect["delimiter"] == "\t" else None
         raise (ValueError if names else NotData)(
@@ -211,11 +216,26 @@ def _table(
         ) from None
 
 
+def _cell(text: str) -> Any:
+    """Messages are held as JSON."""
+    with suppress(ValueError, RecursionError):
+        return _JSON.decode(text) if _MESSAGES.match(text) else text
+    return text
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column gives each object all the keys that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    has_objects = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return list(map(_without_nulls, value)) if has_objects else value
+
+
 def _columnar(path: Path, form: Format, fields: Collection[str]) -> Iterator[Record]:
     arrow, row = import_extra("pyarrow", "data"), 0
     with streams.open_bytes(path) as stream:
         if not (start := stream.peek(32)):
-            raise NotData(f"{path} is empty")
+            raise ValueError(f"{path} is empty, which no {form.title()} file is; copy it again")
         try:
             if form == "parquet":
                 parquet = import_extra("pyarrow.parquet", "data")
@@ -233,7 +253,7 @@ def _columnar(path: Path, form: Format, fields: Collection[str]) -> Iterator[Rec
                 for first in range(0, len(batch), _ROWS_AT_ONCE):
                     for values in batch.select(wanted).slice(first, _ROWS_AT_ONCE).to_pylist():
                         row += 1
-                        yield Record(f"{path}, row {row}", absent | values)
+                        yield Record(f"{path}, row {row}", absent | _without_nulls(values))
             stream.seek(0, io.SEEK_END)  # a compressed file ends with its checksum
         except (arrow.ArrowException, OSError, UnicodeError) as error:
             if not start.startswith(b"PAR1" if form == "parquet" else (b"ARROW1", b"\xff" * 4)):

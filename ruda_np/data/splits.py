@@ -1,16 +1,20 @@
-"""The splits of a data set, which its files' names tell, as in `train-00001.parquet` or `test/`."""
+"""What the names of a data set's files tell: which are about it, and which split each is of."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ruda_np.common.checks import listing
 from ruda_np.data.formats import format_of, suffix_of
 
-_WORDS = {
-    "test": ("test", "testing"),
-    "validation": ("validation", "valid", "val", "dev", "eval", "evaluation"),
-    "train": ("train", "training"),
+_SPLITS = {
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("train", "training"), "train"),
 }
+_OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow")
+_NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
+_VARIANT = re.compile(rf"(?:^|/)((?:{'|'.join(_SPLITS)})_[a-z_]+)(?:-\d{{5}}-of-|/)")
 
 
 def holds_data(name: Path) -> bool:
@@ -18,18 +22,44 @@ def holds_data(name: Path) -> bool:
     return format_of(name) != "text" or suffix_of(name) in ("txt", "raw", "tokens")
 
 
-def other_splits(names: Sequence[Path], *, for_evaluation: bool) -> dict[Path, str]:
-    """The files that are not of the wanted split, with theirs. There are none if it is missing."""
-    splits = {name: split for name in names if holds_data(name) and (split := split_of(name))}
+def is_bookkeeping(name: Path) -> bool:
+    """What the `datasets` library keeps beside the data, copies of it included."""
+    return bool(_OF_DATASETS.fullmatch(name.name))
+
+
+def other_splits(where: str, names: Sequence[Path], *, for_evaluation: bool) -> dict[Path, str]:
+    """The files that are not of the split for training, or for evaluation, each with the reason."""
+    found = {name: split for name in names if holds_data(name) and (split := _split_of(name))}
+    trained = {rest for split, rest in found.values() if split == "train"}
+    # A word in a title is no split. So a name must be nothing else, or go with one for training.
+    splits = {
+        name: split
+        for name, (split, rest) in found.items()
+        if rest in (trained if split != "train" else ())
+        or rest == ("",)
+        or (trained and format_of(name) != "text")
+    }
     choices = ("validation", "test") if for_evaluation else ("train",)
     wanted = next((split for split in choices if split in splits.values()), None)
-    return {name: split for name, split in splits.items() if wanted and split != wanted}
+    others = {name: f"is of the {split} split" for name, split in splits.items() if split != wanted}
+    if for_evaluation:
+        rest = [name for name in names if name not in splits]
+        others = others | dict.fromkeys(rest, f"is not of the {wanted} split") if wanted else {}
+    chosen = [name for name in names if holds_data(name) and name not in others]
+    variants = sorted({each[1] for name in chosen if (each := _VARIANT.search(name.as_posix()))})
+    if len(variants) > 1:
+        raise ValueError(
+            f"{where} has the splits {listing(variants)}; choose one with a glob, as in "
+            f"'{where.rstrip('/')}/**/{variants[0]}*'"
+        )
+    return others if chosen else {}
 
 
-def split_of(name: Path) -> str | None:
+def _split_of(name: Path) -> tuple[str, tuple[str, ...]] | None:
+    """With the other words of that part of the path, in which the split is an empty one."""
     for part in reversed(name.parts):
-        words = set(re.findall("[a-z]+", part.lower()))
-        for split, spellings in _WORDS.items():
-            if words.intersection(spellings):
-                return split
+        stem = part.lower().rpartition(f".{suffix_of(Path(part))}")[0] or part.lower()
+        words = [word for word in re.findall("[a-z]+", _NUMBERING.sub(" ", stem)) if word != "of"]
+        if known := [word for word in _SPLITS if word in words]:
+            return _SPLITS[known[0]], tuple("" if word == known[0] else word for word in words)
     return None

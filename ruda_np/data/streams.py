@@ -38,6 +38,10 @@ class NotData(ValueError):
     """The file is nothing to train on, as opposed to damaged. A folder may hold such files."""
 
 
+class NotText(NotData):
+    """Binary, or of another format. If the file's name promises records, it is damaged."""
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """Decompressed. The content tells how, since a browser may unpack a file and keep its name."""
@@ -64,7 +68,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 def require_no_other_format(path: Path, start: bytes, expected: str) -> None:
     for signature, what in _SIGNATURES.items():
         if start.startswith(signature):
-            raise NotData(f"{path} is not {expected} but {what}")
+            raise NotText(f"{path} is not {expected} but {what}")
 
 
 @contextmanager
@@ -101,7 +105,7 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def _require_text(text: str, path: Path, first_line: int) -> None:
     for mark, kind, problem in (
-        ("\0", NotData, "binary data, or UTF-16 with no byte order mark"),
+        ("\0", NotText, "binary data, or UTF-16 with no byte order mark"),
         (_UNDECODABLE, ValueError, "bytes that cannot be decoded"),
     ):
         if (position := text.find(mark)) >= 0:

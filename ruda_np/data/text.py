@@ -25,7 +25,7 @@ from ruda_np.data.cache import open_corpus
 from ruda_np.data.corpus import Corpus
 from ruda_np.data.dividing import default_length, split, whole
 from ruda_np.data.documents import Reading
-from ruda_np.data.examples import Examples, Pairs
+from ruda_np.data.examples import WholeRows
 from ruda_np.data.formats import Format
 from ruda_np.models import Tokenizer
 
@@ -175,12 +175,12 @@ class Source:
         return corpus
 
     def tell_of_long_examples(self, *parts: Rows | None) -> None:
-        found = [rows for rows in parts if isinstance(rows, Examples | Pairs)]
+        found = [rows for rows in parts if isinstance(rows, WholeRows)]
         if (count := sum(rows.too_long for rows in found)) and self.comm.rank == 0:
             _logger.warning(
                 "left out %s of %s examples, which are longer than the %s tokens of a row",
                 f"{count:,}",
-                f"{sum(rows.shape[0] for rows in found):,}",
+                f"{sum(rows.shape[0] + rows.too_long for rows in found):,}",
                 found[0].length,
             )
 

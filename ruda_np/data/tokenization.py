@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np.data.answers import examples_of
+from ruda_np.data.conversations import Conversation, Pair
 from ruda_np.data.documents import Document, Item, Reading
-from ruda_np.data.records import Conversation, Pair, Tokens
+from ruda_np.data.records import Tokens
 from ruda_np.models import Tokenizer
 from ruda_np.models.chat_templates import ChatTemplate
 from ruda_np.models.framing import Framing

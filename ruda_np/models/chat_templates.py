@@ -3,7 +3,6 @@
 import datetime
 import functools
 import json
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -22,8 +21,9 @@ from ruda_np.models.tokenization import Tokenizer
 
 BUILT_IN = {
     "plain": (
-        "{{ start }}{% for message in messages %}"
-        "{{ message.role | capitalize }}: {{ message.content }}"
+        "{{ start }}{{ 'Tools: ' ~ tools | tojson ~ '\\n' if tools }}{% for message in messages %}"
+        "{{ message.role | capitalize }}:{{ ' ' if not message.content.startswith(' ') }}"
+        "{{ message.content }}{{ message.tool_calls | tojson if message.tool_calls }}"
         "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
         "{{ 'Assistant:' if add_generation_prompt }}"
     ),
@@ -32,6 +32,8 @@ BUILT_IN = {
         "{{ eos_token if message.role == 'assistant' }}{% endfor %}"
     ),
 }
+
+JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 _FILE = "chat_template.jinja"
 _NAMED_FILE = re.compile(r"additional_chat_templates/(.+)\.jinja")
@@ -72,8 +74,9 @@ class ChatTemplate:
         """The built-in "plain" or "bare", a Jinja file, or that of the model of this name."""
         if name in BUILT_IN:
             return cls(tokenizer, _built_in(name, tokenizer))
-        if (comm or Communicator()).run_on_root(lambda: os.path.isfile(name)):  # noqa: PTH113
-            source = _decoded(Path(name).read_bytes(), name)
+        read = (comm or Communicator()).run_on_root
+        if name.endswith(JINJA_SUFFIXES) or read(Path(name).is_file):
+            source = read(lambda: _decoded(Path(name).read_bytes(), name))
             if "messages" not in source or name.lower().endswith(".json"):
                 raise ValueError(f"{name} is no Jinja template of `messages`; or name its model")
             return cls(tokenizer, source)
@@ -98,12 +101,17 @@ class ChatTemplate:
         if self.end_id is not None:
             add_end_token(model, self.end_id)
 
-    @functools.cached_property
+    @property
     def end_id(self) -> int | None:
-        """The token that ends the assistant's turn."""
+        """The token that ends the assistant's turn, or else a document."""
+        return self.tokenizer._markers.get(self._turn_end or "", self.tokenizer.eos_id)
+
+    @functools.cached_property
+    def _turn_end(self) -> str | None:
+        """The marker that follows an answer."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": STAND_IN}]
         found = self._marker.match(self.render(turns).rpartition(STAND_IN)[2].lstrip())
-        return self.tokenizer._markers[found[0]] if found else self.tokenizer.eos_id
+        return found[0] if found else None
 
     def render(
         self,

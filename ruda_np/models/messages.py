@@ -11,7 +11,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
     **{name: name for name in ("system", "developer", "ipython")},
-    "function_call": "assistant",
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -24,33 +24,58 @@ def checked_messages(turns: Any, what: str) -> list[Message]:
 
 
 def _message(turn: Any, what: str) -> Message:
-    """ShareGPT says `from` and `value`. Parquet fills the keys that a turn lacks with nulls."""
+    """ShareGPT says `from` and `value`."""
     given = {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
     role = given.pop("role", None) or given.pop("from", None)
-    if not isinstance(role, str) or not {*turn} & {"content", "value", "tool_calls"}:
+    if not isinstance(role, str) or not {*turn} & {
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+    }:
         raise ValueError(f'{what} is {shown(turn)}, expected {{"role": ..., "content": ...}}')
     if role.strip().lower() not in _ROLES:
         raise ValueError(
             f"{what} has the role {role!r:.40}, expected system, user, assistant or tool"
         )
+    role = role.strip().lower()
     content = given.pop("content") if "content" in given else given.pop("value", "")
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
         content = "".join(checked_string(part, f"{what}: the text of a part") for part in parts)
-    return {
-        **given,
-        "role": _ROLES[role.strip().lower()],
-        "content": checked_string(content, f"{what}'s content"),
-    }
+    calls = given.pop("tool_calls", None) or given.pop("function_call", None)
+    if role.endswith("_call") and not calls:
+        calls, content = content, ""
+    if calls:
+        given["tool_calls"] = _tool_calls(calls, f"{what}'s call")
+    return {**given, "role": _ROLES[role], "content": checked_string(content, f"{what}'s content")}
+
+
+def _tool_calls(value: Any, what: str) -> list[Any]:
+    """As templates expect them: each with a `function`, whose `arguments` are an object."""
+    calls, value = [], _parsed(value, what)
+    for call in value if isinstance(value, list) else [value]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict):
+            raise ValueError(f'{what} is {shown(call)}, expected {{"name": ..., "arguments": ...}}')
+        if isinstance(arguments := function.get("arguments"), str):
+            function = {**function, "arguments": _parsed(arguments or "{}", f"{what}'s arguments")}
+        calls.append(
+            {**(call if "function" in call else {"type": "function"}), "function": function}
+        )
+    return calls
+
+
+def _parsed(value: Any, what: str, expected: str = "an object") -> Any:
+    """A string stands for what it spells in JSON, as a table's cell must."""
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError(f"{what} is {shown(value)}, expected {expected} in JSON") from None
 
 
 def checked_list(value: Any, what: str) -> list[Any]:
-    """A table's cell holds a list as JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value or "[]", strict=False)
-        except (ValueError, RecursionError):
-            raise ValueError(f"{what} is {shown(value)}, expected a list in JSON") from None
+    value = [] if value == "" else _parsed(value, what, "a list")
     if not isinstance(value, list):
         raise ValueError(f"{what} is {shown(value)}, expected a list")
     return value

@@ -58,6 +58,14 @@ def test_chat_remembers_its_turns_until_it_is_reset(tuned, monkeypatch):
     assert succeed("chat", "--model", tuned, "--prompt", "b", *GREEDY) == "two\n"
 
 
+def test_a_message_goes_on_after_a_backslash(tuned, monkeypatch):
+    asked = []
+    monkeypatch.setattr(models, "chat", lambda _, turns, *a, **k: asked.append(turns) or [])
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\\\n\\\nb\n"))
+    succeed("chat", "--model", tuned, "--system", "s")
+    assert [[turn["content"] for turn in turns] for turns in asked] == [["s", "a\n\nb"]]
+
+
 def test_ranks_chat_as_one(tuned):
     flags = map(str, ("--model", tuned, "--prompt", "b", *GREEDY))
     assert mpirun(2, "-m", "ruda_np", "chat", *flags).stdout.count("two\n") == 1
@@ -77,6 +85,7 @@ def test_a_template_that_is_given_goes_with_the_run_and_its_export(tmp_path, lor
     assert "chat_date" in tomllib.loads((tmp_path / "run/settings.toml").read_text())
     resume = ("train", "--out", tmp_path / "run", "--resume")
     assert "not what the run was trained on" in refusal(*resume, "--chat-date", "2001-02-03")
+    (tmp_path / "t.jinja").unlink()
     succeed(*resume)
     succeed("export", "--model", tmp_path / "run", "--out", tmp_path / "export")
     assert (tmp_path / "export/chat_template.jinja").read_text() == source

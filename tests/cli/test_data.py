@@ -106,6 +106,17 @@ def test_a_run_keeps_to_the_commits_that_its_hub_names_stood_for(tmp_path, hub, 
     succeed("eval", "--model", tmp_path / "run")
 
 
+def test_a_run_records_the_commits_of_its_tokenizer_and_its_template(tmp_path, hub, documents):
+    commit = hub.publish("owner/words", save_tokenizer(tmp_path / "tokenizer", "{{ messages }}"))
+    start = ("train", "--out", tmp_path / "run", "--data", documents, *TINY)
+    start += ("--tokenizer", "owner/words", "--chat-template", "owner/words")
+    succeed(*start, "--steps", 1)
+    recorded = settings_of(tmp_path / "run")
+    assert recorded["tokenizer"] == recorded["chat_template"] == f"owner/words@{commit}"
+    hub.repositories.clear()
+    succeed(*start, "--steps", 2, "--resume")
+
+
 def test_the_flags_of_a_file_s_format_serve_training_and_evaluation(tmp_path):
     write(
         tmp_path,

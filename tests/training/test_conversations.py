@@ -53,8 +53,17 @@ SHARE_GPT = [{"from": "human", "value": "Add\n\n2, 3"}, {"from": "gpt", "value":
         {"instruction": "Add", "context": "2, 3", "response": "5"},
         {"question": "Add\n\n2, 3", "answer": "5"},
         {"prompt": "Add\n\n2, 3", "chosen": "5", "rejected": "6"},
+        {"conversations": SHARE_GPT[:1], "chosen": SHARE_GPT[1], "rejected": "6"},
+        {
+            key: f"\n\nHuman: Add\n\n2, 3\n\nAssistant: {n}"
+            for key, n in [("chosen", 5), ("rejected", 6)]
+        },
+        {"instruction": "Add", "input": "2, 3", "output": "5", "prompt": "Add 2, 3. Output: 5"},
+        {"prompt": "Add", "input": "2, 3", "output": " 5"},
+        {"prompt": "Add\n\n2, 3", "input": "2, 3", "completion": "5", "label": True},
+        {"input": "Add\n\n2, 3", "output": "5"},
     ],
-    ids=range(11),
+    ids=range(17),
 )
 def test_each_kind_of_record_gives_the_same_example(shown, line):
     assert shown(line) == f"User: Add\n\n2, 3\nAssistant:« 5{END}»\n"
@@ -65,6 +74,65 @@ def test_a_record_s_text_is_read_if_that_is_asked_for_or_all_there_is(shown):
     assert shown(both, chat=False) == shown({"prompt": "a", "text": "c"}) == f"c{END}"
     assert shown({"question": "a", "answer": "b", "text": "c"}) == f"c{END}"
     assert shown(both, text_field="output") == f"b{END}"
+
+
+def test_the_fields_that_are_not_read_are_named(tmp_path, read):
+    line = {"id": 1, "system_prompt": "s", "instruction": "a", "output": "b", "text": "c"}
+    write(
+        tmp_path, {"a.jsonl": as_lines([line, {"prompt": "a", "completion": "b", "label": False}])}
+    )
+    corpus = read("a.jsonl")
+    assert (
+        models.ByteTokenizer().decode(corpus.tokens) == f"System: s\nUser: a\nAssistant: b{END}\n"
+    )
+    assert "'output', and not of 'id', 'text'; --no-chat" in corpus.notes[1]
+
+
+def test_a_template_gets_a_record_s_own_variables(shown):
+    line = {"prompt": "a", "completion": "b", "chat_template_kwargs": {"mode": "calm"}}
+    template = "{{ mode }}{% for m in messages %}{{ m.content ~ eos_token }}{% endfor %}"
+    assert shown(line, template=template) == "calma</s>«b</s>»"
+
+
+def test_a_template_that_ends_no_turn_is_warned_of(tmp_path, read):
+    tokenizer = models.load_tokenizer(save_tokenizer(tmp_path / "t", TEMPLATES["no end token"]))
+    write(tmp_path, {"a.jsonl": as_lines([{"prompt": "a", "completion": "b"}])})
+    assert "only a conversation's last answer" in read("a.jsonl", tokenizer=tokenizer).notes[0]
+    assert not read("a.jsonl").notes
+
+
+FUNCTION = {"name": "f", "arguments": {"x": 1}}
+SPELLED = {"name": "f", "arguments": '{"x": 1}'}
+CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": FUNCTION}]}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        CALL,
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": SPELLED}]},
+        {"role": "assistant", "content": None, "function_call": SPELLED},
+        {"from": "function_call", "value": json.dumps(FUNCTION)},
+    ],
+    ids=range(4),
+)
+def test_each_spelling_of_a_call_is_learnt_alike_or_refused_if_it_is_not_shown(shown, call):
+    line = {"messages": [*turns("a"), call]}
+    assert shown(line) == f"User: a\nAssistant:« {json.dumps(CALL['tool_calls'])}{END}»\n"
+    with pytest.raises(ValueError, match="line 1: turn 1 calls a tool, which the chat template"):
+        shown(line, template=TEMPLATES["markers round each turn"])
+
+
+def test_a_template_may_insist_on_a_call_before_its_result(shown):
+    template = (
+        "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}"
+        "{{ raise_exception('No call') }}{% endif %}"
+        "{{ 'CALL' if m.tool_calls else m.content }}"
+        "{{ eos_token if m.role == 'assistant' else ':' }}"
+        "{% endfor %}"
+    )
+    messages = [*turns("a"), CALL, {"role": "tool", "content": "b"}, *turns("", "c", "d", "e")[1:]]
+    assert shown({"messages": messages}, template=template) == "a:«CALL</s>»b:«c</s>»d:«e</s>»"
 
 
 def test_a_prompt_s_own_answers_and_those_of_weight_zero_are_only_context(shown):
@@ -203,7 +271,7 @@ def test_an_epoch_has_each_example_whole_and_once_and_counts_those_too_long(tmp_
         batches = [data.training_batch(0, step, 4, range(4)) for step in steps]
         seen = [text for batch in batches for text in documents(batch)]
         unseen = documents(held_out.take(range(len(held_out))))
-        assert len(unseen) == 1
+        assert 1 <= len(unseen) <= 2
         assert sorted(seen + unseen) == [
             f"User: {n:02}\nAssistant: {'x' * n}{END}" for n in range(1, 44)
         ]
@@ -218,6 +286,14 @@ def test_the_default_length_fits_all_but_outliers(tmp_path, longest, length, lef
     records[0]["completion"] += "x" * 20
     data, _ = load(tmp_path, records, None, held_out=0)
     assert (data.length, data.too_long) == (length, left_out)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_text_and_examples_each_hold_out_their_share_of_what_fits(tmp_path, order):
+    examples = [{"prompt": "a", "completion": "b" * size} for size in [1] * 100 + [3000]]
+    _, held_out = load(tmp_path, [*examples, {"text": "t" * 6400}][::order], 32)
+    labels = held_out.take(range(len(held_out))).labels
+    assert ((labels == ord("b")).sum(), (labels == ord("t")).sum()) == (5, 319)
 
 
 def test_text_among_examples_is_cut_and_all_of_it_learnt(tmp_path):

@@ -117,6 +117,8 @@ def test_a_folder_s_stray_files_are_listed_and_passed_over_also_from_the_cache(t
         "scores.csv": "name,score\nx,1\n",
         "vectors.npy": as_npy(np.zeros(3)),
         "README.md": "About it",
+        "prepare.py": "pass",
+        "SHA256SUMS": "0123",
     }
     write(tmp_path / "d", {"a.jsonl": '{"text": "a"}\n{"text": null}\n', "b.md": "b\n", **strays})
     for _ in range(2):
@@ -137,6 +139,11 @@ def test_a_folder_s_stray_files_are_listed_and_passed_over_also_from_the_cache(t
         ("b.jsonl", b'{"text": "b"}\n{"body": "c"}\n'),
         ("b.txt", b"caf\xe9"),
         ("b.txt.gz", gzipped(b"some text")[:-6]),
+        ("b.parquet", b""),
+        ("b.jsonl", b"\0" * 9),
+        ("b.json", b'[{"text": b}]'),
+        ("b.json", b'{"text": "b'),
+        ("b.arrow", b"version https://git-lfs.github.com/spec/v1"),
         ("b.parquet", b"PAR1\x15 cut short"),
     ],
 )
@@ -173,6 +180,16 @@ def test_a_folder_of_splits_gives_the_one_that_is_meant(tmp_path, read, layout):
     assert len(read("d/**/*.txt").document_starts) == 3
 
 
+def test_a_split_needs_no_other_but_a_word_in_a_title_is_none(tmp_path, read):
+    titles = ["the-night-train.txt", "a-test-of-faith.txt", "dev-diary.txt"]
+    write(tmp_path / "books", dict.fromkeys(titles, "x"))
+    assert len(read("books").document_starts) == 3
+    write(tmp_path / "d", {"all.txt": "a\n", "valid.txt": "v\n", "state.json": "{}"})
+    write(tmp_path / "d", {"cache-0123456789abcdef.arrow": "a copy"})
+    assert read("d").tokens.tolist() == tokens_of("a\n")
+    assert read("d", for_evaluation=True).tokens.tolist() == tokens_of("v\n")
+
+
 def test_source_code_has_no_splits_and_keeps_its_readme(tmp_path, read):
     write(tmp_path / "d", dict.fromkeys(("README.md", "train.py", "test/test_it.py"), "x\n"))
     assert len(read("d").document_starts) == 3
@@ -190,7 +207,7 @@ def test_text_is_tokenised_once_and_again_if_it_or_the_cache_changes(tmp_path, r
     path.write_text("one\n")
     first = read("a.txt")
     with monkeypatch.context() as patch:
-        patch.delattr(cache, "read_file")
+        patch.setattr(cache, "write_corpus", None)
         assert read("a.txt").digest == first.digest
 
     (cached,) = tmp_path.glob("cache/*/tokens")

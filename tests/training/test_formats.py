@@ -146,6 +146,20 @@ def test_a_file_that_is_not_what_it_is_said_to_be_names_the_cause(
         read(name)
 
 
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_messages_are_the_same_in_a_cell_or_a_column(tmp_path, read, form):
+    def line(**arguments):
+        calls = [{"function": {"name": "f", "arguments": arguments}}]
+        answer = {"role": "assistant", "tool_calls": calls}
+        return {"prompt": [{"role": "user", "content": "a"}], "completion": [answer]}
+
+    records = [line(x=1), line(y="b")]
+    cells = [{key: json.dumps(value) for key, value in each.items()} for each in records]
+    content = as_bytes(form, cells if form == "csv" else records)
+    write(tmp_path, {"a.jsonl": as_lines(records), f"a.{form}": content})
+    assert read(f"a.{form}").digest == read("a.jsonl").digest
+
+
 IDS = [1, 2, 256, 3, 4, 256, 5, 6, 7]
 LLM_C = np.array([20240520, 1, len(IDS), *[0] * 253], "<i4").tobytes()
 
@@ -217,7 +231,10 @@ def test_a_data_set_on_the_hub_gives_its_splits_and_fetches_no_other(tmp_path, h
     hub.publish("owner/set", {"all.jsonl": '{"text": "newer"}'}, repo_type="dataset")
     assert texts_of(tmp_path, "owner/set") == ["newer"]
     assert texts_of(tmp_path, f"owner/set@{first}") == ["train0train1"]
+    hub.lists = False
+    assert texts_of(tmp_path, "owner/set") == ["newer"]
     hub.go_offline()
+    assert texts_of(tmp_path, "owner/set") == ["newer"]
     assert texts_of(tmp_path, f"hf://datasets/owner/set@{first}") == ["train0train1"]
 
 
@@ -227,7 +244,11 @@ SHARDS = [("train", 0), ("train", 1), ("validation", 0), ("test", 0)]
 def test_a_data_set_of_several_subsets_or_none_is_refused_before_any_download(tmp_path, hub):
     files = {f"{name}/train.parquet": shard(name) for name in ("small", "large")}
     hub.publish("owner/set", files, repo_type="dataset")
+    files = {f"data/train_{name}-00000-of-00001.parquet": shard(name) for name in ("sft", "gen")}
+    hub.publish("owner/two", files, repo_type="dataset", branch="refs/convert/parquet")
+    two = "hf://datasets/owner/two@refs/convert/parquet"
     for name, message in [
+        (two, "has the splits 'train_gen', 'train_sft'; choose one"),
         ("owner/set", "has the folders 'large', 'small'; choose one"),
         ("hf://datasets/owner/set/medium", "names no file of data"),
         ("owner/sat", "(?s)'owner/sat' is no file or folder here.*Repository Not Found"),
@@ -236,3 +257,4 @@ def test_a_data_set_of_several_subsets_or_none_is_refused_before_any_download(tm
             texts_of(tmp_path, name)
     assert not hub.downloads
     assert texts_of(tmp_path, "hf://datasets/owner/set/small") == ["small"]
+    assert texts_of(tmp_path, f"{two}/**/train_sft*") == ["sft"]

@@ -83,7 +83,7 @@ def _new_model(settings: TrainSettings, comm: Communicator) -> Objective:
         config = replace(model.config, bos_token_id=None, eos_token_id=None, pad_token_id=None)
     config, tokenizer = config or _small_config(settings), None
     if settings.tokenizer:
-        with blaming("tokenizer"), blaming("tokenizer", OSError):
+        with blaming("tokenizer", (ValueError, OSError)):
             tokenizer = models.load_tokenizer(settings.tokenizer, comm=comm)
         config = replace(config, vocab_size=tokenizer.vocab_size)
     model = models.Decoder(config, dtype=settings.dtype, device=settings.device)

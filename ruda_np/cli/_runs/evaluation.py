@@ -64,6 +64,8 @@ class Evaluation:
             corpus, is_end = _own_corpus(source, settings)
         opening.require_tokens(model, corpus)
         length = given.get("seq_len") or _default_length(model, corpus, settings)
+        if own and given.keys().isdisjoint({"seq_len", "data"}):
+            length = own.seq_len
         opening.require_length(model, length)
         if is_end:
             # The run's own row length decides where its training text ended.

@@ -3,7 +3,8 @@
 import datetime
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from ruda_np.cli._runs import opening
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.comm import Communicator
+from ruda_np.common.hub import HubName
 from ruda_np.data.batches import Rows
 from ruda_np.data.documents import Reading
 from ruda_np.data.text import Source
-from ruda_np.models.chat_templates import ChatTemplate, own_sources
+from ruda_np.models.chat_templates import BUILT_IN, JINJA_SUFFIXES, ChatTemplate, own_sources
+from ruda_np.models.hf.hub import find_folders
 
 _logger = logging.getLogger("ruda_np")
 
@@ -52,8 +55,24 @@ def source_for(
 def use_template(model: models.Decoder, name: str | None, comm: Communicator) -> None:
     if name:
         assert model.tokenizer
-        with blaming("chat_template"), blaming("chat_template", FileNotFoundError):
+        with blaming("chat_template", (ValueError, OSError)):
             ChatTemplate.named(model.tokenizer, name, comm=comm).attach(model)
+
+
+def with_commits(given: Mapping[str, Any], comm: Communicator) -> dict[str, str]:
+    """The settings that take only a tokenizer or a template from the hub, with their commits."""
+
+    def pinned(name: str) -> str:
+        is_local = name in BUILT_IN or name.endswith(JINJA_SUFFIXES) or Path(name).exists()
+        if is_local or not (on_hub := HubName.parse(name)):
+            return name
+        return str(on_hub._replace(revision=find_folders(name, weights=False)[-1].name))
+
+    found = {}
+    for setting in sorted(given.keys() & {"tokenizer", "chat_template"}):
+        with blaming(setting, (ValueError, OSError)):
+            found[setting] = comm.run_on_root(partial(pinned, given[setting]))
+    return found
 
 
 def longest_row(model: models.Decoder) -> int:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ruda_np.cli._runs import opening
 from ruda_np.cli._runs.building import build_objective, with_balance_weight
 from ruda_np.cli._runs.objective import Objective
 from ruda_np.cli._runs.optimizers import build_optimizer, build_schedule
-from ruda_np.cli._runs.reading import RunData
+from ruda_np.cli._runs.reading import RunData, with_commits
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.settings_file import gather_settings
@@ -49,7 +49,11 @@ def run(
         with comm.shared_errors():
             given = _given(kind, flags, config, folder, comm.size, resume=resume)
             run_format = RunState.read(folder).version if resume else VERSION
+        if not resume:
+            given |= with_commits(given, comm)
         settings = kind.resolve(given)
+        if resume and settings.chat_template:  # the run has its own copy
+            settings = replace(settings, chat_template=str(folder.path))
         data = RunData(settings, comm, folder.contents, run_format, has_length="seq_len" in given)
         mesh, objective = _objective(settings, data, folder.path if resume else None, comm)
         given |= data.decided()

@@ -98,7 +98,9 @@ def checked(setting: Field[Any], value: Any, label: str) -> Any:
 
 
 @contextmanager
-def blaming(name: str, kind: type[Exception] = ValueError) -> Iterator[None]:
+def blaming(
+    name: str, kind: type[Exception] | tuple[type[Exception], ...] = ValueError
+) -> Iterator[None]:
     """Start the library's error with this setting's flag, in place of a function's name."""
     try:
         yield

@@ -65,6 +65,7 @@ class RunSettings:
         "Data",
         "plain, bare, a Jinja file, or a model whose template to take.",
         PATH,
+        fixed=True,
         shown="the model's own, or plain",
         metavar="NAME",
     )
