@@ -68,7 +68,7 @@ def test_a_message_goes_on_after_a_backslash(tuned, monkeypatch):
 
 def test_ranks_chat_as_one(tuned):
     flags = map(str, ("--model", tuned, "--prompt", "b", *GREEDY))
-    assert mpirun(2, "-m", "ruda_np", "chat", *flags).stdout.count("two\n") == 1
+    assert mpirun(2, "-m", "ruda_np", "chat", *flags).stdout == "two\n"
 
 
 @pytest.mark.parametrize("lora", [(), ("--lora-rank", 8, "--lora-alpha", 32)], ids=["full", "LoRA"])

@@ -93,7 +93,7 @@ def test_json_as_windows_saves_it_is_read_and_passed_on_as_plain_utf_8(encoding,
     models.save(model, tmp_path / "again")
     saved = {path.name: json.loads(path.read_text("utf-8")) for path in tmp_path.glob("*/*.json")}
     assert saved["tokenizer_config.json"] == {"chat_template": "é"}
-    assert saved["generation_config.json"] == {"eos_token_id": 256}
+    assert saved["generation_config.json"] == {"bos_token_id": 256, "eos_token_id": 256}
 
 
 def test_a_folder_of_links_as_in_the_hub_s_cache(tmp_path):

@@ -64,6 +64,8 @@ def mpirun(ranks, *python_arguments, check=True, timeout=400, cwd=None, **extra_
             # Unlike a kill, this lets mpirun end its ranks.
             process.terminate()
     assert not check or process.returncode == 0, f"{ranks} ranks failed:\n{stdout}\n{stderr}"
+    # Numba starts colorama, if that is installed, which resets the colours of Open MPI's terminal.
+    stdout = stdout.replace("\x1b[0m", "")
     return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
