@@ -14,7 +14,6 @@ from ruda_np.autograd import no_grad
 from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.comm import Mesh
 from ruda_np.common.checks import integer, number
-from ruda_np.data.batches import IGNORED
 from ruda_np.models.configs import GATED_DELTA
 from ruda_np.models.parallelize import vocabulary_split
 from ruda_np.models.students import attention_layers, frozen_copy
@@ -22,7 +21,6 @@ from ruda_np.training import passes, teacher_states
 from ruda_np.training.alignment import LEARNING_RATE, Batches, Progress, divide, fit_mixers
 from ruda_np.training.preparation import checked_mesh
 
-STEPS = 12
 _BLANK_BATCHES = 1000
 
 
@@ -32,7 +30,7 @@ def layer_damage(
     *,
     mixer: str = GATED_DELTA,
     options: Mapping[str, Any] | None = None,
-    steps: int = STEPS,
+    steps: int = 12,
     batch_size: int = 4,
     lr: float = LEARNING_RATE,
     micro_batch_size: int | None = None,
@@ -42,8 +40,9 @@ def layer_damage(
     """For each attention layer, the KL in nats a token that replacing it alone costs.
 
     `mixer` and `options` are as for `models.build_student`. Each new mixer is first aligned for
-    `steps` steps, as by `align_layers`, and then judged on another batch of `data`: the next one
-    that has a label.
+    `steps` steps, as by `align_layers`, and then judged on another batch of `data`. There the
+    second half of each document repeats the first, since ordinary text hardly shows which layers
+    recall earlier tokens.
 
     All ranks of `mesh` call this, before sharding the teacher. It is left as it is, and so is the
     random state. `on_progress` gets the share of the work that is done.
@@ -61,17 +60,17 @@ def layer_damage(
     divide(trial, judge, batches.mesh)
     if steps:
         fit_mixers(trial, judge, batches, steps, lr, lambda share: report(share / 2))
-    damage = _measure(trial, judge, _labelled(batches, steps), batches.mesh, report)
+    damage = _measure(trial, judge, _probe(batches, steps), batches.mesh, report)
     del trial, judge
     gc.collect()  # sharded models hold cycles, and the real ones are about to need the memory
     return damage
 
 
-def _labelled(batches: Batches, first: int) -> list[passes.MicroBatch]:
+def _probe(batches: Batches, first: int) -> list[passes.MicroBatch]:
     for step in range(first, first + _BLANK_BATCHES):
         parts = batches.read(step)
         if batches.mesh.data.exact_sum(p.batch.target_count * p.weighed_rows for p in parts):
-            return parts
+            return [part._replace(batch=part.batch.echoed()) for part in parts]
     raise ValueError(
         f"layer_damage: {_BLANK_BATCHES} batches in a row have no label, expected text to predict"
     )
@@ -93,9 +92,9 @@ def _measure(
         if layer in layers:
             means = passes.Means()
             for part, target in zip(batch, targets, strict=True):
-                mixer, labels = trial.blocks[layer].mixer, part.batch.text.labels
-                hidden, head = teacher_states.finish(judge, layer, part.batch, mixer)
-                visible = (labels != IGNORED) & bool(part.weighed_rows)
+                mixer, rows = trial.blocks[layer].mixer, part.batch
+                hidden, head = teacher_states.finish(judge, layer, rows, mixer)
+                visible = rows.counted.reshape(hidden.shape[:2]) & bool(part.weighed_rows)
                 with no_grad():
                     terms = losses.linear_distillation(
                         hidden, head, target, head, visible=visible, layout=layout, comm=comm

@@ -1,5 +1,6 @@
 """A teacher's activations on some rows of text, a block at a time."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,15 @@ class Rows:
     def __post_init__(self) -> None:
         self.counted = _leads_to_a_label(self.text)
         self.target_count = int(self.counted.sum())
+
+    def echoed(self) -> "Rows":
+        """With the second half of each document's counted tokens a copy of the first half."""
+        tokens = self.text.tokens.flatten()
+        for start, stop in itertools.pairwise(_edges(self.text)):
+            count = self.counted[start:stop].sum()
+            half = count // 2
+            tokens[start + count - half : start + count] = tokens[start : start + half]
+        return Rows(self.text._replace(tokens=tokens.reshape(self.text.tokens.shape)))
 
     def mixed(self, mixer: nn.Module, x: Tensor) -> Tensor:
         """A mixer's output for these rows, called as a block would call it."""
@@ -96,11 +106,13 @@ def _wrapping(modules: Sequence[nn.Module], wrapper: Callable[..., Any]) -> Iter
 
 def _leads_to_a_label(text: TextBatch) -> HostArray:
     """The tokens that a labelled one can see, in flat order: a prompt's too, but no padding."""
-    size, length = text.labels.size, text.labels.shape[1]
-    edges = np.arange(0, size + 1, length)
-    if text.cu_seqlens is not None:
-        edges = np.union1d(edges, text.cu_seqlens)
+    size, edges = text.labels.size, _edges(text)
     labelled = np.append(np.flatnonzero(text.labels != IGNORED), size)
     places = np.arange(size)
     next_label = labelled[np.searchsorted(labelled, places)]
     return next_label < edges[np.searchsorted(edges, places, side="right")]
+
+
+def _edges(text: TextBatch) -> HostArray:
+    rows = np.arange(0, text.tokens.size + 1, text.tokens.shape[1])
+    return rows if text.cu_seqlens is None else np.union1d(rows, text.cu_seqlens)

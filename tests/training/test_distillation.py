@@ -33,7 +33,10 @@ class Fixed(training.Dataset):
 
 
 def log_probabilities(model):
-    return log_softmax(model(IDS, cu_seqlens=EDGES).numpy(), axis=-1)[LABELLED]
+    """Where each document's second half repeats its first."""
+    ids = IDS.copy()
+    ids[0], ids[1, :6] = IDS[0, [0, 1, 0, 1, 4, 5, 6, 4, 5, 6]], IDS[1, [0, 1, 2, 0, 1, 2]]
+    return log_softmax(model(ids, cu_seqlens=EDGES).numpy(), axis=-1)[SEEN]
 
 
 @pytest.mark.parametrize(
