@@ -117,6 +117,12 @@ def test_held_out_text_informs_neither_the_choice_nor_the_student(tmp_path, teac
     assert weights(tmp_path / "a") == weights(tmp_path / "b")
 
 
+def test_an_aligned_student_has_no_dropout(tmp_path, with_dropout, trained):
+    for name, source in {"with": with_dropout, "without": trained}.items():
+        succeed("distill", "--out", tmp_path / name, "--teacher", source, *BRIEF, "--steps", 2)
+    assert column(tmp_path / "with", "loss") == column(tmp_path / "without", "loss")
+
+
 def interrupt(teacher, run, calls):
     """The last rank alone gets a signal, at that call of the teacher's blocks."""
     advance, comm, seen = teacher_states.advance, dist.world(), []

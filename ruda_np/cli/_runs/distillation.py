@@ -50,6 +50,9 @@ def build_distillation(
         trained = {parameter for mixer in new for parameter in mixer.parameters()}
         for parameter in student.parameters():
             parameter.requires_grad &= parameter in trained
+    if settings.align_steps:
+        # Dropout, which the teacher runs without, would drown the little divergence that is left.
+        student.train().model.eval()
     loss = training.distillation_loss(
         teacher,
         divergence=settings.divergence,
