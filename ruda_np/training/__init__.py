@@ -4,6 +4,8 @@ from ruda_np.data.batches import TextBatch
 from ruda_np.data.datasets import Dataset, as_dataset
 from ruda_np.data.examples import PairBatch
 from ruda_np.data.text import load_text
+from ruda_np.training.alignment import Alignment, align_layers
+from ruda_np.training.damage import layer_damage
 from ruda_np.training.evaluation import evaluate
 from ruda_np.training.frozen import FrozenModel, load_frozen
 from ruda_np.training.metrics import read_metrics
@@ -15,6 +17,7 @@ from ruda_np.training.signals import Interrupted
 from ruda_np.training.trainer import Trainer
 
 __all__ = [
+    "Alignment",
     "Dataset",
     "FrozenModel",
     "Interrupted",
@@ -23,9 +26,11 @@ __all__ = [
     "TextBatch",
     "Trainer",
     "TrainingFailed",
+    "align_layers",
     "as_dataset",
     "distillation_loss",
     "evaluate",
+    "layer_damage",
     "load_frozen",
     "load_text",
     "next_token_loss",

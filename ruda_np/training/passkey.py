@@ -116,7 +116,10 @@ def passkey_prompt(
     # No sentence has fewer than three words.
     sentences = bisect.bisect(range(1, length // 3), length, key=lambda n: len(answered(n)))
     prompt = _encode(tokenizer, _text(sentences, depth, key))
-    return prompt, answered(sentences)[len(prompt) :]
+    ids = answered(sentences)
+    # A space that is a token of its own is given, or "is the ..." would count as a forgotten key.
+    start = len(prompt) + tokenizer.decode(ids[len(prompt) : len(prompt) + 1]).isspace()
+    return ids[:start], ids[start:]
 
 
 def _text(sentences: int, depth: float, key: int) -> str:

@@ -34,14 +34,14 @@ def test_a_prompt_fills_its_length_with_the_key_at_its_depth(length, depth):
     tokenizer = models.ByteTokenizer()
     prompt, answer = map(tokenizer.decode, passkey_prompt(tokenizer, length, depth, 31415))
     sentence = len(" There and back again.")
-    assert answer == " 31415"
+    assert answer == "31415"
     assert length - sentence < len(prompt + answer) <= length
     parts = (
         "information there.(.*)The pass key is 31415. Remember it. 31415 is the pass key.(.*)What"
     )
     before, after = re.search(parts, prompt, re.DOTALL).groups()
     assert abs(len(before) - depth * len(before + after)) < sentence
-    assert prompt.endswith("\nWhat is the pass key? The pass key is")
+    assert prompt.endswith("\nWhat is the pass key? The pass key is ")
 
 
 def test_a_model_recalls_the_keys_that_its_window_reaches():
@@ -61,7 +61,7 @@ def test_the_loss_is_that_of_the_whole_key_without_dropout():
     for key in draw_keys(3, 7):
         prompt, answer = passkey_prompt(model.tokenizer, 300, 0.5, key)
         logits = model.eval()(np.array([prompt + answer])).numpy()[0, len(prompt) - 1 : -1]
-        losses.append(-log_softmax(logits, axis=-1)[range(6), answer].sum())
+        losses.append(-log_softmax(logits, axis=-1)[range(5), answer].sum())
     assert found.loss == pytest.approx(np.mean(losses), 1e-10)
     assert passkey_recall(model, [300], [0.5], trials=3, seed=8) != [found]
 

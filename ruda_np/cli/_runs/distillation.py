@@ -18,13 +18,6 @@ _SHARE = 0.25
 _RELATIVE_LR = {"muon": 0.005, "adamw": 0.0015}
 
 
-class _Aligned(Objective):
-    @property
-    def decoders(self) -> list[models.Decoder]:
-        """None is left to check against the data or to divide: alignment has needed both."""
-        return []
-
-
 def build_distillation(
     settings: DistillSettings, mesh: Mesh, resumed: Path | None, read_data: ReadData
 ) -> Objective:
@@ -66,7 +59,7 @@ def build_distillation(
     if settings.lr is None:
         size = weight_size([teacher.blocks[layer].mixer for layer in layers])
         chosen["lr"] = float(f"{_RELATIVE_LR[settings.optimizer] * size:.1e}")
-    return _Aligned(*parts, chosen)
+    return Objective(*parts, chosen)
 
 
 def _layers(

@@ -152,7 +152,8 @@ def _trainer(
     model = objective.model
     with blaming("tensor_parallel"):
         for decoder in objective.decoders:
-            models.parallelize(decoder, mesh)
+            if not any(each.placement for each in decoder.parameters()):  # as alignment leaves it
+                models.parallelize(decoder, mesh)
     model.recompute = settings.recompute
 
     def stop_if_due(trainer: training.Trainer, _: object) -> None:
