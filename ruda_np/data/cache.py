@@ -10,11 +10,13 @@ from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 
+from ruda_np.common.checks import listing
 from ruda_np.data import format_1
 from ruda_np.data.collecting import items_of, notes_on
 from ruda_np.data.corpus import Corpus, Tally, map_corpus, write_corpus
 from ruda_np.data.documents import Reading, builtin_text
 from ruda_np.data.files import CACHE_SUFFIX, DataFile, find_files
+from ruda_np.data.splits import looks_held_out
 from ruda_np.data.tokenization import tokenize
 from ruda_np.models import Tokenizer
 from ruda_np.models.chat_templates import ChatTemplate, own_sources
@@ -51,6 +53,11 @@ def open_corpus(
         found = find_files(patterns, outside=outside, held_out=paths, for_evaluation=for_evaluation)
     corpus, tally = _cached(found.files, name, tokenizer, reading, cache_dir)
     notes = list(notes_on(name, replace(tally, passed_over=found.passed_over + tally.passed_over)))
+    unnamed = [file.path for file in found.files if file.source != "name"]
+    if not for_evaluation and (doubtful := [p.name for p in unnamed if looks_held_out(p)]):
+        notes.append(
+            f"training on {listing(doubtful)} too; to keep a file out, name it for evaluation"
+        )
     if tally.read_fields and not ChatTemplate.of(tokenizer)._turn_end:
         notes.append(
             "the chat template ends an answer with none of the tokenizer's special tokens, so "

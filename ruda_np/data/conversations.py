@@ -57,21 +57,24 @@ def is_layout(names: Collection[str]) -> bool:
 def conversation_of(fields: Fields) -> Conversation | None:
     """None if the record has none. Of a preference it is the chosen one."""
     has = fields.given.intersection
+    has_text = bool(has(["text"]) and str(fields.value["text"]).strip())
     has_turns = any(isinstance(fields.value[name], list) for name in has(_TURNS))
     # Beside a text, a question and its answer are mostly notes on it.
-    if has(["text"]) and not (has_turns or has(("prompt", "instruction"))):
+    if has_text and not (has_turns or has(("prompt", "instruction"))):
         return None
     if len(has(("chosen", "rejected"))) == 2 and (pair := pair_of(fields)):
         return pair.chosen
     if has(_TURNS):
-        return _conversation(fields, _messages(fields, *_TURNS), 0)
-    if not (has(_QUESTIONS) and has(_ANSWERS)):
+        prompt, answers = [], _messages(fields, *_TURNS)
+    elif has(_QUESTIONS) and has(_ANSWERS):
+        prompt, answers = _prompt(fields), _answer(fields, *_ANSWERS)
+    else:
         return None
-    prompt = _prompt(fields)
-    messages = prompt + _answer(fields, *_ANSWERS)
-    # KTO's data sets mark their bad answers so.
-    is_bad = isinstance(fields.value.get("label"), bool) and not fields.take("label")
-    return _conversation(fields, messages, len(messages if is_bad else prompt))
+    if (label := str(fields.value.get("label")).lower()) in ("true", "false"):
+        fields.take("label")
+    if label == "false":  # as KTO's data sets mark a bad answer
+        prompt, answers = prompt + answers, []
+    return _conversation(fields, prompt + answers, len(prompt))
 
 
 def pair_of(fields: Fields) -> Pair | None:

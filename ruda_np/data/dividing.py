@@ -57,18 +57,18 @@ def split(
 def _split_examples(
     corpus: Corpus, length: int, share: float, held_out_length: int
 ) -> tuple[Rows, Rows | None]:
-    """Examples and plain text each give up their last share. Only examples that fit count."""
+    """Plain text, and the examples that fit, each give up their last share, but never all."""
     spans = in_pieces(corpus, spans_of(corpus), length)
     is_whole, is_held, sizes = (
         is_example(corpus, spans),
         np.zeros(len(spans), bool),
         sizes_of(spans),
     )
-    for kind, least in ((is_whole & (sizes <= length), 1), (~is_whole, 0)) if share else ():
+    for kind in (is_whole & (sizes <= length), ~is_whole) if share else ():
         places = np.flatnonzero(kind)[::-1]
         count = np.searchsorted(np.cumsum(sizes[places]), share * sizes[places].sum(), side="right")
-        is_held[places[: max(count, least)]] = True
-    if is_held.any() and (is_held | (sizes > length)).all():
+        is_held[places[: min(max(count, 1), len(places) - 1)]] = True
+    if share and not is_held.any() and (sizes <= length).any():
         raise ValueError(
             f"{corpus.name} has only one example that fits, and another has to be held out; add "
             "more, or give `eval_data`"

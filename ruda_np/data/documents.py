@@ -64,7 +64,9 @@ def read_file(path: Path, reading: Reading, tokenizer: Tokenizer) -> Iterator[It
         is_empty = is_empty and item is None
         yield item
     if is_empty:
-        raise NotData(f"{path} is empty; expected records with a text or an answer, or ids")
+        raise NotData(
+            f"{path} is empty, or none of its records has a text, an answer to learn, or ids"
+        )
 
 
 def read_text(path: Path) -> str:

@@ -81,7 +81,9 @@ class Examples(WholeRows):
         return self._laid_out([self._spans[row].tolist() for row in rows], self.length)
 
     def describe(self) -> str:
-        return f"{len(self._spans):,} examples of {self.name} in {len(self):,} rows"
+        is_whole = is_example(self.corpus, self._spans)
+        text = "" if is_whole.all() else f" and {self._spans[~is_whole, 1].sum():,} tokens of text"
+        return f"{is_whole.sum():,} examples{text} of {self.name} in {len(self):,} rows"
 
 
 class Pairs(WholeRows):

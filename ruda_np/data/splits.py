@@ -15,6 +15,8 @@ _SPLITS = {
 _OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow")
 _NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
 _VARIANT = re.compile(rf"(?:^|/)((?:{'|'.join(_SPLITS)})_[a-z_]+)(?:-\d{{5}}-of-|/)")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}")
+_HELD_OUT = re.compile(r"(test|testing|val|valid|validation|dev|eval)(set|data)?|h[eo]ldout")
 
 
 def holds_data(name: Path) -> bool:
@@ -35,9 +37,10 @@ def other_splits(where: str, names: Sequence[Path], *, for_evaluation: bool) -> 
     splits = {
         name: split
         for name, (split, rest) in found.items()
-        if rest in (trained if split != "train" else ())
-        or rest == ("",)
-        or (trained and format_of(name) != "text")
+        if rest == ("",)
+        or (split != "train" and rest in trained)
+        or (trained and not rest[0] and _SHARD.search(name.name))
+        or (split == "train" and any(rest == other for s, other in found.values() if s != split))
     }
     choices = ("validation", "test") if for_evaluation else ("train",)
     wanted = next((split for split in choices if split in splits.values()), None)
@@ -55,11 +58,21 @@ def other_splits(where: str, names: Sequence[Path], *, for_evaluation: bool) -> 
     return others if chosen else {}
 
 
+def looks_held_out(name: Path) -> bool:
+    """Though it may not be, as `corpus_valid.jsonl` and `unit_test_tasks.jsonl` look alike."""
+    words = re.findall("[a-z]+", re.sub("([A-Z][a-z])", r" \1", name.name).lower())
+    return holds_data(name) and any(map(_HELD_OUT.fullmatch, words))
+
+
 def _split_of(name: Path) -> tuple[str, tuple[str, ...]] | None:
-    """With the other words of that part of the path, in which the split is an empty one."""
-    for part in reversed(name.parts):
+    """With the other words of that part of the path, in which the split is an empty one.
+
+    A part that is nothing but a split goes before any other, and a folder before its files.
+    """
+    found = []
+    for part in name.parts:
         stem = part.lower().rpartition(f".{suffix_of(Path(part))}")[0] or part.lower()
         words = [word for word in re.findall("[a-z]+", _NUMBERING.sub(" ", stem)) if word != "of"]
-        if known := [word for word in _SPLITS if word in words]:
-            return _SPLITS[known[0]], tuple("" if word == known[0] else word for word in words)
-    return None
+        if known := next((word for word in words if word in _SPLITS), None):
+            found.append((_SPLITS[known], tuple("" if word == known else word for word in words)))
+    return min(found, key=lambda each: each[1] != ("",), default=None)

@@ -1,16 +1,20 @@
 """A file as bytes or as text, whatever its compression, encoding and line ends."""
 
 import codecs
+import gzip
 import io
 import lzma
-import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ruda_np.common.extras import import_extra
+
 _PIECE_CHARACTERS = 1 << 16
-_INFLATERS = ("zlib", "isal.igzip_lib", "isal.isal_zlib", "zlib_ng.zlib_ng")
+_GZIP_MAGIC = b"\x1f\x8b"
+_COMPRESSIONS = {".zst": "zst", ".zstd": "zst", ".xz": "xz", ".bz2": "bz2"}
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -23,6 +27,9 @@ _SIGNATURES = {
     b"ARROW1\0": "Arrow; name it .arrow, or set `data_format` to arrow",
     b"\xff\xff\xff\xff": "an Arrow stream; name it .arrow, or set `data_format` to arrow",
     b"\x93NUMPY": "a NumPy array; name it .npy, or set `data_format` to npy",
+    b"\x28\xb5\x2f\xfd": "compressed by zstd; add .zst to its name",
+    b"\xfd7zXZ\0": "compressed by xz; add .xz to its name",
+    b"BZh91AY&SY": "compressed by bzip2; add .bz2 to its name",
     b"PK\x03\x04": "a zip archive or an office file; unpack it, or export it as text or CSV",
     b"%PDF-": "a PDF; extract its text first",
     b"version https://git-lfs": "a pointer of Git LFS; fetch the file with `git lfs pull`",
@@ -44,25 +51,25 @@ class NotText(NotData):
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Decompressed. The content tells how, since a browser may unpack a file and keep its name."""
-    from xopen import xopen, zstd  # type: ignore[attr-defined]
-
-    # xopen inflates by whichever of these is installed, and each has an error of its own.
-    inflaters = filter(None, map(sys.modules.get, _INFLATERS))
-    damage = (EOFError, OSError, lzma.LZMAError, zstd.ZstdError, *(x.error for x in inflaters))
-    with ExitStack() as stack:
-        try:
-            named = stack.enter_context(path.open("rb"))
-        except OSError as error:
-            raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-        nameless = stack.enter_context(open(named.fileno(), "rb", closefd=False))
-        try:
-            stream: Any = stack.enter_context(xopen(nameless, "rb", threads=0))
+    """Decompressed. gzip needs no extra and goes by content, as browsers unpack it unrenamed."""
+    damage: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError)
+    try:
+        with ExitStack() as stack:
+            stream: Any = stack.enter_context(path.open("rb"))
+            if stream.peek(2).startswith(_GZIP_MAGIC):
+                stream = stack.enter_context(gzip.open(stream))
+            elif compression := _COMPRESSIONS.get(path.suffix.lower()):
+                library = import_extra("xopen", "data")
+                damage += (library.zstd.ZstdError,)
+                opened = library.xopen(stream, "rb", threads=0, format=compression)
+                stream = stack.enter_context(opened)
             yield stream
-        except damage as error:
-            if reason := getattr(error, "strerror", None):
-                raise ValueError(f"{path} cannot be read: {reason}") from None
-            raise ValueError(f"{path} is damaged or cut short: {error}; copy it again") from None
+    except damage as error:
+        if reason := getattr(error, "strerror", None):
+            raise ValueError(f"{path} cannot be read: {reason}") from None
+        raise ValueError(
+            f"{path} is damaged, cut short, or not compressed as its name says: {error}"
+        ) from None
 
 
 def require_no_other_format(path: Path, start: bytes, expected: str) -> None:

@@ -74,6 +74,9 @@ class Generation:
                 ids = np.array([row[-1:] for row in active])
                 logits = model(ids, cache=cache, last_only=True).numpy()[:, 0]
 
-        special = set(tokenizer._markers.values())
-        texts = (tokenizer.decode(token for token in row if token not in special) for row in rows)
+        special, size = set(tokenizer._markers.values()), tokenizer.vocab_size
+        texts = (
+            tokenizer.decode(token for token in row if token not in special and token < size)
+            for row in rows
+        )
         return [postprocess_generated_text(text, list(self.until), None) for text in texts]

@@ -32,6 +32,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     `dtype` and `device` are for loading. `max_length`, `add_bos_token` and `prefix_token_id` mean
     what they do to the harness's `hf` backend. A batch holds about `tokens_at_once` tokens,
     whatever the `batch_size` and `max_batch_size` that the harness passes to every backend.
+    `trust_remote_code`, which it passes too, has no effect: no model's code is ever run.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         tokens_at_once: int = TOKENS_AT_ONCE,
         batch_size: object = None,
         max_batch_size: object = None,
+        trust_remote_code: object = None,
     ) -> None:
         super().__init__()
         model = pretrained

@@ -229,10 +229,11 @@ def test_a_template_that_fails_says_why(shown, template, message):
         ({"messages": [{"role": "Ann", "content": "a"}]}, "the role 'Ann'"),
         ({"messages": turns([{"type": "image"}])}, "the text of a part"),
         ({"messages": turns("a", "\ud83d")}, "half a character"),
-        ({"messages": turns("a")}, "is empty"),
+        ({"messages": turns("a")}, "none of its records has"),
+        ({"messages": turns("a", "b"), "label": "False"}, "none of its records has"),
         ({"chosen": "a", "rejected": "b"}, "there is no prompt"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_record_is_named(shown, line, message):
     with pytest.raises(ValueError, match=f"a.jsonl.*{message}"):
@@ -294,6 +295,14 @@ def test_text_and_examples_each_hold_out_their_share_of_what_fits(tmp_path, orde
     _, held_out = load(tmp_path, [*examples, {"text": "t" * 6400}][::order], 32)
     labels = held_out.take(range(len(held_out))).labels
     assert ((labels == ord("b")).sum(), (labels == ord("t")).sum()) == (5, 319)
+
+
+def test_the_only_example_is_not_held_out(tmp_path):
+    data, held_out = load(tmp_path, [{"text": "t" * 64}, {"prompt": "a", "completion": "b"}], 32)
+    assert data.describe().startswith("1 examples and 32 tokens of text")
+    assert len(held_out) == 1
+    with pytest.raises(ValueError, match="only one example"):
+        load(tmp_path, [{"prompt": "a", "completion": "b"}], 32)
 
 
 def test_text_among_examples_is_cut_and_all_of_it_learnt(tmp_path):

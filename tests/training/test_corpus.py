@@ -60,7 +60,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, read, monkeypatch,
         ("a.txt", b"line\n" * 30000 + b"caf\xe9\n", "line 30001: bytes that cannot be decoded"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: bytes that cannot"),
         ("a.txt", b"\xef\xbb", "line 1: bytes that cannot|is empty"),
-        ("a.txt.gz", gzipped(b"some text")[:-6], "damaged or cut short"),
+        ("a.txt.gz", gzipped(b"some text")[:-6], "damaged, cut short"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ("a.jsonl", b'[\n{"text": "a"}\n]', "line 1: not valid JSON.*json for an array"),
         ("a.jsonl", b'["a"]', 'line 1: found \\["a"\\]'),
@@ -190,6 +190,22 @@ def test_a_split_needs_no_other_but_a_word_in_a_title_is_none(tmp_path, read):
     assert read("d", for_evaluation=True).tokens.tolist() == tokens_of("v\n")
 
 
+def test_a_folder_s_split_goes_before_the_names_of_its_files(tmp_path, read):
+    write(tmp_path / "d", {"train/software_dev.txt": "a\n", "test/train_times.txt": "b\n"})
+    assert read("d").tokens.tolist() == tokens_of("a\n")
+    assert read("d", for_evaluation=True).tokens.tolist() == tokens_of("b\n")
+
+
+@pytest.mark.parametrize(
+    "name", ["corpus_valid", "val_small", "testData", "heldout", "unit_test_x"]
+)
+def test_a_file_that_only_looks_held_out_is_warned_of(tmp_path, read, name):
+    write(tmp_path / "d", dict.fromkeys(("train.jsonl", f"{name}.jsonl"), '{"text": "a"}'))
+    for pattern in ("d", "d/*"):
+        assert read(pattern).notes[0].startswith(f"training on '{name}.jsonl' too")
+    assert not read("d/train.jsonl", f"d/{name}.jsonl").notes
+
+
 def test_source_code_has_no_splits_and_keeps_its_readme(tmp_path, read):
     write(tmp_path / "d", dict.fromkeys(("README.md", "train.py", "test/test_it.py"), "x\n"))
     assert len(read("d").document_starts) == 3
@@ -257,7 +273,7 @@ FRAGMENTS = [
 
 
 @pytest.mark.parametrize(
-    "suffix", ["txt", "jsonl", "json", "csv", "parquet", "arrow", "npy", "bin"]
+    "suffix", ["txt", "zst", "xz", "bz2", "jsonl", "json", "csv", "parquet", "arrow", "npy", "bin"]
 )
 def test_any_bytes_give_tokens_or_name_the_file(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"

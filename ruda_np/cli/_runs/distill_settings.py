@@ -20,6 +20,7 @@ from ruda_np.common.checks import number
 
 _MIXER = "linear_attention"
 _ALIGN_STEPS_A_STEP = 6
+_MAX_ALIGN_STEPS = 1200  # unless more are asked for, since that stage saves nothing
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class DistillSettings(RunSettings):
 
     def _dependent_defaults(self) -> dict[str, Any]:
         defaults = super()._dependent_defaults() | FROM_PRETRAINED
-        aligned = 0 if self.student else _ALIGN_STEPS_A_STEP * self.steps
+        aligned = 0 if self.student else min(_ALIGN_STEPS_A_STEP * self.steps, _MAX_ALIGN_STEPS)
         aligned = aligned if self.align_steps is None else self.align_steps
         lr = 1e-3 if self.student or self.train_all else 1e-2
         return defaults | {"lr": None if aligned else lr, "align_steps": aligned}

@@ -1,5 +1,6 @@
 """The stages of `distill` that come before its first step, and what they say as they run."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -36,6 +37,10 @@ def choose(
     )
     with _stage(settings, mesh) as options:
         damage = layer_damage(teacher, data, mixer=settings.mixer, **options)
+    if not any(map(math.isfinite, damage.values())):
+        raise CommandError(
+            "no layer's KL is finite; lower --align-lr, or check the teacher with `ruda-np eval`"
+        )
     layers = models.least_damaging_layers(damage, share)
     ranked = sorted(damage, key=damage.__getitem__)
     for verb, is_chosen in (("replace", True), ("keep", False)):

@@ -1,5 +1,6 @@
 """The teacher, the student and the loss of `distill`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.comm import Mesh
 from ruda_np.models import students
 from ruda_np.training.alignment import weight_size
+
+_logger = logging.getLogger("ruda_np")
 
 _SHARE = 0.25
 
@@ -56,9 +59,16 @@ def build_distillation(
     if resumed or not settings.align_steps:
         return Objective(*parts, chosen)
     distill_stages.align(student, teacher, read_data(teacher), settings, mesh)
+    size = weight_size([teacher.blocks[layer].mixer for layer in layers])
+    lr = float(f"{_RELATIVE_LR[settings.optimizer] * size:.1e}")
     if settings.lr is None:
-        size = weight_size([teacher.blocks[layer].mixer for layer in layers])
-        chosen["lr"] = float(f"{_RELATIVE_LR[settings.optimizer] * size:.1e}")
+        chosen["lr"] = lr
+    elif settings.lr > 3 * lr and comm.rank == 0:
+        _logger.warning(
+            "--lr %g may undo the alignment; the default is %g, or leave that stage out with "
+            "--align-steps 0",
+            *(settings.lr, lr),
+        )
     return Objective(*parts, chosen)
 
 

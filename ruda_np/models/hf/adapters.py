@@ -1,6 +1,7 @@
 """LoRA layers (Hu et al., arXiv:2106.09685) to an adapter folder that PEFT opens."""
 
 import collections
+import logging
 import math
 import os
 from pathlib import Path
@@ -31,6 +32,8 @@ from ruda_np.models.hf.weights import (
     whole,
 )
 
+_log = logging.getLogger("ruda_np")
+
 
 class _Factors(NamedTuple):
     """An adapter as PEFT stores it: the change of the weight is scale·b·a."""
@@ -59,6 +62,8 @@ def save_adapter(
     layers, weights = dict(adapted_layers(model)), MergedWeights(model)
     architecture, _ = describe(model.config, model._origin.settings if model._origin else None)
     _check_exportable(layers, weights, isinstance(architecture, Native))
+    if architecture.model_type == "mamba2" and any(x.endswith("out_proj") for x in layers):
+        _log.warning("PEFT takes no adapter on Mamba-2's out_proj; only models.load opens this one")
     first = next(iter(layers.values()))
     stored_dtype = first.lora_a.dtype if dtype is None else as_float_dtype(dtype)
     origin_name = model._origin.name if model._origin else None
