@@ -87,7 +87,7 @@ class DistillSettings(RunSettings):
         "Steps that first fit each new layer to its attention's output; 0 for none.",
         COUNT_OR_ZERO,
         fixed=True,
-        shown=f"{_ALIGN_STEPS_A_STEP} x --steps",
+        shown=f"{_ALIGN_STEPS_A_STEP} x --steps, at most {_MAX_ALIGN_STEPS}",
     )
     align_lr: float = declare(
         0.05,
