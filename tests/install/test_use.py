@@ -12,7 +12,8 @@ import pytest
 from ruda_np import models
 from tests.cli.support import TINY
 
-TRAIN = ("train", "--out", "run", "--steps", 2, *TINY)
+# Two batches of a few rows differ by more than one step gains.
+TRAIN = ("train", "--out", "run", "--steps", 2, *TINY, "--batch-size", 96)
 # Each install is new, so Numba would compile for each. The reference backend needs no compiler.
 WITHOUT_COMPILING = """
 import sys, ruda_np, ruda_np.cli

@@ -12,7 +12,11 @@ import ruda_np
 from ruda_np.backend.findings import Finding
 from ruda_np.common.extras import install_command, requirements
 
-_EXTRAS = {"hf": "hub names and pretrained tokenizers", "plot": "plots and error maps"}
+_EXTRAS = {
+    "hf": "hub names, pretrained tokenizers and chat templates",
+    "data": "Parquet, Arrow, zstd, xz and bz2",
+    "plot": "plots and error maps",
+}
 _DEPENDENCIES = ("numpy", "ml_dtypes", "mpi4py")
 
 
