@@ -35,6 +35,10 @@ def parallelize(model: ModelT, mesh: dist.Mesh, **options: Any) -> ModelT:
     return dist.fully_shard(model, mesh.data, **options)
 
 
+def is_divided(model: Decoder) -> bool:
+    return any(parameter.placement for parameter in model.parameters())
+
+
 def vocabulary_split(model: Decoder) -> tuple[VocabParallelLossLayout, dist.Communicator] | None:
     """The `layout` and `comm` for a loss on this model's `Features`, if its head is split."""
     layout, comm = model.lm_head.layout, model.lm_head.comm

@@ -14,6 +14,7 @@ from ruda_np.common.checks import brief, one_of
 from ruda_np.models.configs import ATTENTION, GATED_DELTA, DecoderConfig
 from ruda_np.models.decoder import Decoder
 from ruda_np.models.hf.weights import TOKEN_TABLE, MergedWeights, true_config
+from ruda_np.models.parallelize import is_divided
 from ruda_np.models.weight_transfer import AttentionWeights, start_of, with_attention_sizes
 from ruda_np.ops import checks as check
 
@@ -98,7 +99,7 @@ def check_student_mixer(caller: str | None, label: str, mixer: object) -> None:
 def _config_of(teacher: Decoder) -> DecoderConfig:
     if not isinstance(teacher, Decoder):
         raise ValueError(f"the teacher has type {type(teacher).__name__}, expected a Decoder")
-    if any(parameter.placement for parameter in teacher.parameters()):
+    if is_divided(teacher):
         raise ValueError("the teacher is sharded; build the student first, then shard both")
     return cast(DecoderConfig, true_config(teacher))
 

@@ -21,6 +21,7 @@ from ruda_np.data.shuffling import stable_hash
 from ruda_np.distributed import gathered
 from ruda_np.models.configs import ATTENTION
 from ruda_np.models.hf.weights import whole
+from ruda_np.models.parallelize import is_divided
 from ruda_np.models.students import replaced_layers
 from ruda_np.training import exactness, passes, teacher_states
 from ruda_np.training.accumulation import Accumulation
@@ -117,7 +118,7 @@ def divide(student: models.Decoder, teacher: models.Decoder, mesh: Mesh) -> None
     """Each new mixer is a block of its own, so that a step gathers no other weights."""
     mixers = [student.blocks[layer].mixer for layer in replaced_layers(student, teacher)]
     for model, own in ((student, mixers), (teacher, [])):
-        if not any(parameter.placement for parameter in model.parameters()):
+        if not is_divided(model):
             models.parallelize(model, mesh, blocks=[*model.blocks, *own])
 
 

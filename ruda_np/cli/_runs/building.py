@@ -33,10 +33,7 @@ def build_objective(
         return _new_model(settings, comm)
     assert settings.model
     if not settings.lora_rank:
-        model = opening.open_model(
-            settings.model, dtype=settings.dtype, device=settings.device, comm=comm
-        ).merged()
-        opening.require_language_model(model, settings.model)
+        model = opening.open_decoder(settings.model, settings, comm).model
         return Objective(model, chosen={"model": _pinned(model, settings.model)})
     base = pretrained(settings.model, settings, comm)
     _attach_adapters(base.model, settings)

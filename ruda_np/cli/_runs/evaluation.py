@@ -38,9 +38,8 @@ class Evaluation:
         given = RunSettings.check_flags(flags)
         hardware = RunSettings(**given)
         self._mesh = opening.build_mesh(comm, hardware.tensor_parallel)
-        opened = opening.open_model(name, dtype=hardware.dtype, device=hardware.device, comm=comm)
-        self._model = model = opened.merged()
-        opening.require_language_model(model, name)
+        opened = opening.open_decoder(name, hardware, comm)
+        self._model = model = opened.model
         folder, run = RunFolder.find(name), opened.run
         own = _own_settings(run, folder, has_data="data" in given) if run and folder else None
         # A run has saved its template with its model.

@@ -35,6 +35,14 @@ def open_model(
     return runs.open_model(name, dtype, device, comm, masters=True)
 
 
+def open_decoder(name: str, settings: RunSettings, comm: Communicator) -> runs.OpenedModel:
+    """A language model in the settings' dtype and on their device, with any adapters merged."""
+    opened = open_model(name, dtype=settings.dtype, device=settings.device, comm=comm)
+    model = opened.merged()
+    require_language_model(model, name)
+    return opened._replace(model=model)
+
+
 def saved_settings(state: RunState, folder: RunFolder) -> RunSettings | None:
     """None for a script's run."""
     if not (kind := _KINDS.get(state.command)):

@@ -30,9 +30,7 @@ class PasskeyTest:
         self.trials, self.seed = trials, settings.seed
         self.prompts = len(lengths) * len(depths) * trials
         self._mesh = opening.build_mesh(comm, settings.tensor_parallel)
-        opened = opening.open_model(name, dtype=settings.dtype, device=settings.device, comm=comm)
-        self._model = model = opened.merged()
-        opening.require_language_model(model, name)
+        self._model = model = opening.open_decoder(name, settings, comm).model
         with blaming("lengths"):
             check_lengths(model, lengths, draw_keys(trials, self.seed))
         with blaming("tensor_parallel"):

@@ -14,12 +14,11 @@ from ruda_np.cli._runs import opening
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.comm import Communicator
-from ruda_np.common.hub import HubName
 from ruda_np.data.batches import Rows
 from ruda_np.data.documents import Reading
 from ruda_np.data.text import Source
 from ruda_np.models.chat_templates import BUILT_IN, JINJA_SUFFIXES, ChatTemplate, own_sources
-from ruda_np.models.hf.hub import find_folders
+from ruda_np.models.hf.hub import find_folders, on_the_hub
 
 _logger = logging.getLogger("ruda_np")
 
@@ -63,8 +62,7 @@ def with_commits(given: Mapping[str, Any], comm: Communicator) -> dict[str, str]
     """The settings that take only a tokenizer or a template from the hub, with their commits."""
 
     def pinned(name: str) -> str:
-        is_local = name in BUILT_IN or name.endswith(JINJA_SUFFIXES) or Path(name).exists()
-        if is_local or not (on_hub := HubName.parse(name)):
+        if name in BUILT_IN or name.endswith(JINJA_SUFFIXES) or not (on_hub := on_the_hub(name)):
             return name
         return str(on_hub._replace(revision=find_folders(name, weights=False)[-1].name))
 
@@ -99,10 +97,13 @@ class RunData:
         self._settings, self._comm, self._outside = settings, comm, outside
         self._run_format, self._length = run_format, settings.seq_len if has_length else None
         self._source: Source | None = None
+        self._suited: list[models.Decoder] = []
 
     def read(self, model: models.Decoder) -> Rows:
         """The training data. It must suit every model that this is called with."""
         settings = self._settings
+        if model in self._suited:
+            return self.training
         if self._length:
             opening.require_length(model, self._length)
         if self._source is None:
@@ -122,8 +123,10 @@ class RunData:
                 longest_row(model),
             )
             self._length = self.training.length
-        for rows in filter(None, (self.training, self.held_out)):
-            opening.require_tokens(model, rows.corpus)
+        opening.require_tokens(model, self.training.corpus)
+        if self.held_out and self.held_out.corpus is not self.training.corpus:
+            opening.require_tokens(model, self.held_out.corpus)
+        self._suited.append(model)
         return self.training
 
     def keep_template(self, model: models.Decoder) -> None:

@@ -23,6 +23,7 @@ from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.settings_file import gather_settings
 from ruda_np.comm import Communicator, Mesh, world
 from ruda_np.comm.console import say, stream
+from ruda_np.models.parallelize import is_divided
 from ruda_np.models.runs import needed_models
 
 _SAMPLE_TEMPERATURE = 0.7
@@ -152,7 +153,7 @@ def _trainer(
     model = objective.model
     with blaming("tensor_parallel"):
         for decoder in objective.decoders:
-            if not any(each.placement for each in decoder.parameters()):  # as alignment leaves it
+            if not is_divided(decoder):  # as alignment leaves it
                 models.parallelize(decoder, mesh)
     model.recompute = settings.recompute
 
