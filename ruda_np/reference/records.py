@@ -1,7 +1,7 @@
 """The catalogue's entry for one op: its cases, its bad inputs and its tolerances."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -40,6 +40,15 @@ class Case:
 
     condition: float = 1.0
     """How much the problem itself magnifies rounding errors. It scales the tolerances."""
+
+    large: bool = False
+    """Of a size that users run: several blocks long, or of a real width."""
+
+    strided: bool = False
+    """The kernel gets its arrays as views with gaps, and may refuse them."""
+
+    simpler: "Callable[[], Iterable[Case]] | None" = field(default=None, repr=False, compare=False)
+    """Gives the cases that are one step smaller or plainer, boldest first, to shrink a failure."""
 
     def but(self, name: str, arguments: Mapping[str, Any], **changes: Any) -> "Case":
         """Another case, with some arguments replaced."""

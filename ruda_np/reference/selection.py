@@ -1,7 +1,7 @@
 """Choose the cases of a check: the catalogue's, or those of a user's shapes or inputs."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,11 @@ def chosen_cases(
     hard: bool,
     shapes: Mapping[str, Sequence[int]],
     inputs: Mapping[str, Any],
+    *,
+    sweep: bool = True,
+    limits: Mapping[str, Any] | None = None,
+    takes: Callable[[str], bool] = lambda _: True,
+    seed: int = 0,
 ) -> list[Case]:
     """The catalogue's cases with the options among `inputs`, or one case of the user's arrays."""
     if not shapes and not trees.arrays(dict(inputs)):
