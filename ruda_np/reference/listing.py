@@ -8,7 +8,7 @@ from ruda_np.autograd import trees
 from ruda_np.reference.catalogue import families, family_records
 from ruda_np.reference.records import OpRecord
 from ruda_np.reference.report import aligned
-from ruda_np.reference.vector_files import options_of
+from ruda_np.reference.stored_calls import options_of
 
 
 def call_form(record: OpRecord) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ruda_np.common import checks, safetensors
 from ruda_np.common.json_files import JsonObject
 from ruda_np.reference.evaluation import prefixed, unprefixed
 from ruda_np.reference.expectations import Expectation
+from ruda_np.reference.stored_calls import describe_call, infer_call, options_of, rebuild_call
 
 FORMAT_NAME = "ruda_np.vectors"
 FORMAT_VERSION = 1
@@ -28,29 +29,20 @@ class Vector(NamedTuple):
     expectation: Expectation
     inputs: Mapping[str, HostArray]
     options: Mapping[str, Any]
+    call: Mapping[str, Any]
+    unsaved: Sequence[str] = ()
+    """The arguments that a file cannot hold, such as functions."""
 
-
-def options_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that hold no array, as JSON data."""
-    options = {
-        name: value._asdict() if hasattr(value, "_asdict") else value
-        for name, value in arguments.items()
-        if not trees.arrays(value)
-    }
-    text = json.dumps(options, default=_as_json)
-    # JSON has no such numbers, so they become the strings "Infinity", "-Infinity" and "NaN".
-    return json.loads(text, parse_constant=str)
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, type | np.dtype):
-        return np.dtype(value).name
-    return value.item() if isinstance(value, np.generic) else repr(value)
+    def arguments(self) -> dict[str, Any]:
+        """The call's arguments by name, as they were given, but for those in `unsaved`."""
+        return rebuild_call(self.call, self.inputs)
 
 
 def encode_vector(arguments: Mapping[str, Any], expectation: Expectation, seed: int) -> bytes:
+    call = describe_call(arguments)
+    saved = {name: arguments[name] for name in call}
     named = {
-        **prefixed("in", trees.arrays(dict(arguments))),
+        **prefixed("in", trees.arrays(saved)),
         **prefixed("cotangent", expectation.cotangents),
         **expectation.expected,
     }
@@ -63,7 +55,9 @@ def encode_vector(arguments: Mapping[str, Any], expectation: Expectation, seed: 
         "case": expectation.case,
         "dtype": expectation.dtype.name,
         "seed": str(seed),
-        "options": json.dumps(options_of(arguments)),
+        "options": json.dumps(options_of(saved)),
+        "call": json.dumps(call),
+        "unsaved": json.dumps([name for name in arguments if name not in call]),
         "budgets": json.dumps(expectation.budgets),
         "time_axes": json.dumps(expectation.time_axes),
         "crc32": json.dumps({key: _checksum(array) for key, array in arrays.items()}),
@@ -128,7 +122,10 @@ def _vector(arrays: dict[str, HostArray], metadata: JsonObject) -> Vector:
     expectation = Expectation(
         op, case, as_float_dtype(dtype), cotangents, expected, dict(budgets), dict(axes)
     )
-    return Vector(expectation, unprefixed("in", arrays), dict(options))
+    inputs = unprefixed("in", arrays)
+    call = json.loads(metadata.get("call", "null")) or infer_call(list(inputs), options)
+    unsaved = json.loads(metadata.get("unsaved", "[]"))
+    return Vector(expectation, inputs, dict(options), call, unsaved)
 
 
 def _checksum(array: HostArray) -> int:

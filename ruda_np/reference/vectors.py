@@ -13,13 +13,13 @@ from ruda_np.reference.evaluation import with_arrays
 from ruda_np.reference.expectations import expect
 from ruda_np.reference.report import CaseResult, Report
 from ruda_np.reference.selection import catalogue_cases
+from ruda_np.reference.stored_calls import options_of
 from ruda_np.reference.vector_files import (
     SUFFIX,
     Vector,
     VectorError,
     encode_vector,
     is_vector,
-    options_of,
     read_arrays,
     read_vector,
 )
