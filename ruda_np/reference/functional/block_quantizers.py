@@ -58,7 +58,7 @@ def mxfp8_quantize(x: Operand, *, scale_rule: ScaleRule = "floor") -> Quantized:
 
     x [M, K] → values [M, K] and scales [M, ⌈K/32⌉]. Values round to nearest even, and saturate.
     - "floor" is the OCP's rule, 2^(⌊log₂ amax⌋ − 8), under which the largest values may saturate;
-    - "ceil" is 2^⌈log₂(amax / 448)⌉, under which none does. torchao calls it RCEIL;
+    - "ceil" is 2^⌈log₂(amax / 448)⌉, under which none does. It is MLX's, and torchao's RCEIL;
     - "even" is "floor" after amax is rounded to the values' precision.
     """
     return _microscaled(MXFP8, x, scale_rule)
@@ -69,7 +69,7 @@ def mxfp4_quantize(x: Operand, *, scale_rule: ScaleRule = "floor") -> Quantized:
 
     x [M, K] → values [M, K] and scales [M, ⌈K/32⌉]. Values round to nearest even, and saturate.
     - "floor" is the OCP's rule, 2^(⌊log₂ amax⌋ − 2), under which the largest values may saturate;
-    - "ceil" is 2^⌈log₂(amax / 6)⌉, under which none does. torchao calls it RCEIL;
+    - "ceil" is 2^⌈log₂(amax / 6)⌉, under which none does. It is MLX's, and torchao's RCEIL;
     - "even" is "floor" after amax is rounded to the values' precision.
     """
     return _microscaled(MXFP4, x, scale_rule)

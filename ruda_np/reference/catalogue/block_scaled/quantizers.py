@@ -30,10 +30,11 @@ def _drawn(rows: int, columns: int) -> Sample:
 
 
 def _in_blocks(form: BlockFormat, numbers: HostArray) -> HostArray:
-    """Both signs, a block to a row. Each starts with the largest value, so every scale is 1."""
+    """Both signs, four blocks to a row. Each starts with the largest value, so its scale is 1."""
     signed = np.concatenate([numbers, -numbers])
-    rest = np.resize(signed, (-(-len(signed) // (form.width - 1)), form.width - 1))
-    return np.insert(rest, 0, form.element.largest, axis=1)
+    rows = -(-len(signed) // (4 * (form.width - 1)))
+    rest = np.resize(signed, (rows, 4, form.width - 1))
+    return np.insert(rest, 0, form.element.largest, axis=2).reshape(rows, -1)
 
 
 def _cases(form: BlockFormat) -> list[Case]:
@@ -43,7 +44,7 @@ def _cases(form: BlockFormat) -> list[Case]:
     beside_ties = np.concatenate([ties * (1 - 2.0**-13), ties * (1 + 2.0**-13)])
     # Blocks whose amax runs through a binade in steps, over the edges of every scale rule.
     amax = np.array([128, 192, 224, 248, *range(129, 256, 2)]) / 128
-    steps = np.outer(amax, np.resize([1, -0.5, 0, 0.25], form.width))
+    steps = np.outer(amax, np.resize([1, -0.5, 0, 0.25], form.width)).reshape(-1, width)
     plain = _drawn(4, width)
     hard = {
         "every_value": _in_blocks(form, magnitudes),
