@@ -3,6 +3,7 @@
 from ruda_np.reference.catalogue import all_records, find_record
 from ruda_np.reference.checking import assert_matches, check
 from ruda_np.reference.model_comparison import ModelReport, compare_models
+from ruda_np.reference.repetition import repeating
 from ruda_np.reference.report import CaseResult, Report
 from ruda_np.reference.tracing import trace_model
 from ruda_np.reference.vector_files import VectorError
@@ -22,5 +23,6 @@ __all__ = [
     "compare_vectors",
     "export_vectors",
     "find_record",
+    "repeating",
     "trace_model",
 ]

@@ -88,6 +88,23 @@ def plan_call(
     return plan
 
 
+def takes(function: Callable[..., Any], op: Callable[..., Any], name: str) -> bool:
+    """Whether the function may take an argument of the op, by name or by position."""
+    try:
+        theirs = inspect.signature(function).parameters
+    except (TypeError, ValueError):  # A built-in function.
+        return True
+    ours = inspect.signature(op).parameters
+    order = [other for other, p in ours.items() if p.kind in _POSITIONAL]
+    places = [p for p in theirs.values() if p.kind in _POSITIONAL]
+    by_position = any(
+        other == name and not _goes_by_name(p, ours)
+        for other, p in zip(order, places, strict=False)
+    )
+    is_open = any(p.kind is p.VAR_KEYWORD for p in theirs.values())
+    return name in theirs or by_position or is_open
+
+
 def name_results(result: Any, names: Sequence[str]) -> dict[str, Any]:
     """A dict's entries go by their keys, and anything else by position. None stays missing."""
     found = trees.leaves(result)
@@ -117,6 +134,16 @@ def describe_exception(error: Exception) -> str:
     theirs = frames[calls[-1] + 1 :] if calls else []
     own = [frame for frame in theirs if frame.filename == theirs[0].filename]
     return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text
+
+
+def traceback_of(error: Exception) -> str:
+    """As Python prints it, from the function under test on."""
+    start = step = error.__traceback__
+    while step is not None:
+        if step.tb_frame.f_code.co_filename == __file__ and step.tb_next is not None:
+            start = step.tb_next
+        step = step.tb_next
+    return "".join(traceback.format_exception(type(error), error, start))
 
 
 def _is_default(defaults: Mapping[str, Any], name: str, value: Any) -> bool:

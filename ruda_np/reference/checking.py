@@ -1,169 +1,195 @@
 """Check another stack's function against the float64 reference."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import functools
+import inspect
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ruda_np.autograd import trees
-from ruda_np.backend import DTypeLike, HostArray
+from ruda_np.backend import DTypeLike
+from ruda_np.ops import checks
 from ruda_np.reference import selection
-from ruda_np.reference.calling import (
-    NotApplicableError,
-    describe_exception,
-    name_results,
-    plan_call,
-)
+from ruda_np.reference.calling import takes
 from ruda_np.reference.catalogue import find_record
-from ruda_np.reference.diagnosis import matching_conventions
-from ruda_np.reference.evaluation import prefixed, unprefixed, with_arrays
-from ruda_np.reference.expectations import Expectation, expect
-from ruda_np.reference.frameworks import (
-    Arrays,
-    Framework,
-    as_host_array,
-    get_framework,
-    storage_dtype,
-)
-from ruda_np.reference.records import OpRecord
+from ruda_np.reference.formulas import formula_record
+from ruda_np.reference.frameworks import get_framework, is_tf32, storage_dtype
+from ruda_np.reference.kernels import Kernel
+from ruda_np.reference.records import Case, OpRecord
+from ruda_np.reference.repetition import repetition_for, save_failure, saved_name
 from ruda_np.reference.report import CaseResult, Report
-from ruda_np.reference.verdicts import judge
+from ruda_np.reference.shrinking import shrink
+from ruda_np.reference.trials import Trial
+
+# Of a sweep, fewer than these say little about a kernel.
+_MIN_CASES, _MIN_LARGE_CASES = 5, 2
 
 
 def check(
-    op_name: str,
+    op_name: str | Callable[..., Any],
     fn: Callable[..., Any],
     *,
     framework: str,
     dtype: DTypeLike,
     backward: Callable[..., Any] | None = None,
-    gradients: bool = True,
+    gradients: bool | Sequence[str] = True,
     outputs: Sequence[str] | None = None,
     cases: Sequence[str] | None = None,
     hard: bool = True,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
     inputs: Mapping[str, Any] | None = None,
     device: str | None = None,
     seed: int = 0,
+    limits: Mapping[str, Any] | None = None,
+    sweep: bool = True,
+    overwrites: Sequence[str] = (),
+    repeats: int = 2,
+    fail_fast: bool = False,
+    save: bool | str | os.PathLike[str] = True,
+    wide: Sequence[str] = (),
+    formula_framework: str | None = None,
 ) -> Report:
     """Run `fn`, which has the signature of our op, and compare it with that op in float64.
 
-    Arrays are passed by position unless keyword-only, and results are taken in our op's order. A
-    case is reported as not run if it needs an argument that `fn` does not take, if `fn` raises
-    `NotImplementedError`, or if it refuses an empty array or an optional form, such as grouped
-    heads. Any other exception fails the case.
+    In place of an op's name, `op_name` may be your own slow formula, which then needs `shapes` or
+    `inputs`. Arrays are passed by position unless keyword-only, and results are taken in the op's
+    order. A case is reported as not run if it needs an argument that `fn` does not take, if `fn`
+    raises `NotImplementedError`, or if it refuses an empty array, strides or an optional form, such
+    as grouped heads. Any other exception fails the case.
 
-    framework: "numpy", "cupy", "torch" or "jax". `device` is a device of PyTorch or JAX.
+    framework: "numpy", "cupy", "torch", "jax" or "mlx". `device` is a device of the last three.
+    dtype: a float dtype, or "tf32" for float32 arrays whose products may be TF32.
     backward: used in place of the framework's autograd. `backward(cotangent, *args, **kwargs)`
         gets a cotangent shaped like the result, then `fn`'s arguments. It returns the gradient of
         each float array that has one, in order or by name. Without it NumPy and CuPy functions
-        are checked forward only, as all are with `gradients=False`.
+        are checked forward only.
+    gradients: the names of the arguments whose gradients are judged, or False for none.
     outputs: the names of the results that `fn` returns, if they are not all of ours.
-    cases, hard: the catalogue's cases to run, by name; `hard=False` leaves out the hard ones.
-    shapes, inputs: one case of your own instead, by argument name. Arrays are drawn at `shapes`;
+    limits: the sizes that `fn` takes, such as {"head_size": [64, 128]}, for the sweep.
+    cases, hard, sweep: the cases to run, by name; or all but the hard ones, or the sweep's.
+    shapes, inputs: your own case instead, by argument name. Arrays are drawn at `shapes`;
         `inputs` gives arrays and options, and is rounded to `dtype`. They can be combined.
-        `inputs` of options alone, such as {"eps": 1e-6} or {"bias": None}, are set in each of the
-        catalogue's cases.
+        `inputs` of options alone, such as {"eps": 1e-6} or {"bias": None}, are set in every case.
+    overwrites: the arguments that `fn` may change, and "cotangent" if it may change those.
+    repeats: how often each case is run.
+    fail_fast: stop at the first case that fails.
+    save: the first failure is shrunk, and saved with a script that repeats it, in a new folder
+        inside this one or among the temporary files. False does neither.
+    wide, formula_framework: for a formula, its arguments and results that stay float32 beside half
+        precision, and its framework if that is not `fn`'s.
     """
-    record, storage = find_record(op_name), storage_dtype(dtype)
-    candidate = _Candidate(record, fn, backward, get_framework(framework, device))
-    with_gradients = gradients and (backward is not None or candidate.framework.has_autograd)
-    chosen = selection.chosen_cases(record, cases, hard, shapes or {}, inputs or {})
+    record = _record_of(op_name, formula_framework, framework, _names(wide))
+    changeable = _checked_names(record, "overwrites", overwrites, "cotangent")
+    kernel = Kernel(record, fn, backward, get_framework(framework, device), changeable)
+    trial = Trial(
+        kernel,
+        storage_dtype(dtype),
+        is_tf32(dtype),
+        seed,
+        outputs,
+        _judged_gradients(kernel, gradients),
+        checks.integer("check", "repeats", repeats, minimum=1),
+    )
+    with_gradients = trial.gradients != ()
+    if repetition := repetition_for(record.name, trial.precision, fn):
+        report = Report([trial.judge(repetition.case(inputs or {}))], with_gradients)
+        repetition.reports.append(report)
+        print(report)
+        return report
 
+    chosen = selection.chosen_cases(
+        record,
+        cases,
+        hard,
+        shapes or {},
+        inputs or {},
+        sweep=sweep,
+        limits=limits,
+        takes=functools.partial(takes, fn, record.function),
+        seed=seed,
+    )
     results = []
     for case in chosen:
-        arguments = record.arguments(case, storage, seed)
-        cotangents: dict[str, HostArray] | None = None if with_gradients else {}
-        expectation = expect(
-            record, case.name, arguments, storage, seed=seed, outputs=outputs, cotangents=cotangents
-        )
-        results.append(candidate.judge(arguments, expectation, case.optional))
-    return Report(results, with_gradients)
+        results.append(trial.judge(case))
+        if fail_fast and results[-1].failed:
+            break
+    report = Report(results, with_gradients, None if cases else _shortfall(chosen, results))
+    if save is False or not report.failures:
+        return report
+    first = next(place for place, result in enumerate(results) if result.failed)
+    small, outcome = shrink(trial, chosen[first], results[first])
+    answers = trial.answers(small)
+    expectation = replace(trial.expectation(small, answers), case=saved_name(small))
+    folder = None if save is True else save
+    script = save_failure(folder, fn, answers.arguments, expectation, seed)
+    return replace(report, shrunk=outcome, script=str(script))
 
 
 def assert_matches(
-    op_name: str, fn: Callable[..., Any], *, framework: str, dtype: DTypeLike, **options: Any
+    op_name: str | Callable[..., Any],
+    fn: Callable[..., Any],
+    *,
+    framework: str,
+    dtype: DTypeLike,
+    **options: Any,
 ) -> None:
     """`check` for pytest: raises `AssertionError`, with the report's table, unless it passes."""
     __tracebackhide__ = True
     report = check(op_name, fn, framework=framework, dtype=dtype, **options)
     if not report.passed:
-        raise AssertionError(f"{op_name} does not match the reference\n{report}")
+        name = getattr(op_name, "__name__", op_name)
+        raise AssertionError(f"{name} does not match the reference\n{report}")
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    record: OpRecord
-    forward: Callable[..., Any]
-    backward: Callable[..., Any] | None
-    framework: Framework
+def _record_of(
+    op: str | Callable[..., Any], formula_framework: str | None, framework: str, wide: Sequence[str]
+) -> OpRecord:
+    if callable(op):
+        return formula_record(op, formula_framework or framework, wide)
+    if wide or formula_framework:
+        raise ValueError(
+            f"wide or formula_framework is given with the op {op!r}, expected only with a formula"
+        )
+    return find_record(op)
 
-    def judge(
-        self, arguments: Mapping[str, Any], expectation: Expectation, optional: bool
-    ) -> CaseResult:
-        result = CaseResult(self.record.name, expectation.case, expectation.dtype.name)
-        found: dict[str, HostArray] = {}
-        ran_backward = False
-        try:
-            with self.framework.context(expectation.dtype):
-                ran_backward = self._run(arguments, expectation, found)
-        except NotApplicableError as reason:
-            return replace(result, not_run=str(reason))
-        except Exception as error:  # Whatever the function raises is a finding about it.
-            raised = f"raised {describe_exception(error)}"
-            if not found and any(not array.size for array in trees.arrays(arguments).values()):
-                return replace(result, not_run=f"an input is empty, and the function {raised}")
-            if not found and optional:
-                return replace(result, not_run=f"the form is optional, and the function {raised}")
-            result = replace(result, failure=raised)
-            if not found:
-                return result
-        # Gradients that were never made are no further finding.
-        expectation = expectation if ran_backward else expectation.forward_only()
-        verdicts = judge(expectation, found)
-        conventions = matching_conventions(self.record, arguments, expectation, found, verdicts)
-        return replace(result, tensors=verdicts, conventions=conventions)
 
-    def _run(
-        self, arguments: Mapping[str, Any], expectation: Expectation, found: dict[str, HostArray]
-    ) -> bool:
-        """Fills `found` as it goes, so that results survive a backward pass that raises.
+def _judged_gradients(kernel: Kernel, gradients: bool | Sequence[str]) -> Collection[str] | None:
+    """None stands for all, and () for none."""
+    can_give = kernel.backward is not None or kernel.framework.has_autograd
+    if not isinstance(gradients, str | Collection):
+        return None if gradients and can_give else ()
+    names = _checked_names(kernel.record, "gradients", gradients)
+    if constants := [name for name in names if name in kernel.record.constants]:
+        raise ValueError(
+            f"gradients names {', '.join(constants)}, of which {kernel.record.name} has no "
+            "gradient; leave it out"
+        )
+    return names if can_give else ()
 
-        Returns whether that pass ran, for which the results must have their right shapes.
-        """
-        plan = plan_call(self.record.function, self.forward, arguments)
-        names = list(unprefixed("out", expectation.expected))
-        paths = list(self.record.differentiable(arguments))
-        given = self._moved(arguments)
 
-        def forward(arrays: Arrays) -> Arrays:
-            return name_results(plan.call(self.forward, with_arrays(given, arrays)), names)
+def _names(names: str | Collection[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
-        if self.backward is not None or not expectation.cotangents or not paths:
-            outputs, pullback = forward({}), self._user_pullback(arguments, paths)
-        else:
-            leaves = {path: trees.arrays(given)[path] for path in paths}
-            outputs, pullback = self.framework.vjp(forward, leaves)
-        found |= prefixed("out", {name: as_host_array(y) for name, y in outputs.items()})
 
-        seeds = expectation.cotangents
-        fit = all(n in outputs and found[f"out.{n}"].shape == seeds[n].shape for n in seeds)
-        if not (seeds and paths and fit):
-            return False
-        grads = pullback(self._moved(seeds))
-        found |= prefixed("grad", {name: as_host_array(g) for name, g in grads.items()})
-        return True
+def _checked_names(
+    record: OpRecord, option: str, names: str | Collection[str], *others: str
+) -> tuple[str, ...]:
+    known = [*inspect.signature(record.function).parameters, *others]
+    if unknown := [name for name in _names(names) if str(name).partition(".")[0] not in known]:
+        raise ValueError(f"{option} names {unknown[0]!r}, expected some of {', '.join(known)}")
+    return _names(names)
 
-    def _user_pullback(
-        self, arguments: Mapping[str, Any], paths: Sequence[str]
-    ) -> Callable[[Arrays], Arrays]:
-        def pullback(cotangents: Arrays) -> Arrays:
-            assert self.backward is not None
-            plan = plan_call(self.record.function, self.forward, arguments)
-            seeds = tuple(cotangents.values())
-            seed = seeds[0] if len(seeds) == 1 else seeds
-            return name_results(plan.call(self.backward, self._moved(arguments), seed), paths)
 
-        return pullback
-
-    def _moved(self, tree: Mapping[str, Any]) -> dict[str, Any]:
-        return trees.map_arrays(lambda _, array: self.framework.array(array), dict(tree))
+def _shortfall(cases: Sequence[Case], results: Sequence[CaseResult]) -> str | None:
+    """What is missing, if the function has declined nearly all cases."""
+    ran = [case for case, result in zip(cases, results, strict=False) if result.not_run is None]
+    offered, large = (sum(case.large for case in each) for each in (cases, ran))
+    if len(cases) > _MIN_CASES and offered:
+        if len(ran) < _MIN_CASES or large < min(offered, _MIN_LARGE_CASES):
+            return (
+                f"{len(ran)} of {len(cases)} cases ran, and {large} of {offered} at real sizes. "
+                "Give the function's sizes with limits=, or fix its options with inputs="
+            )
+    elif all(case.hard for case in ran) and not all(case.hard for case in cases):
+        return "only hard cases ran, and no ordinary one. Give one with shapes="
+    return None

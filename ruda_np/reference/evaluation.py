@@ -1,14 +1,22 @@
 """Run an op forward and backward on a case's arguments."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ruda_np.autograd import trees, vjp
+from ruda_np.autograd import Node, trees, vjp
+from ruda_np.autograd.recording import open_tapes
 from ruda_np.backend import FLOAT64, HostArray, backend_for, is_float, to_backend, to_host
 from ruda_np.reference import samples
-from ruda_np.reference.records import OpRecord
+from ruda_np.reference.records import OpRecord, is_listed
+
+Perturb: TypeAlias = Callable[[HostArray], HostArray]
+Cotangents: TypeAlias = Mapping[str, HostArray]
+
+# For a user's formula, whose saved arrays only its own framework can reach.
+PERTURB_SAVED: ContextVar[Perturb | None] = ContextVar("perturb_saved", default=None)
 
 
 class Evaluation(NamedTuple):
@@ -60,24 +68,65 @@ def as_function_of_arrays(
 def evaluate(
     record: OpRecord,
     arguments: Mapping[str, Any],
-    cotangents: Mapping[str, HostArray] | None = None,
+    cotangents: Cotangents | Callable[[Mapping[str, Any]], Cotangents] | None = None,
     *,
     device: str = "cpu",
     seed: int = 0,
+    perturb_saved: Perturb | None = None,
 ) -> Evaluation:
-    """Results and gradients. Cotangents are drawn at random, unless they are given."""
+    """Results and gradients. Cotangents are random, given, or made by a function of the results.
+
+    `perturb_saved` changes the results that the backward pass reads, as storing them rounds them.
+    """
     backend = backend_for(device)
     arguments = trees.map_arrays(lambda _, array: to_backend(array, backend), dict(arguments))
     inputs = record.differentiable(arguments)
-    outputs, pullback = vjp(as_function_of_arrays(record, arguments), *inputs.values())
+    if cotangents is not None and not cotangents:
+        return Evaluation(_on_host(named_outputs(record.function(**arguments))), {}, {})
+    token = PERTURB_SAVED.set(perturb_saved)
+    try:
+        function = as_function_of_arrays(record, arguments)
+        outputs, pullback, nodes = vjp_with_nodes(function, *inputs.values())
+    finally:
+        PERTURB_SAVED.reset(token)
     if cotangents is None:
         cotangents = {
             name: samples.cotangent(output.shape, seed, name).astype(output.dtype)
             for name, output in outputs.items()
             if is_float(output.dtype)
         }
+    elif callable(cotangents):
+        cotangents = cotangents(outputs)
+    if perturb_saved:
+        narrow = [outputs[name] for name in cotangents if not is_listed(name, record.wide)]
+
+        def change(array: HostArray) -> HostArray:
+            is_result = any(np.may_share_memory(array, output) for output in narrow)
+            return perturb_saved(array) if is_result else array
+
+        change_saved(nodes, change)
     gradients = dict(zip(inputs, pullback(cotangents), strict=True))
     return Evaluation(_on_host(outputs), dict(cotangents), _on_host(gradients))
+
+
+def vjp_with_nodes(
+    function: Callable[..., Any], *arrays: Any
+) -> tuple[Any, Callable[[Any], tuple[Any, ...]], list[Node]]:
+    """`vjp`, and the nodes that it recorded."""
+    nodes: list[Node] = []
+
+    def recorded(*tensors: Any) -> Any:
+        result, tape = function(*tensors), open_tapes.stack[-1]
+        assert tape is not None
+        nodes.extend(record.node for record in tape._records_since(0) if record.node)
+        return result
+
+    return *vjp(recorded, *arrays), nodes
+
+
+def change_saved(nodes: Iterable[Node], change: Perturb) -> None:
+    for node in nodes:
+        node.saved = trees.map_arrays(lambda _, array: change(array), node.saved)
 
 
 def widened(tree: Any) -> Any:

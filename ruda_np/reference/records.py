@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ruda_np.autograd import trees
-from ruda_np.backend import DType, DTypeLike, as_float_dtype, is_float, work_dtype
+from ruda_np.backend import DType, DTypeLike, HostArray, as_float_dtype, is_float, work_dtype
 from ruda_np.reference.samples import Sample
 
 # The largest error, relative to the largest expected value, against float64 on the same inputs.
@@ -97,6 +97,15 @@ class OpRecord:
     index_axes: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """For each array of labels or indices, the argument and the axis that it points into."""
 
+    starts: Mapping[str, str] = field(default_factory=dict)
+    """For each result that is an argument after some steps, that argument. Its update is judged."""
+
+    half_options: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    """Options under which the op rounds as honest half-precision kernels do, if it is finer."""
+
+    perturbation: ClassVar[float] = 2.0**-40
+    """The relative change of the inputs with which their sensitivity is measured."""
+
     @property
     def name(self) -> str:
         return self.function.__name__
@@ -136,6 +145,21 @@ class OpRecord:
             for path, array in trees.arrays(dict(arguments)).items()
             if is_float(array.dtype) and not is_listed(path, (*self.constants, *self.updates))
         }
+
+    def starts_of(
+        self, arrays: Mapping[str, HostArray], results: Mapping[str, HostArray]
+    ) -> dict[str, str]:
+        """`starts`, for the results of one call."""
+        return {name: path for name, path in self.starts.items() if name in results}
+
+    def as_a_kernel(
+        self, arguments: Mapping[str, Any], cotangents: Mapping[str, HostArray], dtype: DType
+    ) -> tuple[dict[str, Any], Mapping[str, HostArray]]:
+        """Arguments and cotangents with which the op's own error stands for an honest kernel's."""
+        copied = trees.map_arrays(lambda _, x: x.copy(), dict(arguments))
+        if self.half_options and dtype != work_dtype(dtype):
+            copied |= self.half_options(arguments)
+        return copied, cotangents
 
     def tolerance(self, case: Case, dtype: DType) -> float:
         return TOLERANCES[dtype.name] * case.condition

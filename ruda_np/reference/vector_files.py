@@ -58,7 +58,9 @@ def encode_vector(arguments: Mapping[str, Any], expectation: Expectation, seed: 
         "options": json.dumps(options_of(saved)),
         "call": json.dumps(call),
         "unsaved": json.dumps([name for name in arguments if name not in call]),
-        "budgets": json.dumps(expectation.budgets),
+        "budgets": json.dumps(
+            {k: float(np.max(b, initial=0)) for k, b in expectation.budgets.items()}
+        ),
         "time_axes": json.dumps(expectation.time_axes),
         "crc32": json.dumps({key: _checksum(array) for key, array in arrays.items()}),
     }

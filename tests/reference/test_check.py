@@ -8,6 +8,7 @@ from ruda_np.reference.verdicts import judge_tensor
 
 
 def check(op, function, dtype="float32", **options):
+    options = {"save": False, **options}
     return reference.check(op, function, framework="numpy", dtype=dtype, **options)
 
 
@@ -100,7 +101,7 @@ def test_an_overflow_is_right_only_where_the_dtype_cannot_hold_the_value():
 
 
 def glitch_at_step_40(query, key, value, *, beta, log_decay):
-    log_decay[:, :, 40:41] = 0
+    log_decay = np.where(np.arange(log_decay.shape[2]) == 40, log_decay - 1, log_decay)
     return ops.gated_delta_rule(query, key, value, beta=beta, log_decay=log_decay).output
 
 
@@ -111,7 +112,9 @@ SHAPES = {
 
 
 def test_the_report_finds_the_first_bad_step_in_every_form(tmp_path):
-    report = check("gated_delta_rule", glitch_at_step_40, shapes=SHAPES, outputs=["output"])
+    report = check(
+        "gated_delta_rule", glitch_at_step_40, shapes=SHAPES, outputs=["output"], hard=False
+    )
     [[tensor]] = [case.tensors for case in report.cases]
     assert tensor.first_bad_step == 40
     assert tensor.worst_index[2] >= 40
@@ -205,5 +208,5 @@ def test_bad_input(options, message):
 
 
 def test_an_unknown_framework_is_refused():
-    with pytest.raises(ValueError, match="framework is 'mlx', expected 'numpy'"):
-        reference.check("tanh", np.tanh, framework="mlx", dtype="float32")
+    with pytest.raises(ValueError, match="framework is 'keras', expected 'numpy'"):
+        reference.check("tanh", np.tanh, framework="keras", dtype="float32")

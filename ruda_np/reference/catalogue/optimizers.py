@@ -1,5 +1,8 @@
 """Records for several steps of each optimizer. Rates are large, so that the updates show."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from ruda_np.reference.functional import optimizers as functions
@@ -7,6 +10,12 @@ from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import normal
 
 _ARRAYS = ("weight", "gradients")
+_STARTS = {"weight": "weight", "master": "weight"}
+
+
+def _iterating_in_bfloat16(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Nearly every Muon does, and beside half-precision weights that is no fault."""
+    return {"ns_dtype": "bfloat16"} if arguments.get("inner", "muon") == "muon" else {}
 
 
 def _case(name: str, *shape: int, lr: float = 0.1) -> Case:
@@ -35,6 +44,7 @@ RECORDS = [
         [_WRONG_SHAPE, _WRONG_RATE, BadInput({"nesterov": True}, "expected a momentum above 0")],
         torch="torch.optim.SGD",
         constants=_ARRAYS,
+        starts=_STARTS,
     ),
     OpRecord(
         functions.adam_steps,
@@ -49,6 +59,7 @@ RECORDS = [
         [_WRONG_SHAPE, _WRONG_RATE, BadInput({"betas": (0.9, 1.0)}, r"betas\[1\] is 1.0")],
         torch="torch.optim.Adam",
         constants=_ARRAYS,
+        starts=_STARTS,
     ),
     OpRecord(
         functions.adamw_steps,
@@ -68,6 +79,7 @@ RECORDS = [
         torch="torch.optim.AdamW",
         differences="Has cautious weight decay, and no `maximize`.",
         constants=_ARRAYS,
+        starts=_STARTS,
     ),
     OpRecord(
         functions.muon_steps,
@@ -96,6 +108,8 @@ RECORDS = [
         differences='Iterates in bfloat16 only with `ns_dtype`. Defaults to "sgd" momentum, '
         'where PyTorch has "ema", and to no weight decay.',
         constants=_ARRAYS,
+        half_options=_iterating_in_bfloat16,
+        starts=_STARTS,
     ),
     OpRecord(
         functions.fp32_master_steps,
@@ -108,6 +122,8 @@ RECORDS = [
         ],
         [_WRONG_SHAPE, _WRONG_RATE, BadInput({"gradient_scale": 0.0}, "gradient_scale is 0.0")],
         constants=_ARRAYS,
+        starts=_STARTS,
+        half_options=_iterating_in_bfloat16,
         wide=["master", "momentum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
     ),
 ]
