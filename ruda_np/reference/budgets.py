@@ -37,6 +37,8 @@ _TF32_UNIT, _TF32_FACTOR = 2.0**-10, 4.0
 _DRAWS = 3
 # A few draws can understate one element's noise, so its own budget has this much more room.
 _ELEMENT_MARGIN = 8
+# In full precision, fast forms of exp and tanh are off by more than one rounding.
+_FULL_FLOOR = 8
 
 _finfo: Callable[[DType], Any] = ml_dtypes.finfo
 
@@ -74,6 +76,7 @@ def error_budgets(
         # A plain running sum of n terms is honest, and its error grows as √n.
         2 * math.sqrt(_longest_sum(arrays)) * unit_roundoff(work) / unit,
     )
+    floor_share = FACTORS[work.name] * unit_roundoff(work) * (_FULL_FLOOR if dtype == work else 1)
     budgets = {key: np.zeros(()) for key in expected}
     for key, value in values.items():
         stored = record.dtype_of(key.partition(".")[2], dtype)
@@ -85,7 +88,7 @@ def error_budgets(
             error = np.maximum(error - storing, 0)
         noise = np.maximum(error, unit * np.maximum(finite_magnitudes(value), slopes[key]))
         floor = max(
-            FACTORS[work.name] * unit_roundoff(work) * _largest_beside(key, values),
+            floor_share * _largest_beside(key, values),
             factor * unit_roundoff(dtype) * float(_finfo(dtype).smallest_normal),
         )
         budgets[key] = np.asarray(np.maximum(np.hypot(factor * _pooled(noise), storing), floor))
@@ -126,8 +129,14 @@ def _slopes(
         ).by_key()
         for key, value in values.items():
             slope = finite_magnitudes((results[key] - origins.get(key, 0.0) - value) / size)
-            np.maximum(slopes[key], slope, out=slopes[key], where=slope < jumps[key])
+            np.maximum(slopes[key], _without_jumps(slope, jumps[key]), out=slopes[key])
     return slopes
+
+
+def _without_jumps(slopes: HostArray, jump: float) -> HostArray:
+    """A chaotic recurrence gets as steep as a jump too, but by degrees."""
+    is_chaotic = np.count_nonzero((slopes > jump / 16) & (slopes < jump)) >= 16
+    return slopes if is_chaotic else np.where(slopes < jump, slopes, 0)
 
 
 def _perturbations(size: float) -> Iterator[Callable[[HostArray], HostArray]]:

@@ -75,7 +75,7 @@ def _summary(report: "Report") -> Iterator[str]:
 def _slack(report: "Report") -> Iterator[str]:
     loosest = sorted(report.slack.items(), key=lambda item: -item[1])
     if loosest:
-        named = ", ".join(f"{name} {100 * share:.2g}%" for name, share in loosest[:_MAX_NAMED])
+        named = ", ".join(f"{name} {_percent(share)}" for name, share in loosest[:_MAX_NAMED])
         more = ", and less in the others" if loosest[_MAX_NAMED:] else ""
         yield f"A fault could have passed below this share of a row: {named}{more}."
     vague = [
@@ -88,6 +88,10 @@ def _slack(report: "Report") -> Iterator[str]:
         yield f"{len(vague)} cases say little, as a budget exceeds the result itself: {names}."
 
 
+def _percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%" if share < 1 else "over 100%"
+
+
 def _hints(cases: Sequence["CaseResult"]) -> Iterator[str]:
     """What may be wrong with the check, and not with the kernel."""
     from_files = any(case.file for case in cases)
@@ -98,7 +102,8 @@ def _hints(cases: Sequence["CaseResult"]) -> Iterator[str]:
     if not wrong:
         return
     only_gradients = all(t.key.startswith("grad.") for t in wrong)
-    if only_gradients and all(t.found == 0 or t.problem == MISSING for t in wrong):
+    absent = [t for t in wrong if t.found == 0 or t.problem == MISSING]
+    if only_gradients and absent == wrong and any(t.factor == 0 or t.problem for t in absent):
         judged = {_argument(t.key) for c in cases for t in c.tensors if t.key.startswith("grad.")}
         right = sorted(judged - {_argument(t.key) for t in wrong})
         if from_files:
