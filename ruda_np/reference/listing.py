@@ -9,6 +9,8 @@ from ruda_np.reference.catalogue import families, family_records
 from ruda_np.reference.records import OpRecord
 from ruda_np.reference.report import aligned
 from ruda_np.reference.stored_calls import options_of
+from ruda_np.reference.sweeps import find_sweep
+from ruda_np.reference.sweeps.spec import Size
 
 
 def call_form(record: OpRecord) -> str:
@@ -38,7 +40,26 @@ def case_lines(record: OpRecord) -> list[str]:
         options = [f"{name}={json.dumps(value)}" for name, value in options_of(arguments).items()]
         rows.append([case.name, "hard" if case.hard else "", ", ".join([*arrays, *options])])
     doc = inspect.getdoc(record.function) or ""
-    return [call_form(record), "", doc, "", *aligned([["case", "", "arguments"], *rows]), ""]
+    cases = aligned([["case", "", "arguments"], *rows])
+    return [call_form(record), "", doc, "", *cases, "", *sweep_lines(record)]
+
+
+def sweep_lines(record: OpRecord) -> list[str]:
+    """What `reference.check` runs besides the cases, and the names that its `limits` takes."""
+    if (sweep := find_sweep(record)) is None:
+        return []
+    rows = [["swept", "", "values"]]
+    for factor in sweep.factors:
+        regular = list(dict.fromkeys((factor.usual, *factor.values)))
+        if isinstance(factor, Size):
+            regular = [factor.follows] if factor.follows else sorted(regular)
+        text = ", ".join("default" if value is None else str(value) for value in regular)
+        text += "; may be refused: " * bool(factor.optional) + ", ".join(map(str, factor.optional))
+        if factor.values or factor.optional:
+            rows.append([factor.name, "limit" if factor.name in sweep.limited() else "", text])
+    rows += [["hard values", "", ", ".join(kind.name for kind in sweep.hard)]] * bool(sweep.hard)
+    note = "reference.check sweeps these too. Its limits= takes each limit, and chunk_size."
+    return [note, "", *aligned(rows), ""]
 
 
 def op_tables() -> str:

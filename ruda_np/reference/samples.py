@@ -19,6 +19,9 @@ class Sample:
     at_shape: "Callable[[Shape], Sample] | None" = None
     """Gives a sample of the same kind in another shape."""
 
+    shape: Shape | None = None
+    """That of the array, where it is known without a draw."""
+
     def draw(self, seed: int, name: str) -> HostArray:
         return np.asarray(self.recipe(generator_for(seed, name)))
 

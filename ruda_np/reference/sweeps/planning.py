@@ -1,0 +1,207 @@
+"""Pick few points that between them meet every size, every pair of options and every hard kind.
+
+This is a covering array, built greedily a case at a time (Cohen et al., "The AETG System", 1997).
+A case begins with the first goal that is still open, and takes on the others that fit its cost.
+A kernel may refuse an optional form, a hard case has a wide budget, and a single row or token shows
+little, so none of these counts towards the goals of ordinary cases.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from ruda_np.reference.samples import generator_for
+from ruda_np.reference.sweeps import limits as limit
+from ruda_np.reference.sweeps.space import HARD, STRIDED, Space, Values
+from ruda_np.reference.sweeps.spec import Factor, Option, Size
+
+Goal: TypeAlias = Mapping[str, Sequence[Any]]
+"""Met by a point that has one of these values for each of these factors."""
+
+# The options in one case, where goals ask for them and where none does. With more, one that a
+# kernel declines would take many goals with it, and one such as a window would hide a length.
+_MOST_OPTIONS, _MOST_SPARE_OPTIONS = 3, 1
+
+
+def planned(space: Space, seed: int, *, hard: bool, empty: bool) -> list[Values]:
+    """The points, cheapest first. With `empty`, one has no rows."""
+    points = _Planner(space, seed).points(hard)
+    if hard and empty:
+        nothing = ({size.name: 0} for size in space.sizes() if size.empty)
+        points += [values for values in nothing if space.cost(values) is not None][:1]
+    return sorted(points, key=lambda values: space.cost(values) or 0)
+
+
+class _Planner:
+    def __init__(self, space: Space, seed: int) -> None:
+        self.space, self.rng = space, generator_for(seed, "sweep")
+        self.used: Counter[tuple[str, Any]] = Counter()
+        self.factors = dict(space.factors)
+        least = self._begin({})
+        self.cap = max(space.sweep.cap, 2 * (space.cost(least or {}) or 0))
+        self.factors |= {size.name: self._affordable(size) for size in space.sizes()}
+        self.sizes = [factor for factor in self.factors.values() if isinstance(factor, Size)]
+
+    def _affordable(self, size: Size) -> Size:
+        """Cuts down the values that cost too much, but for those that the user has listed."""
+        allowed = self.space.limits.get(size.name)
+        if isinstance(allowed, list):
+            return size
+
+        def cut(value: int) -> int:
+            ceiling = max(self.space.sweep.ceiling, self.cap)
+            while (self.space.cost({size.name: value}) or 0) > ceiling:
+                if (half := limit.at_most(allowed, (value + 1) // 2)) >= value or not half:
+                    break
+                value = half
+            return value
+
+        return replace(size, values=sorted({cut(value) for value in size.values}))
+
+    def points(self, hard: bool) -> list[Values]:
+        goals = [*self._size_goals(), *self._option_goals(), *(self._hard_goals() if hard else ())]
+        starts = [(goal, start) for goal in goals if (start := self._begin(goal)) is not None]
+        # The costly come first, since no other case has room for them.
+        starts.sort(key=lambda pair: -max(self.space.cost(pair[1]) or 0, self.cap))
+        pending = [(goal, self._group(start)) for goal, start in starts]
+        points = []
+        while pending:
+            goal, group = pending[0]
+            values = self._begin(goal) or {}
+            cap = max(self.cap, 1.2 * (self.space.cost(values) or 0))
+            group = self._group(values)
+            for other, its_group in pending[1:]:
+                if its_group == group:
+                    values = self._joined(values, other, group, cap, _MOST_OPTIONS) or values
+            point = self.space.usual | self._filled(values, group, cap)
+            points.append(point)
+            self.used.update((name, point[name]) for name in self._varied())
+            pending = [(g, its) for g, its in pending[1:] if its != group or not _meets(point, g)]
+        return list({self.space.name(point): point for point in points}.values())
+
+    def _size_goals(self) -> Iterator[Goal]:
+        plain = {f.name: (f.usual,) for f in self.factors.values() if isinstance(f, Option)}
+        for size in self.sizes:
+            if size.values and size.values[-1] >= size.large:
+                yield {**plain, size.name: size.values[-1:]}
+        for wanted in self.space.sweep.also:
+            yield {name: (self._closest(name, value),) for name, value in wanted.items()}
+        for size in self.sizes:
+            yield from ({size.name: (value,)} for value in size.values)
+            yield from (self._at_length({size.name: (value,)}, 4) for value in size.optional)
+        yield {}
+
+    def _closest(self, name: str, value: Any) -> Any:
+        factor = self.factors[name]
+        if isinstance(factor, Size):
+            value = limit.nearest(self.space.limits.get(name), value)
+            return min(value, max([*factor.values, *factor.optional], default=value))
+        return value if self.space.may_have(name, value) else factor.usual
+
+    def _option_goals(self) -> Iterator[Goal]:
+        choices = [f for f in self.factors.values() if not isinstance(f, Size) or f.follows]
+        choices = [f for f in choices if f.name in self._varied()]
+        not_tiny = {self.sizes[0].name: _from(self.sizes[0], self.sizes[0].usual + 1)}
+        for factor in choices:
+            for value in dict.fromkeys((*factor.values, *factor.optional)):
+                yield self._at_length({factor.name: (value,)})
+            for level, size in itertools.product(_levels(factor), self.sizes):
+                if size.large < float("inf") and not size.follows:
+                    yield {**not_tiny, factor.name: level, size.name: _from(size, size.large)}
+        pairs = [
+            {first.name: one, second.name: other}
+            for first, second in itertools.combinations([f for f in choices if f.paired], 2)
+            for one, other in itertools.product(_levels(first), _levels(second))
+        ]
+        yield from (self._at_length(pairs[place]) for place in self.rng.permutation(len(pairs)))
+
+    def _hard_goals(self) -> Iterator[Goal]:
+        for kind in self.space.sweep.hard:
+            when = {name: (value,) for name, value in kind.when.items()}
+            if all(self.space.may_have(name, value) for name, value in kind.when.items()):
+                yield self._at_length({HARD: (kind.name,), **when})
+
+    def _at_length(self, goal: Goal, share: int = 2) -> Goal:
+        """Options cannot show what they do together on a token or two."""
+        first = self.sizes[0]
+        return {first.name: _from(first, first.large / share), **goal}
+
+    def _varied(self) -> list[str]:
+        return [name for name, f in self.factors.items() if f.values or f.optional]
+
+    def _group(self, values: Values) -> tuple[Any, ...]:
+        """Goals share a case only within a group. All that join optional forms are in one."""
+        forms = self.space.forms(values)
+        tiny = [s.name for s in self.sizes if s.blocked and values.get(s.name, s.usual) < s.usual]
+        return values.get(HARD), forms if len(forms) < 2 else None, *tiny
+
+    def _ways(self, values: Values, goal: Goal) -> Iterator[Values]:
+        """The ways to add a goal to some values, those of the least used values first."""
+        if any(name in values and values[name] not in wanted for name, wanted in goal.items()):
+            return
+        free = {name: wanted for name, wanted in goal.items() if name not in values}
+        ranked = (self._rarest(name, wanted) for name, wanted in free.items())
+        for picks in itertools.product(*ranked):
+            yield values | dict(zip(free, picks, strict=True))
+
+    def _rarest(self, name: str, values: Sequence[Any]) -> Sequence[Any]:
+        return sorted(values, key=lambda v: self.used[name, v]) if len(values) > 1 else values
+
+    def _begin(self, goal: Goal) -> Values | None:
+        """The goal alone, or with the one other value that it needs to be valid."""
+        needs = [
+            {name: value}
+            for name in self._varied()
+            if name not in goal and name != STRIDED
+            for value in (*self.factors[name].values, *self.factors[name].optional)
+        ]
+        for need in ({}, *needs):
+            ways = [(self.space.cost(way), way) for way in self._ways(need, goal)]
+            if valid := [(cost, way) for cost, way in ways if cost is not None]:
+                return min(valid, key=lambda pair: max(pair[0], self.space.sweep.cap))[1]
+        return None
+
+    def _joined(
+        self, values: Values, goal: Goal, group: tuple[Any, ...], cap: float, most: int
+    ) -> Values | None:
+        most = max(most, self._options_in(values))
+        for way in self._ways(values, goal):
+            if self._options_in(way) <= most and self._group(way) == group:
+                cost = self.space.cost(way)
+                if cost is not None and cost <= cap:
+                    return way
+        return None
+
+    def _options_in(self, values: Values) -> int:
+        return sum(
+            isinstance(self.factors.get(name), Option) and value != self.space.usual[name]
+            for name, value in values.items()
+        )
+
+    def _filled(self, values: Values, group: tuple[Any, ...], cap: float) -> Values:
+        """What no goal has set takes a value that has been seen little."""
+        for name in self.rng.permutation(self._varied()).tolist():
+            factor = self.factors[name]
+            goal = {name: list(dict.fromkeys((*factor.values, factor.usual)))}
+            values = self._joined(values, goal, group, cap, _MOST_SPARE_OPTIONS) or values
+        return values
+
+
+def _meets(point: Values, goal: Goal) -> bool:
+    return all(point[name] in wanted for name, wanted in goal.items())
+
+
+def _from(size: Size, least: float) -> Sequence[int]:
+    """The values from `least` on, or the largest that the limits allow."""
+    values = sorted({size.usual, *size.values})
+    return [value for value in values if value >= least] or values[-1:]
+
+
+def _levels(factor: Factor) -> list[Sequence[Any]]:
+    """The classes of values that pairs tell apart: each word, but all other numbers as one."""
+    others = [value for value in factor.values if value != factor.usual]
+    words = [(value,) for value in others if isinstance(value, str)]
+    numbers = [value for value in others if not isinstance(value, str)]
+    return [level for level in ((factor.usual,), *words, numbers, factor.optional) if level]
