@@ -37,6 +37,7 @@ _TF32_UNIT, _TF32_FACTOR = 2.0**-10, 4.0
 _DRAWS = 3
 # A few draws can understate one element's noise, so its own budget has this much more room.
 _ELEMENT_MARGIN = 8
+_LINEAR_RANGE = 0.5
 # In full precision, fast forms of exp and tanh are off by more than one rounding.
 _FULL_FLOOR = 8
 
@@ -82,27 +83,32 @@ def error_budgets(
         stored = record.dtype_of(key.partition(".")[2], dtype)
         error, storing = finite_magnitudes(rounded[key] - floats[key]), np.zeros(())
         if key in starts:
-            sizes = np.maximum(finite_magnitudes(origins[key]), finite_magnitudes(floats[key]))
+            weights = np.maximum(finite_magnitudes(origins[key]), finite_magnitudes(floats[key]))
             # A step may round once after the decay, and once after the update.
-            storing = 2 * _steps(arrays, origins[key]) * unit_roundoff(stored) * sizes
+            storing = 2 * _steps(arrays, origins[key]) * unit_roundoff(stored) * weights
             error = np.maximum(error - storing, 0)
-        noise = np.maximum(error, unit * np.maximum(finite_magnitudes(value), slopes[key]))
+        sizes = finite_magnitudes(value)
+        noise = np.maximum(error, unit * np.maximum(sizes, slopes[key]))
         floor = max(
             floor_share * _largest_beside(key, values),
             factor * unit_roundoff(dtype) * float(_finfo(dtype).smallest_normal),
         )
-        budgets[key] = np.asarray(np.maximum(np.hypot(factor * _pooled(noise), storing), floor))
+        budgets[key] = np.asarray(
+            np.maximum(np.hypot(_pooled(factor * noise, sizes), storing), floor)
+        )
     return budgets
 
 
-def _pooled(noise: HostArray) -> HostArray:
-    """Each row's largest noise, or less for an element far below it, as beside a loss's label."""
-    if not noise.size:
-        return noise
-    rows = as_rows(noise)
-    middle = rows.shape[1] // 2
-    own = np.maximum(rows, np.partition(rows, middle, axis=1)[:, middle, None])
-    return np.minimum(_ELEMENT_MARGIN * own, rows.max(axis=1, keepdims=True)).reshape(noise.shape)
+def _pooled(budgets: HostArray, sizes: HostArray) -> HostArray:
+    """Each row's largest budget, or less for an element far below it, as beside a loss's label."""
+    if not budgets.size:
+        return budgets
+    rows = as_rows(budgets)
+    middle, top = rows.shape[1] // 2, rows.max(axis=1, keepdims=True)
+    own = _ELEMENT_MARGIN * np.maximum(rows, np.partition(rows, middle, axis=1)[:, middle, None])
+    # Noise near a row's own size is past what slopes describe: it can move a saturated element.
+    is_linear = top < _LINEAR_RANGE * as_rows(sizes).max(axis=1, keepdims=True)
+    return np.where(is_linear, np.minimum(own, top), top).reshape(budgets.shape)
 
 
 def _slopes(

@@ -51,7 +51,7 @@ def _tensors(fault, name):
         return {
             k: y - start if k in ("out.weight", "out.master") else y for k, y in results.items()
         }
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0x5EED)  # of no witness, whose input it would repeat
     seeds = {
         k: torch.randn(y.shape, generator=generator, dtype=y.dtype) for k, y in results.items()
     }
