@@ -15,6 +15,7 @@ from ruda_np.backend import HostArray
 from ruda_np.reference.evaluation import widened
 from ruda_np.reference.records import Case
 from ruda_np.reference.report import CaseResult
+from ruda_np.reference.samples import Sample
 from ruda_np.reference.trials import Trial
 
 _MAX_TRIES = 60
@@ -39,7 +40,8 @@ def _kind(result: CaseResult) -> str | None:
 
 
 def _simpler(trial: Trial, case: Case) -> Iterator[Case]:
-    if case.simpler:
+    is_drawn = any(isinstance(x, Sample) for x in trees.leaves(dict(case.arguments)).values())
+    if case.simpler and is_drawn:
         yield from case.simpler()
     else:
         arguments = trial.kernel.record.arguments(case, trial.dtype, trial.seed)

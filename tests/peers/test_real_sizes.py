@@ -69,7 +69,7 @@ def test_an_optimizer_is_judged_by_its_update(op, optimizer, lr, rate):
     options = {"shapes": shapes, "inputs": {"lr": lr}, "outputs": ["weight"]}
     report = check(op, stepped_by(optimizer, rate), dtype="bfloat16", **options)
     assert wrong_tensors(report).keys() == (set() if rate == 1 else {"out.weight"}), report
-    assert ("its update is 0" in str(report)) == (rate == 0)
+    assert all(t.factor == pytest.approx(rate, abs=0.01) for t in wrong_tensors(report).values())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -8,7 +8,7 @@ from ruda_np.reference.verdicts import judge_tensor
 
 
 def check(op, function, dtype="float32", **options):
-    options = {"save": False, **options}
+    options = {"save": False, "sweep": False, **options}
     return reference.check(op, function, framework="numpy", dtype=dtype, **options)
 
 
@@ -40,13 +40,19 @@ def test_a_supplied_backward_is_checked_by_position_or_by_name():
         return {"weight": dw / 2, "x": dx, "bias": db}
 
     reference.assert_matches(
-        "linear", linear, framework="numpy", dtype="float64", backward=linear_backward
+        "linear", linear, framework="numpy", dtype="float64", backward=linear_backward, sweep=False
     )
     [wrong] = [t for t in check("linear", linear, backward=halved).cases[0].tensors if not t.passed]
     assert (wrong.key, wrong.factor) == ("grad.weight", pytest.approx(0.5))
     with pytest.raises(AssertionError, match=r"grad\.weight .* 0\.5 times the expected"):
         reference.assert_matches(
-            "linear", linear, framework="numpy", dtype="float32", backward=halved
+            "linear",
+            linear,
+            framework="numpy",
+            dtype="float32",
+            backward=halved,
+            sweep=False,
+            save=False,
         )
 
 
