@@ -1,12 +1,13 @@
 """`ruda-np ref`: test vectors for checking another stack."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from ruda_np.cli._assignments import assignments, literal, sizes, sizes_or_range
 from ruda_np.cli._errors import bad_input
-from ruda_np.cli._options import DType, path_argument, path_option
+from ruda_np.cli._options import DTypeName, path_argument, path_option
 from ruda_np.cli._outputs import require_free, require_png
 from ruda_np.comm import world
 from ruda_np.comm.console import say
@@ -36,7 +37,10 @@ def list_ops(op: _Ops = None) -> None:
 def export(
     out: Annotated[Path, path_option(metavar="DIR", help="Gets DIR/<op>/<case>.safetensors.")],
     op: _Ops = None,
-    dtype: DType = "float32",
+    dtype: Annotated[
+        Literal[DTypeName, "tf32"],
+        typer.Option(help="The inputs' dtype. tf32 is float32, with budgets for TF32 products."),
+    ] = "float32",
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, help="Draws the inputs and cotangents.")
     ] = 0,
@@ -44,12 +48,45 @@ def export(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace all older vectors of these ops.")
     ] = False,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZES", help="An array's shape, as q=1,8,4096,64; repeats."),
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="An option of the op, as causal=true; repeats."),
+    ] = None,
+    sweep: Annotated[
+        bool, typer.Option(help="Add cases at real sizes, or hard values at --shape.")
+    ] = False,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=SIZES", help="Sizes that your kernel takes, as head_size=64,128; repeats."
+        ),
+    ] = None,
+    format: Annotated[
+        int, typer.Option(metavar="N", min=1, max=2, help="1 is for a harness of that format.")
+    ] = 2,
 ) -> None:
-    """Write inputs, cotangents, and float64 results and gradients."""
+    """Write inputs and cotangents, with the expected results and gradients and their budgets."""
     from ruda_np.reference import export_vectors
 
     def write() -> int:
-        return len(export_vectors(out, op, dtype=dtype, hard=hard, seed=seed, overwrite=overwrite))
+        written = export_vectors(
+            out,
+            op,
+            dtype=dtype,
+            hard=hard,
+            seed=seed,
+            overwrite=overwrite,
+            shapes=assignments("--shape", shape, sizes, "q=1,8,4096,64"),
+            inputs=assignments("--option", option, literal, "causal=true"),
+            sweep=sweep,
+            limits=assignments("--limit", limit, sizes_or_range, "head_size=64,128 or =1..256"),
+            format=format,
+        )
+        return len(written)
 
     with bad_input():
         count = world().run_on_root(write)
