@@ -246,6 +246,16 @@ def test_documents_are_empty_short_and_long_and_end_on_beside_and_inside_chunks(
     assert {0, 1, 16} <= set(edges[1:] % 64)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_no_option_or_tiny_size_undoes_what_a_case_is_there_for(seed):
+    cases = swept("rms_norm", seed=seed)
+    assert not any("eps" in case.arguments for case in cases if case.hard)
+    widths = {shape(case, "x")[1] for case in cases if shape(case, "x")[0] > 1 and not case.hard}
+    assert {576, 896, 2048, 4096, 4097, 5120, 8192} <= widths
+    stepped = [case for case in ordinary("adamw_steps", seed=seed) if "amsgrad" in case.arguments]
+    assert max(shape(case, "gradients")[0] for case in stepped) > 2
+
+
 def test_an_ordinary_query_always_sees_a_key():
     for case in swept("attention", hard=False, inputs={"sinks": None}):
         if case.arguments.keys() & {"key_mask", "window"} and shape(case, "q")[2] < 1000:
@@ -301,7 +311,10 @@ def test_the_first_tokens_and_the_state_count_at_the_end(op, name, first, state)
 @pytest.mark.parametrize("op", ["sgd_steps", "adamw_steps", "muon_steps"])
 def test_an_update_is_large_beside_the_weight_unless_the_scale_is_real(op):
     record = find_record(op)
-    for case in ordinary(op):
+    cases = swept(op, hard=False)
+    assert any("real_scale" in case.name for case in cases)
+    assert max(shape(case, "gradients")[0] for case in cases) == 40
+    for case in cases:
         arguments = record.arguments(case)
         before = arguments["weight"].copy()
         if "real_scale" in case.name:

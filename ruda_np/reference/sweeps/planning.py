@@ -41,24 +41,19 @@ class _Planner:
         self.factors = dict(space.factors)
         least = self._begin({})
         self.cap = max(space.sweep.cap, 2 * (space.cost(least or {}) or 0))
-        self.factors |= {size.name: self._affordable(size) for size in space.sizes()}
+        for size in space.sizes():
+            kept = {self._affordable(size.name, value) for value in size.values}
+            self.factors[size.name] = replace(size, values=sorted(kept))
         self.sizes = [factor for factor in self.factors.values() if isinstance(factor, Size)]
 
-    def _affordable(self, size: Size) -> Size:
-        """Cuts down the values that cost too much, but for those that the user has listed."""
-        allowed = self.space.limits.get(size.name)
-        if isinstance(allowed, list):
-            return size
-
-        def cut(value: int) -> int:
-            ceiling = max(self.space.sweep.ceiling, self.cap)
-            while (self.space.cost({size.name: value}) or 0) > ceiling:
-                if (half := limit.at_most(allowed, (value + 1) // 2)) >= value or not half:
-                    break
-                value = half
-            return value
-
-        return replace(size, values=sorted({cut(value) for value in size.values}))
+    def _affordable(self, name: str, value: int) -> int:
+        """Halves a size that costs too much, unless the user has listed it."""
+        allowed, ceiling = self.space.limits.get(name), max(self.space.sweep.ceiling, self.cap)
+        while not isinstance(allowed, list) and (self.space.cost({name: value}) or 0) > ceiling:
+            if not 0 < (half := limit.at_most(allowed, (value + 1) // 2)) < value:
+                break
+            value = half
+        return value
 
     def points(self, hard: bool) -> list[Values]:
         goals = [*self._size_goals(), *self._option_goals(), *(self._hard_goals() if hard else ())]
@@ -96,8 +91,7 @@ class _Planner:
     def _closest(self, name: str, value: Any) -> Any:
         factor = self.factors[name]
         if isinstance(factor, Size):
-            value = limit.nearest(self.space.limits.get(name), value)
-            return min(value, max([*factor.values, *factor.optional], default=value))
+            return self._affordable(name, limit.nearest(self.space.limits.get(name), value))
         return value if self.space.may_have(name, value) else factor.usual
 
     def _option_goals(self) -> Iterator[Goal]:
@@ -134,7 +128,7 @@ class _Planner:
     def _group(self, values: Values) -> tuple[Any, ...]:
         """Goals share a case only within a group. All that join optional forms are in one."""
         forms = self.space.forms(values)
-        tiny = [s.name for s in self.sizes if s.blocked and values.get(s.name, s.usual) < s.usual]
+        tiny = [s.name for s in self.sizes if _is_tiny(s, values.get(s.name))]
         return values.get(HARD), forms if len(forms) < 2 else None, *tiny
 
     def _ways(self, values: Values, goal: Goal) -> Iterator[Values]:
@@ -184,9 +178,16 @@ class _Planner:
         """What no goal has set takes a value that has been seen little."""
         for name in self.rng.permutation(self._varied()).tolist():
             factor = self.factors[name]
+            if values.get(HARD) and type(factor) is Option:
+                continue  # Hard values are made for the defaults: a large eps would undo tiny ones.
             goal = {name: list(dict.fromkeys((*factor.values, factor.usual)))}
             values = self._joined(values, goal, group, cap, _MOST_SPARE_OPTIONS) or values
         return values
+
+
+def _is_tiny(size: Size, value: int | None) -> bool:
+    """One token, row or step. One head in place of two is not."""
+    return value is not None and not size.follows and size.usual > max(value, 2)
 
 
 def _meets(point: Values, goal: Goal) -> bool:

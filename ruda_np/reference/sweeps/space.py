@@ -31,7 +31,9 @@ class Space:
         self.record, self.sweep, self.options = record, sweep, dict(options)
         parameters = inspect.signature(record.function).parameters
         self._required = {name for name, p in parameters.items() if p.default is p.empty}
-        self._passed = {f.name for f in sweep.factors if isinstance(f, Option)} | set(parameters)
+        self._passed = [
+            f.name for f in sweep.factors if isinstance(f, Option) or f.name in parameters
+        ]
         self._costs: dict[tuple[Any, ...], float | None] = {}
         self.declared = {f.name: f for f in (*sweep.factors, Form(STRIDED, False, paired=False))}
         self.kinds = {kind.name: kind for kind in sweep.hard}
@@ -106,15 +108,15 @@ class Space:
     def point(self, values: Values) -> Point:
         whole = self.options | self.usual | values
         for size in self.sizes():
-            whole[f"own_{size.name}"] = whole[size.name] is not None
-            if whole[size.name] is None:
+            is_own = whole[f"own_{size.name}"] = whole[size.name] is not None
+            if not is_own:
                 whole[size.name] = whole[size.follows]
         return Point(**whole)
 
     def layout(self, values: Values) -> dict[str, Any]:
         """The arguments, with `Dims` for the arrays."""
         point = self.point(values)
-        given = {name: getattr(point, name) for name in self.factors if name in self._passed}
+        given = {name: getattr(point, name) for name in self._passed}
         arguments = given | self.sweep.layout(point)
         for name, factor in self.factors.items():
             if isinstance(factor, Array) and not given[name]:

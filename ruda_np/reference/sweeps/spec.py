@@ -18,7 +18,10 @@ from ruda_np.backend import HostArray, Shape
 from ruda_np.reference.samples import Sample
 
 Point: TypeAlias = SimpleNamespace
-"""Each factor's value, as an attribute. A draw also finds `path`, the array that it is making."""
+"""Each factor's value, as an attribute. A draw also finds `path`, the array that it is making.
+
+For a size that follows another, `own_<name>` says whether it has a value of its own.
+"""
 
 Draw: TypeAlias = Callable[[np.random.Generator, Shape, Point], HostArray]
 Change: TypeAlias = Callable[[np.random.Generator, HostArray, Point], HostArray]
@@ -129,7 +132,7 @@ class Sweep:
         argument = path.partition(".")[0]
         draw = self.draws.get(path, self.draws.get(argument))
         change = kind and kind.changes.get(path, kind.changes.get(argument))
-        point = Point(**vars(point), path=path)
+        point = Point(**vars(point) | {"path": path})
 
         def recipe(rng: np.random.Generator) -> HostArray:
             array = np.asarray(draw(rng, shape, point) if draw else rng.normal(size=shape))

@@ -45,8 +45,8 @@ def _scores(p: Point) -> float:
 
 
 def _queries(rng: Generator, shape: Shape, p: Point) -> HostArray:
-    """Scores spread by 1.25 at any scale: single keys count, and rounding is not magnified."""
-    return rng.normal(0, 1.25 / (abs(p.scale) * shape[-1] ** 0.5) if p.scale else 1.25, shape)
+    """Scores spread by 1 at any scale: single keys count, and rounding is not magnified."""
+    return rng.normal(0, 1 / (abs(p.scale) * shape[-1] ** 0.5) if p.scale else 1, shape)
 
 
 def _key_mask(rng: Generator, shape: Shape, p: Point) -> HostArray:

@@ -13,9 +13,8 @@ from ruda_np.backend import HostArray, Shape
 from ruda_np.reference.sweeps import spec, values
 from ruda_np.reference.sweeps.spec import Array, Dims, Form, Hard, Option, Point, Size, Sweep, axis
 
-# In the rows of larger scale a few classes hold most of the mass, so the softmax term of the
-# gradient shows beside the label's, at any vocabulary.
-_LOGITS = values.varied_rows(1, 4)
+# The rounding of a logit grows with its size, and exp turns it into a share of the probability.
+_LOGITS = values.varied_rows(0.5, 1.5)
 _LABELS = values.indices(lambda p: p.vocabulary_size)
 _SMOOTHING, _MEAN = Option("label_smoothing", None, (0.2,)), Option("reduction", None, ("mean",))
 _WEIGHTS, _VISIBLE, _LOG = (
@@ -53,7 +52,7 @@ def _visible(_: Generator, shape: Shape, __: Point) -> HostArray:
 
 def _log_masses(rng: Generator, shape: Shape, p: Point) -> HostArray:
     """Ranks draw their columns apart, so each takes its share of the mass."""
-    logits = _LOGITS(rng, shape, p) / 2
+    logits = _LOGITS(rng, shape, p)
     total = np.exp(logits).sum(axis=-1, keepdims=True) * p.vocabulary_size / max(shape[-1], 1)
     return np.asarray(logits - np.log(total))
 
@@ -94,7 +93,7 @@ _DRAWS: Mapping[str, spec.Draw] = {
 _LOGITS_HARD = [
     Hard("large_offset", {"logits": values.plus(200)}),
     Hard("negative_offset", {"logits": values.plus(-200)}),
-    Hard("peaked_logits", {"logits": values.times(10)}),
+    Hard("peaked_logits", {"logits": values.times(8)}),
     Hard("rising_logits", {"logits": values.rising(60)}),
 ]
 _TARGETS_HARD = [
@@ -115,7 +114,7 @@ def _dense(first: str, second: str, options: Sequence[Option], hard: Sequence[Ha
     return Sweep(
         [
             _vocabulary(axis(first, -1)),
-            replace(spec.rows(spec.leading(first), 1, 31, 129, 2048, 4099), usual=4),
+            spec.rows(spec.leading(first), 1, 31, 129, 2048, 4099),
             _VISIBLE,
             *options,
         ],
@@ -211,7 +210,7 @@ def _head_factors(hidden: str, weight: str, tokens: spec.Reader) -> list[spec.Fa
 
 def _head_weights(rng: Generator, shape: Shape, p: Point) -> HostArray:
     inputs = shape[p.weight_layout != "in_out"]
-    return rng.normal(0, 2 / max(inputs, 1) ** 0.5, shape)
+    return rng.normal(0, 1.25 / max(inputs, 1) ** 0.5, shape)
 
 
 def _distillation_layout(p: Point) -> dict[str, Any]:

@@ -55,8 +55,9 @@ def _sweep(
         [
             replace(spec.width(axis("weight", -1), *sides, name="columns"), large=256),
             Size("rows", 10, sides, read=spec.leading("weight"), large=256, blocked=True),
-            Size("steps", 3, (1, 2, 10, 40), read=axis("gradients", 0), large=10),
-            Form("real_scale", False, (True,)),
+            Size("steps", 3, (1, 5), read=axis("gradients", 0)),
+            # As an optional form it keeps to cases of its own, since its updates may not show.
+            Form("real_scale", False, optional=(True,), paired=False),
             Option("lr"),
             # It is this large so that it shows beside the update.
             Option("weight_decay", None, (2.0,)),
@@ -69,14 +70,17 @@ def _sweep(
         },
         {"weight": _weight, "gradients": _gradients},
         [
-            Hard("zero_rows", {"gradients": values.in_rows(0)}, {"real_scale": False}),
+            Hard("zero_rows", {"gradients": values.in_rows(0)}),
             Hard("gradient_spike", {"gradients": _one_large_step}),
             # eps then decides the size of the step.
-            Hard("tiny_gradients", {"gradients": values.times(1e-8)}, {"real_scale": False}),
+            Hard("tiny_gradients", {"gradients": values.times(1e-8)}),
         ],
         valid=valid,
         also=[
             {"rows": 256, "columns": 256},
+            {"rows": 127, "columns": 576},
+            # Each step's rounding widens the budget, so many steps are taken on a small weight.
+            *({"rows": 10, "columns": 24, "steps": steps} for steps in (10, 40)),
             {"rows": 576, "columns": 127},
             {"rows": 127, "columns": 576, "real_scale": True},
         ],

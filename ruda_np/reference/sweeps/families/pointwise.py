@@ -58,7 +58,7 @@ def _along_an_axis(draw: spec.Draw, hard: Sequence[Hard], *options: Option) -> S
     )
 
 
-_LOGITS = values.varied_rows(1, 3)
+_LOGITS = values.varied_rows(0.5, 1.5)
 _EXPONENTIAL_HARD = [
     Hard("large_offset", {"x": values.plus(200)}),
     Hard("negative_offset", {"x": values.plus(-200)}),

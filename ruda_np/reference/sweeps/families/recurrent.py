@@ -34,19 +34,19 @@ def _gated_inputs(blocks: int) -> spec.Draw:
 # keepers are latches: they feed on themselves alone, and hold the sign that they start with.
 def _latch_weights(rng: Generator, shape: Shape, p: Point) -> HostArray:
     weights = _WEIGHTS(rng, shape, p)
-    weights[_KEEPERS] = 2 * np.eye(shape[0], shape[1])[_KEEPERS]
+    weights[_KEEPERS] = 1.5 * np.eye(shape[0], shape[1])[_KEEPERS]
     return weights
 
 
 def _latch_inputs(rng: Generator, shape: Shape, _: Point) -> HostArray:
     gates = rng.normal(size=shape)
     gates[:, :1, _KEEPERS] = 0.7 * np.sign(gates[:, :1, _KEEPERS])
-    gates[:, 1:, _KEEPERS] *= 0.1
+    gates[:, 1:, _KEEPERS] *= 0.03
     return gates
 
 
 def _latch_bias(rng: Generator, shape: Shape, _: Point) -> HostArray:
-    return rng.normal(0, 0.5, shape) * np.resize([0.05, 1, 1, 1], shape)
+    return rng.normal(0, 0.5, shape) * np.resize([0.03, 1, 1, 1], shape)
 
 
 def _latch_state(rng: Generator, shape: Shape, _: Point) -> HostArray:
