@@ -59,14 +59,17 @@ def _key_mask(rng: Generator, shape: Shape, p: Point) -> HostArray:
 
 
 def _added_scores(first: float, last: float) -> dict[str, spec.Change]:
-    """From `first` at the first key to `last` at the last, and for odd queries the negatives."""
+    """From `first` at the first key to `last` at the last, and for odd queries the negatives.
+
+    The size is in q. In k, it would multiply a sum that cancels in q's gradient.
+    """
 
     def query(_: Generator, q: HostArray, p: Point) -> HostArray:
-        q[..., 0] = np.resize([4, -4], q.shape[-2]) / (p.scale or q.shape[-1] ** -0.5)
+        q[..., 0] = np.resize([64, -64], q.shape[-2]) / (p.scale or q.shape[-1] ** -0.5)
         return q
 
     def key(_: Generator, k: HostArray, __: Point) -> HostArray:
-        k[..., 0] = np.linspace(first, last, k.shape[-2]) / 4
+        k[..., 0] = np.linspace(first, last, k.shape[-2]) / 64
         return k
 
     return {"q": query, "k": key}
