@@ -48,6 +48,7 @@ def _cases(form: BlockFormat) -> list[Case]:
     plain = _drawn(4, width)
     hard = {
         "every_value": _in_blocks(form, magnitudes),
+        "subnormal_values": _in_blocks(form, magnitudes[: 2**form.element.mantissa_bits]),
         "ties": _in_blocks(form, ties),
         "beside_ties": _in_blocks(form, beside_ties),
         "saturation": steps,
