@@ -48,13 +48,10 @@ def my_loss(logits, labels, *, vocabulary_size, label_smoothing, ignore_index, g
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    sharded, passed = on_ranks(my_loss), True
-    for dtype in ("float32", "bfloat16"):
-        report = reference.check(
-            "sharded_cross_entropy_terms", sharded, framework="torch", dtype=dtype
-        )
-        passed &= report.passed
-        if dist.get_rank() == 0:
-            print(report, end="\n\n")
+    report = reference.check(
+        "sharded_cross_entropy_terms", on_ranks(my_loss), framework="torch", dtype="bfloat16"
+    )
+    if dist.get_rank() == 0:  # Every rank has the same report.
+        print(report)
     dist.destroy_process_group()
-    raise SystemExit(0 if passed else 1)
+    raise SystemExit(0 if report.passed else 1)

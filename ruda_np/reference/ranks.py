@@ -29,6 +29,9 @@ def on_ranks(
     has such a parameter. It may call collectives in forward and in backward. It returns one plain
     tensor: its own columns, or a result that must have the same bits on all ranks.
 
+    Each case's columns are cut anew for the ranks at hand, and the report numbers them by the
+    case's own cut. If a failure is saved, run its script under the same launcher.
+
     widths: gives each rank's number of columns for a vocabulary size. By default they are equal.
         Columns past the vocabulary are padding. If `kernel` takes `vocabulary_size` they hold NaN,
         and must get no gradient. Otherwise they are classes of no probability and no mass.

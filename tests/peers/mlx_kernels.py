@@ -44,8 +44,8 @@ def matmul(a, b):
 
 
 def cross_entropy_terms(logits, labels, *, label_smoothing):
-    if (labels < 0).any():
-        raise NotImplementedError("it ignores no label")
+    if label_smoothing == 1 or (labels < 0).any():
+        raise NotImplementedError
     wide = logits.astype(mx.float32)
     return nn.losses.cross_entropy(wide, labels, label_smoothing=label_smoothing)
 
@@ -56,7 +56,7 @@ def kl_terms(predictions, targets, *, log_target):
     return nn.losses.kl_div_loss(predictions.astype(mx.float32), targets.astype(mx.float32))
 
 
-_FORMATS = {
+FORMATS = {
     "mxfp8": (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu),
     "mxfp4": (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu),
     "nvfp4": (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn),
@@ -66,7 +66,7 @@ _FORMATS = {
 def _packed(mode, values, scales):
     codes, scale_codes = (
         np.array(x.astype(mx.float32)).astype(dtype).view(np.uint8)
-        for x, dtype in zip((values, scales), _FORMATS[mode], strict=True)
+        for x, dtype in zip((values, scales), FORMATS[mode], strict=True)
     )
     if mode != "mxfp8":
         codes = codes[:, ::2] | codes[:, 1::2] << 4
@@ -85,7 +85,7 @@ def quantize(mode, x):
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(x.shape)
     return [
         mx.array(y.view(dtype).astype(np.float32))
-        for y, dtype in zip((codes, scales), _FORMATS[mode], strict=True)
+        for y, dtype in zip((codes, scales), FORMATS[mode], strict=True)
     ]
 
 

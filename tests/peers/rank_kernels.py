@@ -103,11 +103,11 @@ def pytorchs(mesh, logits, labels, *, vocabulary_size, ignore_index):
     return F.cross_entropy(whole, labels, reduction="none", ignore_index=ignore_index).to_local()
 
 
-def reports(ranks):
+def reports(ranks, folder):
     def check(op, kernel, dtype="float32", cases=("plain", "large_offset"), **options):
         sharded = on_ranks(kernel, **options)
         return reference.check(
-            f"sharded_{op}", sharded, framework="torch", dtype=dtype, cases=cases
+            f"sharded_{op}", sharded, framework="torch", dtype=dtype, cases=cases, save=folder
         )
 
     def uneven(size):
@@ -151,6 +151,6 @@ def left_waiting():
 if __name__ == "__main__":
     folder, rank, ranks = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=ranks)
-    found = {name: report.to_json() for name, report in reports(ranks)}
+    found = {name: report.to_json() for name, report in reports(ranks, folder)}
     found["left_waiting"] = left_waiting()
     (folder / f"{rank}.json").write_text(json.dumps(found))

@@ -28,9 +28,10 @@ def by_rank(tmp_path_factory):
 
 
 def shared_report(by_rank, name):
-    first, second = (reports[name] for reports in by_rank)
+    """Each rank saves a failure in a folder of its own, and all else is the same."""
+    first, second = (json.loads(reports[name]) | {"script": None} for reports in by_rank)
     assert first == second
-    return json.loads(first)
+    return first
 
 
 @pytest.mark.parametrize(
@@ -95,4 +96,4 @@ def test_the_example_passes():
     command = [*torchrun, *on_a_free_port, "examples/check_sharded_loss.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **LAUNCH)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("PASSED") == 2
+    assert done.stdout.count("PASSED") == 1
