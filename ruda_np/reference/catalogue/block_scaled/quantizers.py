@@ -12,7 +12,7 @@ from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import Sample, integers, normal
 
 
-def _off_ties(x: HostArray) -> HostArray:
+def off_ties(x: HostArray) -> HostArray:
     """Rows and runs of columns of several sizes, with significands of 8 bits that end in 1.
 
     Honest kernels divide by a scale or multiply by its reciprocal, and so part at a tie, which
@@ -26,7 +26,7 @@ def _off_ties(x: HostArray) -> HostArray:
 
 
 def _drawn(rows: int, columns: int) -> Sample:
-    return normal(rows, columns).then(_off_ties)
+    return normal(rows, columns).then(off_ties)
 
 
 def _in_blocks(form: BlockFormat, numbers: HostArray) -> HostArray:
