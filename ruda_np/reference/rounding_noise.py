@@ -1,7 +1,7 @@
 """Tell the noise of a coarser precision inside a kernel from a small bug of the same size."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,9 @@ _FLOAT32_LEAST = 2.0**14
 
 _TF32_DROPS, _BFLOAT16_DROPS = 13, 16
 # A correlation must be this strong, and this many standard errors from none.
-_CORRELATION, _SIGNIFICANCE = 0.1, 4.5
+_CORRELATION, _SIGNIFICANCE = 0.1, 5.0
+# Random changes that show what chance does. From this many elements on it does little.
+_DECOYS, _MANY = 16, 2**14
 
 # Two draws of an iteration's rounding noise differ in size by less than this factor.
 _SCATTER = 2.8
@@ -72,34 +74,43 @@ def _follows_dropped_bits(discrepancy: Discrepancy, record: OpRecord, exact: Ten
     Some of a kernel's operands are nearly always its inputs. Their last bits are as good as random,
     so no fault in the mathematics correlates with them, however small it is.
     """
-    with_gradients = any(key.startswith("grad.") for key in discrepancy.failed)
-    cotangents = discrepancy.expectation.cotangents if with_gradients else {}
+    keys = discrepancy.evidence
+    cotangents = discrepancy.expectation.cotangents if keys[0].startswith("grad.") else {}
     call = widened((dict(discrepancy.arguments), cotangents))
     operands = _likely_operands(trees.arrays(call))
     if not operands:
         return False
-    if any(key not in exact for key in discrepancy.failed):
-        exact = discrepancy.answers(record, backward=True)
 
     def pooled(tensors: Tensors) -> HostArray:
-        return np.concatenate([_noise(discrepancy, k, tensors, exact) for k in discrepancy.failed])
+        return np.concatenate([_noise(discrepancy, key, tensors, exact) for key in keys])
 
-    def correlation(dropped: int, truncate: bool) -> float:
-        """0 if it may be chance."""
-        shortened = {path: _shortened(x, dropped, truncate) for path, x in operands.items()}
-        moved = trees.map_arrays(lambda path, x: shortened.get(path, x.copy()), call)
+    def cosine(change: Callable[[HostArray], HostArray]) -> float:
+        moved = trees.map_arrays(lambda path, x: change(x) if path in operands else x.copy(), call)
         with use_backend("portable"):
             effects = pooled(evaluate(record, *moved).by_key())
-        count = min(int(np.count_nonzero(effects)), sum(x.size for x in operands.values()))
-        cosine = errors @ effects / np.sqrt((errors @ errors) * (effects @ effects))
-        # Student's t, without dividing by 1 − cosine², which may be 0.
-        return float(cosine) if cosine**2 * (count - 8) > _SIGNIFICANCE**2 * (1 - cosine**2) else 0
+        return float(errors @ effects / np.sqrt((errors @ errors) * (effects @ effects)))
+
+    def correlation(dropped: int, truncate: bool) -> float:
+        return cosine(lambda x: _shortened(x, dropped, truncate))
+
+    def chance() -> float:
+        """The spread of the correlation with random changes. An error of low rank widens it."""
+        rng = np.random.default_rng(0)
+        decoys = [
+            cosine(lambda x: x * (1 + 2.0**-12 * rng.uniform(-1, 1, x.shape)))
+            for _ in range(_DECOYS if count < _MANY else _DECOYS // 8)
+        ]
+        return float(np.sqrt(np.mean(np.square(decoys))))
 
     errors = pooled(discrepancy.found)
+    count = min(int(np.count_nonzero(errors)), sum(x.size for x in operands.values()))
     for truncate in (False, True):
-        if (found := correlation(_TF32_DROPS, truncate)) > _CORRELATION:
+        found = correlation(_TF32_DROPS, truncate)
+        strength = np.arctanh(min(found, 1))  # Fisher's z
+        if found > _CORRELATION and strength * np.sqrt(count - 8) > _SIGNIFICANCE:
             # bfloat16 drops the same bits, and three more.
-            return found > max(correlation(_BFLOAT16_DROPS, cut) for cut in (False, True))
+            coarser = (correlation(_BFLOAT16_DROPS, cut) for cut in (False, True))
+            return bool(strength > _SIGNIFICANCE * chance() and found > max(coarser))
     return False
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 from ruda_np import reference
 from ruda_np.reference.rounding_noise import BFLOAT16_ITERATION, TF32_PRODUCTS
@@ -255,6 +256,8 @@ def test_optax_muon_is_told_all_its_conventions():
     assert_all_explained(check("muon_steps", muon, framework="jax", cases=["square"]), *always)
     report = check("muon_steps", muon, framework="jax", cases=["wide", "several_tiles"])
     assert_all_explained(report, *always, "[in, out]")
+    report = check("muon_steps", muon, framework="jax", cases=["several_tiles"], dtype="bfloat16")
+    assert_all_explained(report, *always, "[in, out]", "coefficients are", BFLOAT16_ITERATION)
 
 
 @pytest.mark.parametrize(
@@ -361,6 +364,12 @@ def plain_attention(q, k, v, *, causal, scale=None):
     return (scores + torch.full(scores.shape[-2:], -math.inf).triu(1)).softmax(-1) @ v
 
 
+def chunked_delta_rule(query, key, value, *, beta, log_decay):
+    q, k, v, beta, g = (x.transpose(1, 2) for x in (query, key, value, beta, log_decay))
+    output, state = torch_chunk_gated_delta_rule(q, k, v, g=g, beta=beta, output_final_state=True)
+    return output.transpose(1, 2), state
+
+
 def feed_forward(x, up, down, eps=1e-5, approximate="tanh"):
     hidden = F.linear(F.rms_norm(x, x.shape[-1:], eps=eps), up) / 8
     return F.linear(F.gelu(hidden, approximate=approximate), down)
@@ -368,6 +377,8 @@ def feed_forward(x, up, down, eps=1e-5, approximate="tanh"):
 
 LINEAR = {"shapes": {"x": (24, 64), "weight": (32, 64)}}
 HEADS = {"shapes": dict.fromkeys("qkv", (1, 2, 40, 32))}
+GATES = dict.fromkeys(("beta", "log_decay"), (1, 2, 130))
+DELTA = {"shapes": {**dict.fromkeys(("query", "key", "value"), (1, 2, 130, 32)), **GATES}}
 BLOCK = {"shapes": {"x": (24, 64), "up": (96, 64), "down": (64, 96)}}
 
 
@@ -379,7 +390,7 @@ BLOCK = {"shapes": {"x": (24, 64), "up": (96, 64), "down": (64, 96)}}
         ("linear", F.linear, {**LINEAR, "gradients": False}),
         ("conv2d", F.conv2d, {"cases": ["plain"]}),
         ("flash_attention", plain_attention, HEADS),
-        ("mamba3_siso", mamba3.mamba3_siso, {"cases": ["plain"]}),
+        ("gated_delta_rule", chunked_delta_rule, DELTA),
         (feed_forward, feed_forward, BLOCK),
     ],
 )
@@ -432,6 +443,13 @@ def test_tf32_in_the_backward_pass_alone_is_named():
 def test_a_small_bug_is_not_called_tf32(op, function, options):
     report = check(op, function, **options)
     assert (report.passed, report.diagnosis) == (False, []), report
+
+
+def test_a_small_case_is_not_called_tf32_by_chance():
+    function = forcing(plain_attention, scale=0.9993 * 6**-0.5)
+    for seed in range(60):
+        report = check("flash_attention", function, cases=["causal"], seed=seed, repeats=1)
+        assert (report.passed, report.diagnosis) == (False, []), seed
 
 
 def test_a_formula_gets_no_conventions_of_an_op_of_its_name_but_is_told_of_float32():

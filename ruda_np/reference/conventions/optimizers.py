@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ruda_np.backend import HostArray, work_dtype
+from ruda_np.backend import BFLOAT16, HostArray, work_dtype
 from ruda_np.optim.adamw import AdamWRule
 from ruda_np.optim.muon import MuonRule
+from ruda_np.optim.muon_polynomials import JORDAN
 from ruda_np.reference.conventions.forms import Convention, Op, setting
 
 # Each step's update is found by running all steps up to it.
@@ -36,6 +37,15 @@ def _optax_muon(op: Op, weight: HostArray, gradients: HostArray, **options: Any)
     result = op(weight=weight, gradients=np.stack(directions).astype(weight.dtype), **direct)
     state = means[-1] if options.get("momentum_mode") == "ema" else means[-1] / (1 - beta)
     return result | {"momentum": state.astype(result["momentum"].dtype)}
+
+
+def _coefficients_in_bfloat16(op: Op, **arguments: Any) -> Any:
+    """They are shifted and not set, so that a slight change of them keeps its effect."""
+    given, usual = arguments.get("ns_coefficients", JORDAN), np.array(JORDAN)
+    if isinstance(given, str) or not np.allclose(given, usual, rtol=1e-4):
+        raise ValueError("the case has other coefficients than optax")
+    shifted = np.array(given) + (usual.astype(BFLOAT16).astype(float) - usual)
+    return op(**(arguments | {"ns_coefficients": shifted.tolist()}))
 
 
 def _optax_nadam(default_decay: float) -> Convention:
@@ -101,6 +111,10 @@ _MUON = [
         matrix_layout="input_output",
     ),
     setting("torch.optim.Muon's default weight decay (weight_decay=0.1)", weight_decay=0.1),
+    Convention(
+        "the iteration's coefficients are rounded to bfloat16, as optax does for such weights",
+        _coefficients_in_bfloat16,
+    ),
     Convention("Nesterov momentum with bias correction, as in optax.contrib.muon", _optax_muon),
 ]
 
