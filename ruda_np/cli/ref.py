@@ -9,6 +9,7 @@ from ruda_np.cli._assignments import assignments, literal, sizes, sizes_or_range
 from ruda_np.cli._errors import bad_input
 from ruda_np.cli._options import DTypeName, path_argument, path_option
 from ruda_np.cli._outputs import require_free, require_png
+from ruda_np.cli._trace import trace
 from ruda_np.comm import world
 from ruda_np.comm.console import say
 
@@ -131,3 +132,6 @@ def compare(
     with bad_input():
         passed = world().run_on_root(judge)
     raise typer.Exit(0 if passed else 1)
+
+
+app.command()(trace)
