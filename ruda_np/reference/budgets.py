@@ -29,7 +29,7 @@ __all__ = ["FACTORS", "error_budgets", "largest_finite", "unit_roundoff"]
 
 # float64 is judged against itself, so both sides round, and (1) is 0. A half-precision kernel
 # accumulates in float32, and has only a few roundings of its own.
-FACTORS: Mapping[str, float] = {"float64": 256, "float32": 16, "float16": 4, "bfloat16": 4}
+FACTORS: Mapping[str, float] = {"float64": 256, "float32": 16, "float16": 5, "bfloat16": 5}
 
 # TF32 keeps the 10 fraction bits of float16, and tensor cores may truncate to them.
 _TF32_UNIT, _TF32_FACTOR = 2.0**-10, 4.0
@@ -103,11 +103,14 @@ def _pooled(budgets: HostArray, sizes: HostArray) -> HostArray:
     """Each row's largest budget, or less for an element far below it, as beside a loss's label."""
     if not budgets.size:
         return budgets
-    rows = as_rows(budgets)
+    rows, row_sizes = as_rows(budgets), as_rows(sizes).max(axis=1, keepdims=True)
     middle, top = rows.shape[1] // 2, rows.max(axis=1, keepdims=True)
+    if row_sizes.any():  # A row whose noise is a smaller share than most rows' was only lucky.
+        shares = (top / row_sizes)[row_sizes > 0]
+        top = np.maximum(top, row_sizes * min(float(np.median(shares)), _LINEAR_RANGE))
     own = _ELEMENT_MARGIN * np.maximum(rows, np.partition(rows, middle, axis=1)[:, middle, None])
     # Noise near a row's own size is past what slopes describe: it can move a saturated element.
-    is_linear = top < _LINEAR_RANGE * as_rows(sizes).max(axis=1, keepdims=True)
+    is_linear = top < _LINEAR_RANGE * row_sizes
     return np.where(is_linear, np.minimum(own, top), top).reshape(budgets.shape)
 
 

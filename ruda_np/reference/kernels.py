@@ -47,14 +47,22 @@ class Kernel:
         layout: Layout = "contiguous",
         *,
         among_others: bool = False,
+        cotangent_scale: float = 1.0,
     ) -> Run:
-        """`among_others` runs other values before and after the forward pass, as layers would."""
+        """`among_others` runs other values before and after the forward pass, as layers would.
+
+        The cotangents are multiplied by `cotangent_scale`, and the gradients divided by it.
+        """
         run = Run(layout)
+        seeds = {name: _scaled(x, cotangent_scale) for name, x in exact.cotangents.items()}
         try:
             with self.framework.context(dtype):
-                self._fill(run, arguments, exact, among_others)
+                self._fill(run, arguments, exact._replace(cotangents=seeds), among_others)
         except Exception as error:  # Whatever the function raises is a finding about it.
             run.error = error
+        for key in run.found:
+            if key.startswith("grad."):
+                run.found[key] = _scaled(run.found[key], 1 / cotangent_scale)
         return run
 
     def _fill(
@@ -136,6 +144,11 @@ class Kernel:
         padded = np.full((*rows.shape[:-1], rows.shape[-1] + _GAP), filler, array.dtype)
         padded[..., :-_GAP] = rows
         return self.framework.array(padded)[..., :-_GAP].swapaxes(*axes)
+
+
+@np.errstate(all="ignore")
+def _scaled(array: HostArray, factor: float) -> HostArray:
+    return array if factor == 1 else np.asarray(array * factor).astype(array.dtype)
 
 
 def _count(result: Any) -> int:

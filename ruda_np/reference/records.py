@@ -100,8 +100,8 @@ class OpRecord:
     starts: Mapping[str, str] = field(default_factory=dict)
     """For each result that is an argument after some steps, that argument. Its update is judged."""
 
-    half_options: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
-    """Options under which the op rounds as honest half-precision kernels do, if it is finer."""
+    kernel_options: Callable[[Mapping[str, Any], DType], Mapping[str, Any]] | None = None
+    """Options under which the op errs as honest kernels do in a dtype, if it is finer than they."""
 
     perturbation: ClassVar[float] = 2.0**-40
     """The relative change of the inputs with which their sensitivity is measured."""
@@ -157,8 +157,8 @@ class OpRecord:
     ) -> tuple[dict[str, Any], Mapping[str, HostArray]]:
         """Arguments and cotangents with which the op's own error stands for an honest kernel's."""
         copied = trees.map_arrays(lambda _, x: x.copy(), dict(arguments))
-        if self.half_options and dtype != work_dtype(dtype):
-            copied |= self.half_options(arguments)
+        if self.kernel_options:
+            copied |= self.kernel_options(arguments, dtype)
         return copied, cotangents
 
     def tolerance(self, case: Case, dtype: DType) -> float:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ruda_np.reference.verdicts import MISSING, OVERWRITTEN, TensorVerdict
+from ruda_np.reference.verdicts import MISSING, OVERWRITTEN, UNREPEATABLE, TensorVerdict
 
 if TYPE_CHECKING:
     from ruda_np.reference.report import CaseResult, Report
@@ -98,6 +98,8 @@ def _hints(cases: Sequence["CaseResult"]) -> Iterator[str]:
     wrong = [tensor for case in cases for tensor in case.tensors if not tensor.passed]
     if changed := sorted({_argument(t.key) for t in wrong if t.problem == OVERWRITTEN}):
         yield f"If the function is meant to overwrite its input, pass overwrites={changed}."
+    if any(tensor.problem == UNREPEATABLE for tensor in wrong):
+        yield "Later runs come between calls on other values, and have cotangents near 1e-6."
     wrong = [tensor for tensor in wrong if tensor.problem != OVERWRITTEN]
     if not wrong:
         return

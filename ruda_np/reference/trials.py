@@ -22,6 +22,10 @@ from ruda_np.reference.records import Case
 from ruda_np.reference.report import CaseResult
 from ruda_np.reference.verdicts import OVERWRITTEN, UNREPEATABLE, TensorVerdict, judge
 
+# The size of the cotangents under a loss that is the mean over a million tokens. A power of two
+# changes no rounding. In float16 a loss scale undoes it.
+_MEAN_OF_MANY = 2.0**-20
+
 
 class Answers(NamedTuple):
     arguments: Mapping[str, Any]
@@ -107,9 +111,11 @@ class Trial:
             yield self.kernel.run(*answers, self.dtype, "with gaps")
             yield self.kernel.run(*answers, self.dtype, "transposed")
             return
+        yield self.kernel.run(*answers, self.dtype)
         # A shared buffer shows at any size, so the large cases are spared the other values.
-        for repeat in range(self.repeats):
-            yield self.kernel.run(*answers, self.dtype, among_others=repeat == 1 and not case.large)
+        others, scale = not case.large, 1.0 if self.dtype == np.float16 else _MEAN_OF_MANY
+        for _ in range(1, self.repeats):
+            yield self.kernel.run(*answers, self.dtype, among_others=others, cotangent_scale=scale)
 
 
 def _excuse(case: Case, arguments: Mapping[str, Any], run: Run) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ruda_np.backend import DType, is_half
 from ruda_np.reference.functional import optimizers as functions
 from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import normal
@@ -13,9 +14,10 @@ _ARRAYS = ("weight", "gradients")
 _STARTS = {"weight": "weight", "master": "weight"}
 
 
-def _iterating_in_bfloat16(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _iterating_in_bfloat16(arguments: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     """Nearly every Muon does, and beside half-precision weights that is no fault."""
-    return {"ns_dtype": "bfloat16"} if arguments.get("inner", "muon") == "muon" else {}
+    is_muon = arguments.get("inner", "muon") == "muon"
+    return {"ns_dtype": "bfloat16"} if is_muon and is_half(dtype) else {}
 
 
 def _case(name: str, *shape: int, lr: float = 0.1) -> Case:
@@ -108,7 +110,7 @@ RECORDS = [
         differences='Iterates in bfloat16 only with `ns_dtype`. Defaults to "sgd" momentum, '
         'where PyTorch has "ema", and to no weight decay.',
         constants=_ARRAYS,
-        half_options=_iterating_in_bfloat16,
+        kernel_options=_iterating_in_bfloat16,
         starts=_STARTS,
     ),
     OpRecord(
@@ -123,7 +125,7 @@ RECORDS = [
         [_WRONG_SHAPE, _WRONG_RATE, BadInput({"gradient_scale": 0.0}, "gradient_scale is 0.0")],
         constants=_ARRAYS,
         starts=_STARTS,
-        half_options=_iterating_in_bfloat16,
+        kernel_options=_iterating_in_bfloat16,
         wide=["master", "momentum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
     ),
 ]

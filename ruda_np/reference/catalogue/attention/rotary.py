@@ -1,13 +1,27 @@
 """Records for `ops/rotary.py`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from ruda_np import ops
+from ruda_np.backend import FLOAT64, DType
 from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import integers, normal, uniform
 
 _PLAIN = Case("plain", {"x": normal(5, 3 * 8), "num_heads": 3, "head_dim": 8})
 _BATCHED = _PLAIN.but("batched", {"x": normal(2, 5, 3 * 8), "theta_base": 100.0})
+
+
+def _angles_in_float32(arguments: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+    """Nearly every RoPE forms them so, which costs each angle about one rounding."""
+    rates = arguments.get("inverse_frequencies")
+    if rates is None:
+        width = arguments.get("rotary_dim") or arguments["head_dim"]
+        rates = arguments.get("theta_base", 10000.0) ** (-np.arange(0, width, 2) / width)
+    return {} if dtype == FLOAT64 else {"inverse_frequencies": rates.astype(FLOAT64) * (1 + 2**-25)}
+
 
 RECORDS = [
     OpRecord(
@@ -34,5 +48,6 @@ RECORDS = [
             BadInput({"inverse_frequencies": uniform(8)}, r"shape \[8\], expected \[4\]"),
         ],
         constants=("inverse_frequencies",),
+        kernel_options=_angles_in_float32,
     ),
 ]

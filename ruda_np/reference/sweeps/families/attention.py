@@ -97,7 +97,7 @@ def _attention_factors(*longest: int) -> list[spec.Factor]:
         spec.head_size("head_size", axis("q", -1)),
         Size("value_size", optional=(32,), follows="head_size", read=axis("v", -1), paired=False),
         spec.batch(spec.leading("q", 3)),
-        Size("heads", 1, (2, 3, 8), read=axis("q", -3)),
+        Size("heads", 1, (2, 3, 8, 32), read=axis("q", -3)),
         Option("causal", True, (False,)),
         Option("scale", None, (0.4,)),
     ]
@@ -111,7 +111,7 @@ def _flash(options: Sequence[Option], hard: Sequence[Hard] = ()) -> Sweep:
     return Sweep(
         [
             *_attention_factors(4096, 4097),
-            Form("group", 1, optional=(2, 4), read=lambda s: s["q"][-3] // s["k"][-3]),
+            Form("group", 1, optional=(2, 3, 4, 8, 32), read=lambda s: s["q"][-3] // s["k"][-3]),
             Option("query_offset", None, (37, 256)),
             Option("window", None, (40, 128)),
             Array("cu_seqlens"),
@@ -136,6 +136,7 @@ def _flash(options: Sequence[Option], hard: Sequence[Hard] = ()) -> Sweep:
             {"tokens": 1, "query_offset": 4096, "heads": 2, **_WHOLE},
             {"tokens": 1, "query_offset": 256, "heads": 8, "group": 4, "batch": 2},
             {"tokens": 193, "heads": 8, "group": 2, "batch": 2},
+            {"tokens": 49, "heads": 32, "group": 32},
             {"tokens": 193, "keys": 64, "causal": True},
             {"tokens": 193, "keys": 515, "causal": True, "query_offset": None},
             {"tokens": 384, "keys": 515, "causal": False, "key_mask": True},

@@ -78,7 +78,7 @@ _DELTA = Sweep(
         Size("value_size", optional=(32, 128), follows="key_size", read=axis("value", 3)),
         spec.batch(axis("query", 0)),
         Size("heads", 2, (1, 3, 4), read=axis("query", 1)),
-        Form("group", 1, optional=(2,), read=lambda s: s["value"][1] // s["query"][1]),
+        Form("group", 1, optional=(2, 3), read=lambda s: s["value"][1] // s["query"][1]),
         Form("channel_decay", False, optional=(True,), read=lambda s: len(s["log_decay"]) == 4),
         Array("initial_state"),
         Array("cu_seqlens"),
