@@ -7,7 +7,6 @@ import torch
 from torch import distributed as dist
 
 from ruda_np import reference
-from ruda_np.reference.ranks import on_ranks
 
 
 class ShardedCrossEntropy(torch.autograd.Function):
@@ -49,7 +48,10 @@ def my_loss(logits, labels, *, vocabulary_size, label_smoothing, ignore_index, g
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     report = reference.check(
-        "sharded_cross_entropy_terms", on_ranks(my_loss), framework="torch", dtype="bfloat16"
+        "sharded_cross_entropy_terms",
+        reference.on_ranks(my_loss),
+        framework="torch",
+        dtype="bfloat16",
     )
     if dist.get_rank() == 0:  # Every rank has the same report.
         print(report)

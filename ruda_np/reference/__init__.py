@@ -2,11 +2,14 @@
 
 from ruda_np.reference.catalogue import all_records, find_record
 from ruda_np.reference.checking import assert_matches, check
+from ruda_np.reference.model_comparison import ModelReport, compare_models
 from ruda_np.reference.models.comparing import compare_models, compare_trace
 from ruda_np.reference.models.recorders import JaxRecorder, MlxRecorder, Recorder, TorchRecorder
 from ruda_np.reference.models.report import ModelReport
 from ruda_np.reference.models.traces import Trace
 from ruda_np.reference.models.tracing import trace_model
+from ruda_np.reference.rank_exchange import RanksOutOfStep
+from ruda_np.reference.ranks import on_ranks
 from ruda_np.reference.repetition import repeating
 from ruda_np.reference.report import CaseResult, Report
 from ruda_np.reference.vector_files import VectorError
@@ -18,6 +21,7 @@ __all__ = [
     "JaxRecorder",
     "MlxRecorder",
     "ModelReport",
+    "RanksOutOfStep",
     "Recorder",
     "Report",
     "TensorVerdict",
@@ -32,6 +36,7 @@ __all__ = [
     "compare_vectors",
     "export_vectors",
     "find_record",
+    "on_ranks",
     "repeating",
     "trace_model",
 ]

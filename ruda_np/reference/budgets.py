@@ -6,14 +6,14 @@ Each element's rounding noise is measured on the case itself, as the largest of:
 2. one rounding of the element;
 3. how far the exact answer moves when inputs, cotangents and the results that backward reads move
    by up to one rounding. This stands for rounded intermediates, and shows cancellation that (1) was
-   lucky to escape. It is Monte Carlo arithmetic (Parker, UCLA CSD-970002) at the op's edges.
+   lucky to escape.
 
 A row's budget is a factor times its largest noise, and less for elements far below the rest. A
 stepped weight is judged by its update.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -21,9 +21,10 @@ import numpy as np
 
 from ruda_np.autograd import trees
 from ruda_np.backend import FLOAT64, DType, HostArray, is_float, work_dtype
-from ruda_np.reference.evaluation import Evaluation, evaluate, widened
+from ruda_np.reference.evaluation import Evaluation, evaluate
 from ruda_np.reference.records import OpRecord
 from ruda_np.reference.rows import as_rows, finite_magnitudes, largest_finite
+from ruda_np.reference.sensitivity import slopes_of
 
 __all__ = ["FACTORS", "error_budgets", "largest_finite", "unit_roundoff"]
 
@@ -34,7 +35,7 @@ FACTORS: Mapping[str, float] = {"float64": 256, "float32": 16, "float16": 5, "bf
 # TF32 keeps the 10 fraction bits of float16, and tensor cores may truncate to them.
 _TF32_UNIT, _TF32_FACTOR = 2.0**-10, 4.0
 
-_DRAWS = 3
+_BLOCK, _NEIGHBOURS_SHARE = 64, 1 / 32
 # A few draws can understate one element's noise, so its own budget has this much more room.
 _ELEMENT_MARGIN = 8
 _LINEAR_RANGE = 0.5
@@ -67,12 +68,13 @@ def error_budgets(
     floats = {key: array for key, array in expected.items() if is_float(array.dtype)}
     origins = {key: arrays[path].astype(FLOAT64) for key, path in starts.items()}
     values = {key: y - origins[key] if key in starts else y for key, y in floats.items()}
-    slopes = _slopes(record, arguments, exact, starts, values)
+    scales = {key: _largest_beside(key, values) for key in values}
+    slopes = slopes_of(record, arguments, exact.cotangents, starts, values, scales)
     rounded = evaluate(record, *record.as_a_kernel(arguments, exact.cotangents, dtype)).by_key()
 
     work = work_dtype(dtype)
     unit = _TF32_UNIT if tf32 else unit_roundoff(dtype)
-    factor = max(
+    factor = record.leeway * max(
         _TF32_FACTOR if tf32 else FACTORS[dtype.name],
         # A plain running sum of n terms is honest, and its error grows as √n.
         2 * math.sqrt(_longest_sum(arrays)) * unit_roundoff(work) / unit,
@@ -80,7 +82,8 @@ def error_budgets(
     floor_share = FACTORS[work.name] * unit_roundoff(work) * (_FULL_FLOOR if dtype == work else 1)
     budgets = {key: np.zeros(()) for key in expected}
     for key, value in values.items():
-        stored = record.dtype_of(key.partition(".")[2], dtype)
+        name = key.partition(".")[2]
+        stored = record.dtype_of(name, dtype)
         error, storing = finite_magnitudes(rounded[key] - floats[key]), np.zeros(())
         if key in starts:
             weights = np.maximum(finite_magnitudes(origins[key]), finite_magnitudes(floats[key]))
@@ -89,8 +92,13 @@ def error_budgets(
             error = np.maximum(error - storing, 0)
         sizes = finite_magnitudes(value)
         noise = np.maximum(error, unit * np.maximum(sizes, slopes[key]))
+        if name in record.time_axes and noise.size and noise.ndim > 1:
+            time_axis = record.time_axes[name] % noise.ndim
+            noise = np.maximum(noise, _NEIGHBOURS_SHARE * _of_neighbours(noise, time_axis))
+            if name in record.running_sums:
+                noise[...] = noise.max(tuple({time_axis, noise.ndim - 1}), keepdims=True)
         floor = max(
-            floor_share * _largest_beside(key, values),
+            record.leeway * floor_share * scales[key],
             factor * unit_roundoff(dtype) * float(_finfo(dtype).smallest_normal),
         )
         budgets[key] = np.asarray(
@@ -114,50 +122,12 @@ def _pooled(budgets: HostArray, sizes: HostArray) -> HostArray:
     return np.where(is_linear, np.minimum(own, top), top).reshape(budgets.shape)
 
 
-def _slopes(
-    record: OpRecord,
-    arguments: Mapping[str, Any],
-    exact: Evaluation,
-    starts: Mapping[str, str],
-    values: Mapping[str, HostArray],
-) -> dict[str, HostArray]:
-    """Each element's largest response to a relative perturbation, over that perturbation's size."""
-    size = record.perturbation
-    # A response this large is a jump, at a tie or a kink, and not rounding.
-    jumps = {key: _largest_beside(key, values) * size ** (-2 / 3) for key in values}
-    slopes = {key: np.zeros(value.shape) for key, value in values.items()}
-    for draw, perturb in enumerate(_perturbations(size)):
-        moved, cotangents = trees.map_arrays(
-            lambda _, x, perturb=perturb: perturb(x) if is_float(x.dtype) else x,  # type: ignore[misc]
-            widened((dict(arguments), exact.cotangents)),
-        )
-        origins = {key: trees.arrays(moved)[path].copy() for key, path in starts.items()}
-        # One draw leaves saved results alone, for a backward pass that finds a maximum by `==`.
-        results = evaluate(
-            record, moved, cotangents, perturb_saved=perturb if draw else None
-        ).by_key()
-        for key, value in values.items():
-            slope = finite_magnitudes((results[key] - origins.get(key, 0.0) - value) / size)
-            np.maximum(slopes[key], _without_jumps(slope, jumps[key]), out=slopes[key])
-    return slopes
-
-
-def _without_jumps(slopes: HostArray, jump: float) -> HostArray:
-    """A chaotic recurrence gets as steep as a jump too, but by degrees."""
-    is_chaotic = np.count_nonzero((slopes > jump / 16) & (slopes < jump)) >= 16
-    return slopes if is_chaotic else np.where(slopes < jump, slopes, 0)
-
-
-def _perturbations(size: float) -> Iterator[Callable[[HostArray], HostArray]]:
-    """The first leans towards 0, as equal values all round one way. The others lean to no side."""
-    rng = np.random.default_rng(0)
-    for draw in range(_DRAWS):
-
-        def perturb(x: HostArray, width: int = 2 if draw else 1) -> HostArray:
-            moved = x * (1 + size * (width * rng.random(x.shape) - 1))
-            return np.where(np.abs(x) == 1, np.clip(moved, -1, 1), moved)  # a probability stays one
-
-        yield perturb
+def _of_neighbours(noise: HostArray, time_axis: int) -> HostArray:
+    """The largest noise in each step's block, whose terms a kernel sums together."""
+    steps = noise.shape[time_axis]
+    rows = noise if time_axis == noise.ndim - 1 else noise.max(axis=-1, keepdims=True)
+    blocks = np.maximum.reduceat(rows, np.arange(0, steps, _BLOCK), time_axis)
+    return np.take(blocks, np.arange(steps) // _BLOCK, time_axis)
 
 
 def _largest_beside(key: str, values: Mapping[str, HostArray]) -> float:

@@ -44,6 +44,7 @@ def check(
     sweep: bool = True,
     overwrites: Sequence[str] = (),
     repeats: int = 2,
+    leeway: float = 1.0,
     fail_fast: bool = False,
     save: bool | str | os.PathLike[str] = True,
     wide: Sequence[str] = (),
@@ -72,6 +73,7 @@ def check(
         `inputs` of options alone, such as {"eps": 1e-6} or {"bias": None}, are set in every case.
     overwrites: the arguments that `fn` may change, and "cotangent" if it may change those.
     repeats: how often each case is run.
+    leeway: multiplies the budgets, for a kernel that rounds more than most.
     fail_fast: stop at the first case that fails.
     save: the first failure is shrunk, and saved with a script that repeats it, in a new folder
         inside this one or among the temporary files. False does neither.
@@ -79,6 +81,7 @@ def check(
         precision, and its framework if that is not `fn`'s.
     """
     record = _record_of(op_name, formula_framework, framework, _names(wide))
+    record = replace(record, leeway=record.leeway * checks.positive("check", "leeway", leeway))
     changeable = _checked_names(record, "overwrites", overwrites, "cotangent")
     kernel = Kernel(record, fn, backward, get_framework(framework, device), changeable)
     trial = Trial(

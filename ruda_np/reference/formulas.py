@@ -20,6 +20,7 @@ from ruda_np.reference.frameworks import (
     get_framework,
 )
 from ruda_np.reference.records import OpRecord
+from ruda_np.reference.sensitivity import at_most_as_one
 
 # A result that is this near to an argument is taken for a step from it.
 _NEAR = 0.25
@@ -126,12 +127,6 @@ def _is_step_from(array: HostArray, result: HostArray) -> bool:
 
 
 def _as_stored(perturb: Perturb, array: HostArray) -> HostArray:
-    """An intermediate as a kernel would keep it for the backward pass.
-
-    Kernels keep what is one number a row in float32, and logarithms too. So the former stay as
-    they are, and nothing moves by more than 1 would.
-    """
-    if array.dtype != FLOAT64 or array.shape[-1:] in ((), (1,)):
-        return array
-    clipped = np.clip(array, -1, 1)
-    return array + (perturb(clipped) - clipped)
+    """An intermediate as a kernel keeps it for backward: one number a row stays in float32."""
+    is_kept = array.dtype != FLOAT64 or array.shape[-1:] in ((), (1,))
+    return array if is_kept else at_most_as_one(perturb, array)

@@ -100,6 +100,12 @@ class OpRecord:
     starts: Mapping[str, str] = field(default_factory=dict)
     """For each result that is an argument after some steps, that argument. Its update is judged."""
 
+    leeway: float = 1.0
+    """Multiplies the budgets, for an op whose honest kernels round many times in a row."""
+
+    running_sums: Sequence[str] = ()
+    """Arguments whose gradients kernels form as sums over time, of terms that mostly cancel."""
+
     kernel_options: Callable[[Mapping[str, Any], DType], Mapping[str, Any]] | None = None
     """Options under which the op errs as honest kernels do in a dtype, if it is finer than they."""
 

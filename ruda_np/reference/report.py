@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -133,10 +134,9 @@ class Report:
         slacks = defaultdict(list)
         for case in self.cases:
             for tensor in case.tensors:
+                name = re.sub(r"\.\d+$", "", tensor.key)  # The arrays of a list count as one.
                 if tensor.slack is not None:
-                    slacks[f"{case.op}/{tensor.key}" if several_ops else tensor.key].append(
-                        tensor.slack
-                    )
+                    slacks[f"{case.op}/{name}" if several_ops else name].append(tensor.slack)
         return slacks
 
 

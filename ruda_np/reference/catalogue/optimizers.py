@@ -110,6 +110,7 @@ RECORDS = [
         differences='Iterates in bfloat16 only with `ns_dtype`. Defaults to "sgd" momentum, '
         'where PyTorch has "ema", and to no weight decay.',
         constants=_ARRAYS,
+        leeway=1.3,
         kernel_options=_iterating_in_bfloat16,
         starts=_STARTS,
     ),
@@ -125,6 +126,7 @@ RECORDS = [
         [_WRONG_SHAPE, _WRONG_RATE, BadInput({"gradient_scale": 0.0}, "gradient_scale is 0.0")],
         constants=_ARRAYS,
         starts=_STARTS,
+        leeway=1.3,
         kernel_options=_iterating_in_bfloat16,
         wide=["master", "momentum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
     ),

@@ -3,10 +3,12 @@
 This is a covering array, built greedily a case at a time (Cohen et al., "The AETG System", 1997).
 A case begins with the first goal that is still open, and takes on the others that fit its cost.
 A kernel may refuse an optional form, a hard case has a wide budget, and a single row or token shows
-little, so none of these counts towards the goals of ordinary cases.
+little, so none of these counts towards the goals of ordinary cases. Random points follow, for
+the remainders and the triples that nobody thought of.
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +25,7 @@ Goal: TypeAlias = Mapping[str, Sequence[Any]]
 # The options in one case, where goals ask for them and where none does. With more, one that a
 # kernel declines would take many goals with it, and one such as a window would hide a length.
 _MOST_OPTIONS, _MOST_SPARE_OPTIONS = 3, 1
+_RANDOM_POINTS = 16
 
 
 def planned(space: Space, seed: int, *, hard: bool, empty: bool) -> list[Values]:
@@ -74,10 +77,42 @@ class _Planner:
             points.append(point)
             self.used.update((name, point[name]) for name in self._varied())
             pending = [(g, its) for g, its in pending[1:] if its != group or not _meets(point, g)]
+        points += (self.space.usual | self._random_point() for _ in range(_RANDOM_POINTS))
         return list({self.space.name(point): point for point in points}.values())
 
+    def _random_point(self) -> Values:
+        """Sizes of any remainder, as far as the cost allows, and about a third of the options."""
+        values = self._begin({}) or {}
+        names = [name for name in self._varied() if name != STRIDED]
+        shuffled = [self.factors[name] for name in self.rng.permutation(names).tolist()]
+        may_be_refused = self.rng.random() < 0.25
+        for factor in sorted(shuffled, key=lambda f: isinstance(f, Size)):
+            for value in self._random_values(factor, may_be_refused):
+                cost = self.space.cost(values | {factor.name: value})
+                if cost is not None and cost <= self.cap / 2:
+                    values = values | {factor.name: value}
+                    break
+        return values
+
+    def _random_values(self, factor: Factor, may_be_refused: bool) -> Iterator[Any]:
+        """To be tried in turn."""
+        listed = [*factor.values, *(factor.optional if may_be_refused else ())]
+        if not isinstance(factor, Size) or factor.follows:
+            if listed and self.rng.random() < 1 / 3:
+                yield listed[self.rng.integers(len(listed))]
+        elif factor.optional or not (factor.blocked or factor.counted):
+            yield from self.rng.permutation([factor.usual, *listed]).tolist()[:3]
+        else:
+            size = factor.usual * (max(listed) / factor.usual) ** self.rng.random()
+            while size > factor.usual:
+                yield limit.nearest(self.space.limits.get(factor.name), math.ceil(size))
+                size /= 2
+
+    def _plain(self) -> Goal:
+        return {f.name: (f.usual,) for f in self.factors.values() if isinstance(f, Option)}
+
     def _size_goals(self) -> Iterator[Goal]:
-        plain = {f.name: (f.usual,) for f in self.factors.values() if isinstance(f, Option)}
+        plain = self._plain()
         for size in self.sizes:
             if size.values and size.values[-1] >= size.large:
                 yield {**plain, size.name: size.values[-1:]}
@@ -101,6 +136,9 @@ class _Planner:
         for factor in choices:
             for value in dict.fromkeys((*factor.values, *factor.optional)):
                 yield self._at_length({factor.name: (value,)})
+                # Alone too, since another option may switch its code off.
+                if isinstance(factor, Option):
+                    yield self._at_length({**self._plain(), factor.name: (value,)})
             for level, size in itertools.product(_levels(factor), self.sizes):
                 if size.large < float("inf") and not size.follows:
                     yield {**not_tiny, factor.name: level, size.name: _from(size, size.large)}
@@ -112,10 +150,18 @@ class _Planner:
         yield from (self._at_length(pairs[place]) for place in self.rng.permutation(len(pairs)))
 
     def _hard_goals(self) -> Iterator[Goal]:
+        """As long as the cost allows, so that hard values fill whole blocks."""
+        first = self.sizes[0]
+        costs = {value: self.space.cost({first.name: value}) for value in first.values}
+        affordable = [value for value, cost in costs.items() if cost and cost <= 2.5 * self.cap]
         for kind in self.space.sweep.hard:
             when = {name: (value,) for name, value in kind.when.items()}
             if all(self.space.may_have(name, value) for name, value in kind.when.items()):
-                yield self._at_length({HARD: (kind.name,), **when})
+                yield {
+                    first.name: (max(affordable, default=first.usual),),
+                    HARD: (kind.name,),
+                    **when,
+                }
 
     def _at_length(self, goal: Goal, share: int = 2) -> Goal:
         """Options cannot show what they do together on a token or two."""

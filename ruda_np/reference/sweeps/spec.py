@@ -67,6 +67,9 @@ class Size(Factor):
     blocked: bool = False
     """Whether kernels cut it into chunks or blocks, whose size a user may name."""
 
+    counted: bool = False
+    """Whether any value will do, though it is not cut into blocks, as for a number of heads."""
+
     follows: str = ""
     """A size that this one equals where it is None. Any other value is an optional form."""
 
@@ -180,7 +183,7 @@ def head_size(name: str, read: Reader | None) -> Size:
 
 
 def batch(read: Reader) -> Size:
-    return Size("batch", 1, (2, 3), read=read, empty=True)
+    return Size("batch", 1, (2, 3, 9), read=read, counted=True, empty=True)
 
 
 def rows(read: Reader, *values: int, name: str = "rows", empty: bool = True) -> Size:
@@ -191,5 +194,5 @@ def rows(read: Reader, *values: int, name: str = "rows", empty: bool = True) -> 
 
 def width(read: Reader, *values: int, name: str = "width") -> Size:
     """The hidden sizes of models, and odd ones just past a block."""
-    values = values or (64, 127, 576, 896, 1025, 2048, 4096, 4097, 5120, 8192)
+    values = values or (64, 127, 576, 896, 1025, 2048, 4096, 4097, 5120, 7168, 8192)
     return Size(name, 24, values, read=read, large=576, blocked=True)

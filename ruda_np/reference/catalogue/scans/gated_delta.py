@@ -175,6 +175,8 @@ def _record(
         [*_BAD_INPUTS, *bad_inputs],
         wide=("log_decay", "initial_state", "final_state"),
         time_axes=dict.fromkeys(("query", "key", "value", "beta", "log_decay", "output"), 2),
+        leeway=1.3,
+        running_sums=["log_decay"],
     )
 
 

@@ -138,6 +138,7 @@ def _scan_record(function: Callable[..., Any], rank: int) -> OpRecord:
         _scan_cases(rank),
         _bad_inputs(rank, 7) + bad,
         wide=("state",),
+        running_sums=["adt", "angle"],
         time_axes=dict.fromkeys(timed, 1),
     )
 

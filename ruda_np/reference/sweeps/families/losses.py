@@ -16,13 +16,16 @@ from ruda_np.reference.sweeps.spec import Array, Dims, Form, Hard, Option, Point
 # The rounding of a logit grows with its size, and exp turns it into a share of the probability.
 _LOGITS = values.varied_rows(0.5, 1.5)
 _LABELS = values.indices(lambda p: p.vocabulary_size)
-_SMOOTHING, _MEAN = Option("label_smoothing", None, (0.2,)), Option("reduction", None, ("mean",))
+_SMOOTHING, _MEAN = (
+    Option("label_smoothing", None, (0.2,)),
+    Option("reduction", None, ("mean",)),
+)
 _WEIGHTS, _VISIBLE, _LOG = (
     Array("class_weights"),
     Array("visible"),
     Option("log_target", None, (True,)),
 )
-_IGNORED = Option("ignore_index", None, (3,), paired=False)
+_IGNORED = Option("ignore_index", None, (0, 3, -1, -100))
 
 
 def _vocabulary(read: spec.Reader | None, *sizes: int) -> Size:
@@ -241,7 +244,7 @@ _SOFTMAX = _dense("logits", "", [], [*_LOGITS_HARD, Hard("minus_infinity", {"log
 _BIASES = ("student_bias", "teacher_bias")
 
 SWEEPS = {
-    "cross_entropy": _mean(Option("ignore_index", None, (-100, 3))),
+    "cross_entropy": _mean(Option("ignore_index", None, (-100, 0, 3))),
     "masked_cross_entropy": _mean(hard=[Hard("hidden_nan", {"logits": values.in_rows(np.nan)})]),
     "cross_entropy_terms": _HARD_LABELS,
     "soft_cross_entropy_terms": _SOFT,

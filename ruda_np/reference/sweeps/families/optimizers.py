@@ -24,6 +24,11 @@ def _rate(p: Point) -> float:
     return float(p.lr if p.lr is not None else 0.003 if p.real_scale else 0.1)
 
 
+def _shape(p: Point) -> Shape:
+    """One row is a vector, such as a bias, for all but Muon."""
+    return (p.columns,) if p.rows == 1 and not _is_muon(p) else (p.rows, p.columns)
+
+
 def _weight(rng: Generator, shape: Shape, p: Point) -> HostArray:
     """An orthogonal update's elements fall with the root of the longer side."""
     update = (_rate(p) or 1) / (math.sqrt(max([1, *shape])) if _is_muon(p) else 1)
@@ -33,6 +38,9 @@ def _weight(rng: Generator, shape: Shape, p: Point) -> HostArray:
 def _gradients(rng: Generator, shape: Shape, p: Point) -> HostArray:
     """Their size changes from step to step, so that the averages' constants show."""
     sizes = np.resize([2, 1, 0.4, 1.5, 0.7], (shape[0], *[1] * (len(shape) - 1)))
+    if getattr(p, "cautious_weight_decay", False):
+        # It compares signs, so in three steps the momentum stays well clear of 0.
+        return np.asarray(rng.choice([-1.0, 1.0], shape) * sizes)
     if p.real_scale:
         # Muon would only magnify the rounding of a matrix with such uneven rows.
         sizes = sizes * (1e-4 if _is_muon(p) else 10 ** rng.uniform(-6, -3, shape[1:]))
@@ -50,7 +58,7 @@ def _sweep(
     *,
     iterates: bool = False,
 ) -> Sweep:
-    sides = (1, 64, 127, 256, 576, 2048, 4097)
+    sides = (1, 64, 127, 256, 576, 2048, 4097, 8192)
     return Sweep(
         [
             replace(spec.width(axis("weight", -1), *sides, name="columns"), large=256),
@@ -64,8 +72,8 @@ def _sweep(
             *options,
         ],
         lambda p: {
-            "weight": Dims(p.rows, p.columns),
-            "gradients": Dims(p.steps, p.rows, p.columns),
+            "weight": Dims(*_shape(p)),
+            "gradients": Dims(p.steps, *_shape(p)),
             "lr": _rate(p),
         },
         {"weight": _weight, "gradients": _gradients},
@@ -78,6 +86,7 @@ def _sweep(
         valid=valid,
         also=[
             {"rows": 256, "columns": 256},
+            {"rows": 1, "columns": 576, "weight_decay": 2.0},
             {"rows": 127, "columns": 576},
             # Each step's rounding widens the budget, so many steps are taken on a small weight.
             *({"rows": 10, "columns": 24, "steps": steps} for steps in (10, 40)),
@@ -106,9 +115,8 @@ SWEEPS = {
     ),
     "adam_steps": _sweep([*_ADAM, _MAXIMIZE]),
     "adamw_steps": _sweep(
-        [*_ADAM, Option("cautious_weight_decay", None, (True,), paired=False)],
-        # After a step, the signs that it compares may differ by rounding alone.
-        lambda p: not p.cautious_weight_decay or p.steps == 1,
+        [*_ADAM, Option("cautious_weight_decay", None, (True,))],
+        lambda p: not p.cautious_weight_decay or p.steps <= 3,
     ),
     "muon_steps": _sweep(
         [

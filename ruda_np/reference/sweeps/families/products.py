@@ -38,6 +38,9 @@ def _product(sizes: Sequence[spec.Factor], layout: Any, left: str, right: str) -
             {"rows": 257, "inputs": 576, "outputs": 129},
             {"rows": 128, "inputs": 896, "outputs": 576},
             {"rows": 4099, "inputs": 127, "outputs": 64},
+            # Tiles are launched in groups, and a square weight hides its layout.
+            {"rows": 1100, "inputs": 64, "outputs": 300},
+            {"rows": 31, "inputs": 576, "outputs": 576},
         ],
         work=lambda p: getattr(p, "batch", 1) * p.rows * p.outputs * (1 + p.inputs / 200),
         cap=800_000,

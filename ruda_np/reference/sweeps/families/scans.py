@@ -77,7 +77,7 @@ _DELTA = Sweep(
         spec.head_size("key_size", axis("query", 3)),
         Size("value_size", optional=(32, 128), follows="key_size", read=axis("value", 3)),
         spec.batch(axis("query", 0)),
-        Size("heads", 2, (1, 3, 4), read=axis("query", 1)),
+        Size("heads", 2, (1, 3, 4, 17), read=axis("query", 1), counted=True),
         Form("group", 1, optional=(2, 3), read=lambda s: s["value"][1] // s["query"][1]),
         Form("channel_decay", False, optional=(True,), read=lambda s: len(s["log_decay"]) == 4),
         Array("initial_state"),
@@ -190,7 +190,7 @@ def _mamba(*, mimo: bool, step: bool) -> Sweep:
             spec.head_size("head_size", axis("x", 3)),
             Size("state_size", 16, (32, 64, 128), optional=(96,), read=axis("c", 3), large=64),
             *[spec.batch(axis("x", 0))] * (not step),
-            Size("heads", 2, (1, 4, 6), read=axis("x", 2)),
+            Size("heads", 2, (1, 4, 6, 18), read=axis("x", 2), counted=True),
             Size("groups", 1, (2,), read=groups),
             Form("head_angles", False, optional=(True,), read=lambda s: len(s["angle"]) == 4),
             # Without a state, a step's rotations cancel and its angle has no gradient.
