@@ -3,12 +3,20 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ruda_np.autograd import trees
-from ruda_np.backend import DType, DTypeLike, HostArray, as_float_dtype, is_float, work_dtype
+from ruda_np.backend import (
+    DType,
+    DTypeLike,
+    HostArray,
+    as_float_dtype,
+    is_float,
+    is_half,
+    work_dtype,
+)
 from ruda_np.reference.samples import Sample
 
 # The largest error, relative to the largest expected value, against float64 on the same inputs.
@@ -151,6 +159,10 @@ class OpRecord:
             for path, array in trees.arrays(dict(arguments)).items()
             if is_float(array.dtype) and not is_listed(path, (*self.constants, *self.updates))
         }
+
+    def for_case(self, case: Case, dtype: DType) -> Self:
+        """Honest half-precision kernels differ most on hard values, where faults are gross."""
+        return replace(self, leeway=2 * self.leeway) if case.hard and is_half(dtype) else self
 
     def starts_of(
         self, arrays: Mapping[str, HostArray], results: Mapping[str, HostArray]

@@ -15,7 +15,7 @@ from ruda_np.reference.report import Report
 from ruda_np.reference.vector_files import SUFFIX, Vector, encode_vector, read_vector
 
 _CASE_FILE, _SCRIPT_FILE = f"case{SUFFIX}", "repeat.py"
-_STRIDED = "strided"
+_FLAGS = ("hard", "strided")
 
 _SCRIPT = '''\
 """Repeats a failed check: runs its program again, with only the case that lies beside this file."""
@@ -58,7 +58,8 @@ class Repetition(NamedTuple):
         """A file holds no function, so such options come from the check's own `inputs`."""
         name, unsaved = self.vector.expectation.case, self.vector.unsaved
         arguments = {**self.vector.arguments(), **{key: inputs[key] for key in unsaved}}
-        return Case(name, arguments, strided=_STRIDED in name.split(","))
+        hard, strided = (flag in name.split(",") for flag in _FLAGS)
+        return Case(name, arguments, hard=hard, strided=strided)
 
 
 _REPETITION: ContextVar[Repetition | None] = ContextVar("repetition", default=None)
@@ -87,9 +88,9 @@ def repetition_for(op: str, precision: str, function: Callable[..., Any]) -> Rep
 
 
 def saved_name(case: Case) -> str:
-    """The name carries the layout, which the arrays in a file do not."""
-    is_unsaid = case.strided and _STRIDED not in case.name.split(",")
-    return f"{case.name},{_STRIDED}" if is_unsaid else case.name
+    """The name carries what the arrays in a file do not."""
+    words = [*case.name.split(","), *(flag for flag in _FLAGS if getattr(case, flag))]
+    return ",".join(dict.fromkeys(words))
 
 
 def save_failure(

@@ -66,12 +66,12 @@ class Trial:
 
     def expectation(self, case: Case, answers: Answers) -> Expectation:
         arguments, exact = answers
-        record = self.kernel.record
+        record = self.kernel.record.for_case(case, self.dtype)
         return with_budgets(record, case.name, arguments, self.dtype, exact, tf32=self.tf32)
 
     def judge(self, case: Case, *, diagnose: bool = True) -> CaseResult:
         """Raises only if the reference refuses the case."""
-        record = self.kernel.record
+        record = self.kernel.record.for_case(case, self.dtype)
         result = CaseResult(record.name, case.name, self.precision, large=case.large)
         answers = self.answers(case)
         arguments = answers.arguments

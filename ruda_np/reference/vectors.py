@@ -79,7 +79,8 @@ def export_vectors(
     def encoded(record: OpRecord, case: Case) -> bytes:
         arguments = record.arguments(case, storage, seed)
         try:
-            expectation = expect(record, case.name, arguments, storage, seed=seed, tf32=tf32)
+            judged = record.for_case(case, storage)
+            expectation = expect(judged, case.name, arguments, storage, seed=seed, tf32=tf32)
         except (TypeError, IndexError) as error:
             raise ValueError(f"{record.name} refuses the case {case.name}: {error}") from error
         return encode_vector(arguments, expectation, seed, version)
