@@ -2,7 +2,6 @@
 
 from ruda_np.reference.catalogue import all_records, find_record
 from ruda_np.reference.checking import assert_matches, check
-from ruda_np.reference.model_comparison import ModelReport, compare_models
 from ruda_np.reference.models.comparing import compare_models, compare_trace
 from ruda_np.reference.models.recorders import JaxRecorder, MlxRecorder, Recorder, TorchRecorder
 from ruda_np.reference.models.report import ModelReport
