@@ -87,8 +87,9 @@ def error_budgets(
         error, storing = finite_magnitudes(rounded[key] - floats[key]), np.zeros(())
         if key in starts:
             weights = np.maximum(finite_magnitudes(origins[key]), finite_magnitudes(floats[key]))
-            # A step may round once after the decay, and once after the update.
-            storing = 2 * _steps(arrays, origins[key]) * unit_roundoff(stored) * weights
+            # A step may round after the decay and the update, and in full precision their factors.
+            roundings = (4 if stored == work else 2) * _steps(arrays, origins[key])
+            storing = roundings * unit_roundoff(stored) * weights
             error = np.maximum(error - storing, 0)
         sizes = finite_magnitudes(value)
         noise = np.maximum(error, unit * np.maximum(sizes, slopes[key]))
@@ -116,6 +117,8 @@ def _pooled(budgets: HostArray, sizes: HostArray) -> HostArray:
     if row_sizes.any():  # A row whose noise is a smaller share than most rows' was only lucky.
         shares = (top / row_sizes)[row_sizes > 0]
         top = np.maximum(top, row_sizes * min(float(np.median(shares)), _LINEAR_RANGE))
+    # A row that has saturated or cancelled still has the noise of its terms.
+    top = np.maximum(top, _NEIGHBOURS_SHARE * np.median(top))
     own = _ELEMENT_MARGIN * np.maximum(rows, np.partition(rows, middle, axis=1)[:, middle, None])
     # Noise near a row's own size is past what slopes describe: it can move a saturated element.
     is_linear = top < _LINEAR_RANGE * row_sizes

@@ -102,7 +102,8 @@ def evaluate(
 
         def change(array: HostArray) -> HostArray:
             is_result = any(np.may_share_memory(array, output) for output in narrow)
-            return perturb_saved(array) if is_result else array
+            is_rounded = is_result or (record.rounds_saved and is_float(array.dtype))
+            return perturb_saved(array) if is_rounded else array
 
         change_saved(nodes, change)
     gradients = dict(zip(inputs, pullback(cotangents), strict=True))

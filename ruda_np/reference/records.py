@@ -111,6 +111,12 @@ class OpRecord:
     leeway: float = 1.0
     """Multiplies the budgets, for an op whose honest kernels round many times in a row."""
 
+    rounds_saved: bool = False
+    """Whether honest kernels round all that the op saves for backward, and not only its results."""
+
+    kernel_form: Callable[..., Any] | None = None
+    """The same function, if kernels form its gradients in a way that rounding disturbs more."""
+
     running_sums: Sequence[str] = ()
     """Arguments whose gradients kernels form as sums over time, of terms that mostly cancel."""
 

@@ -6,6 +6,7 @@ its cotangents, and the results that its backward pass reads.
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ def slopes_of(
 
     `values` are the exact answers, less their `starts`. `scales` are the sizes of their terms.
     """
+    record = replace(record, function=record.kernel_form or record.function)
     size, rng = record.perturbation, np.random.default_rng(0)
     slopes = {key: np.zeros(value.shape) for key, value in values.items()}
     for draw in range(_DRAWS):

@@ -144,12 +144,16 @@ def test_a_port_that_recomputes_its_layers(use_reentrant, tmp_path):
     assert report.passed, report
 
 
-def test_a_model_of_other_names_passes_only_with_them_or_a_tolerance(tmp_path):
+def test_a_model_of_other_names_needs_them_in_half_precision(tmp_path):
     ours, theirs = loaded("gpt2", tmp_path, torch.float32)
+    assert reference.compare_models(ours, theirs, LONG_IDS)
+    assert not reference.compare_models(ours, theirs, LONG_IDS, tolerance=1e-9)
+    theirs.bfloat16()
+    ours.load_state_dict({k: x.astype("bfloat16") for k, x in ours.state_dict().items()})
     report = reference.compare_models(ours, theirs, LONG_IDS)
     assert not report.passed
     assert "too little was compared" in str(report)
-    assert reference.compare_models(ours, theirs, LONG_IDS, tolerance=1e-4)
+    assert reference.compare_models(ours, theirs, LONG_IDS, tolerance=0.1)
     assert reference.compare_models(
         ours, theirs, LONG_IDS, names=lambda name: name.replace("model.layers", "transformer.h")
     )

@@ -1,10 +1,10 @@
-"""Honest implementations pass `reference.check`: PyTorch's, JAX's and transformers'."""
+"""Honest implementations pass the catalogue's cases: PyTorch's, JAX's and transformers'.
 
-import inspect
+tests/sweeps runs them at real sizes.
+"""
+
 import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -13,13 +13,13 @@ from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 import ruda_np as rn
 from ruda_np import ops, reference
-from tests.peers.equivalents import comparable_cases, equivalent_of
+from tests.peers.equivalents import comparable_cases
 from tests.peers.equivalents.scans import gated_delta
-from tests.peers.honest import widening
+from tests.peers.honest import JAX_OPS, check_pytorch, head_major
 
 DTYPES = ["float64", "float32", "bfloat16"]
 
-# Hard cases that a peer may fail, for the faults that docs/checking.md lists. The tests at the end
+# Hard cases that a peer may fail, for the faults that docs/peers.md lists. The tests at the end
 # imitate each fault, so they hold whether or not the peer still has it.
 PYTORCH_IS_WRONG = {
     ("channel_norm", "bfloat16"): {"long"},
@@ -35,19 +35,8 @@ def failed_cases(report):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_pytorch_passes(record, dtype):
-    """PyTorch's own op runs in the dtype. A form that a test wrote widens, as a kernel would."""
-    function = equivalent_of(record)
-    if not record.torch or record.wide:
-        function = widening(record, function)
-
-    def by_name(*arrays, **options):
-        return function(
-            **dict(zip(inspect.signature(record.function).parameters, arrays, strict=False)),
-            **options,
-        )
-
     cases = [case.name for case in comparable_cases(record)]
-    report = reference.check(record.name, by_name, framework="torch", dtype=dtype, cases=cases)
+    report = check_pytorch(record, dtype, cases=cases)
     excused = PYTORCH_IS_WRONG.get((record.name, dtype), set())
     assert all(record.case(name).hard for name in excused)
     assert failed_cases(report) <= excused, report
@@ -57,59 +46,17 @@ def test_a_plain_attention_kernel_passes_and_may_name_its_dtype_as_pytorch_does(
     def attention(q, k, v, scale=None, *, causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
 
-    report = reference.check("flash_attention", attention, framework="torch", dtype=torch.float32)
+    report = reference.check(
+        "flash_attention", attention, framework="torch", dtype=torch.float32, sweep=False
+    )
     assert report.passed, report
-
-
-def jax_layer_norm(x, weight, bias=None, eps=1e-5):
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    y = jax.nn.standardize(wide, epsilon=eps, algorithm="stable") * weight
-    return (y if bias is None else y + bias).astype(x.dtype)
-
-
-JAX_OPS = {
-    "bmm": jnp.matmul,
-    "cumsum": lambda x, dim: jnp.cumsum(x, dim),
-    "gelu": lambda x, approximate="tanh": jax.nn.gelu(x, approximate == "tanh"),
-    "layer_norm": jax_layer_norm,
-    "log_softmax": lambda x, dim=-1: jax.nn.log_softmax(x, dim),
-    "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "softmax": lambda x, dim=-1: jax.nn.softmax(x, dim),
-    "softplus": jax.nn.softplus,
-    "tanh": jnp.tanh,
-}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", JAX_OPS)
 def test_jax_passes(op, dtype):
-    report = reference.check(op, JAX_OPS[op], framework="jax", dtype=dtype)
+    report = reference.check(op, JAX_OPS[op], framework="jax", dtype=dtype, sweep=False)
     assert failed_cases(report) == set(), report
-
-
-def head_major(kernel):
-    def function(query, key, value, *, beta, log_decay, initial_state=None, l2norm=False, **size):
-        if size.keys() - {"chunk_size"}:
-            raise NotImplementedError
-        query, key = (x.repeat_interleave(value.shape[1] // x.shape[1], 1) for x in (query, key))
-        query, key, value, beta, g = (
-            x.transpose(1, 2) for x in (query, key, value, beta, log_decay)
-        )
-        output, state = kernel(
-            query,
-            key,
-            value,
-            g=g,
-            beta=beta,
-            initial_state=initial_state,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=l2norm,
-            **size,
-        )
-        return output.transpose(1, 2), state
-
-    return function
 
 
 @pytest.mark.parametrize(
@@ -120,7 +67,9 @@ def head_major(kernel):
     ],
 )
 def test_the_gated_delta_rules_of_transformers_pass(op, kernel, wrong):
-    report = reference.check(op, head_major(kernel), framework="torch", dtype="float32")
+    report = reference.check(
+        op, head_major(kernel), framework="torch", dtype="float32", sweep=False, save=False
+    )
     assert {case.case for case in report.failures} <= wrong, report
     assert sum(bool(case.tensors) for case in report.cases) >= 15
 
@@ -159,7 +108,7 @@ def channel_norm_with_running_sums(x, weight, bias=None, eps=1e-5):
 def test_a_norm_that_sums_its_gradients_in_bfloat16_is_caught(op, function):
     excused = PYTORCH_IS_WRONG[op, "bfloat16"]
     report = reference.check(
-        op, function, framework="torch", dtype="bfloat16", cases=["plain", *excused]
+        op, function, framework="torch", dtype="bfloat16", cases=["plain", *excused], save=False
     )
     assert failed_cases(report) == excused, report
     assert not any(case.failure for case in report.cases), report
@@ -185,7 +134,12 @@ def from_running_sums(query, key, value, *, beta, log_decay, initial_state=None)
 def test_a_chunked_rule_that_subtracts_running_sums_is_caught():
     cases = ["plain", "long", *CHUNKED_IS_WRONG]
     report = reference.check(
-        "chunk_gated_delta_rule", from_running_sums, framework="torch", dtype="float32", cases=cases
+        "chunk_gated_delta_rule",
+        from_running_sums,
+        framework="torch",
+        dtype="float32",
+        cases=cases,
+        save=False,
     )
     assert failed_cases(report) == CHUNKED_IS_WRONG, report
     assert not any(case.failure for case in report.cases), report

@@ -49,6 +49,7 @@ def _cell(op: Callable[..., Any], blocks: int, torch: str) -> OpRecord:
         _cases(blocks, state="hidden"),
         _bad_inputs(blocks, "hidden"),
         torch=torch,
+        rounds_saved=True,
         differences="Takes the input already projected.",
     )
 
@@ -68,6 +69,7 @@ def _scan(op: Callable[..., Any], blocks: int, torch: str) -> OpRecord:
             BadInput({"gates_i": normal(3, 0, blocks * 5)}, "no empty axis other than the batch"),
         ],
         torch=torch,
+        rounds_saved=True,
         differences="Takes the input already projected. One layer and one direction, batch first.",
         time_axes={"gates_i": 1, "output": 1},
     )

@@ -50,5 +50,6 @@ RECORDS = [
         _BAD,
         torch="torch.logsumexp",
         differences="Where every term is −∞ the gradient is 0, not NaN.",
+        leeway=2,  # Kernels form the gradient from the rounded result, which is large.
     ),
 ]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ruda_np import nn
 from ruda_np.autograd import Tensor, trees
-from ruda_np.backend import FLOAT32, FLOAT64, DType, HostArray, as_float_dtype, use_backend
+from ruda_np.backend import FLOAT32, FLOAT64, DType, HostArray, as_float_dtype, is_half, use_backend
 from ruda_np.common import checks
 from ruda_np.reference.frameworks import as_host_array
 from ruda_np.reference.models import measures, replay
@@ -136,7 +136,7 @@ def compare_trace(
         drift,
         dtype.name if tolerance is None else None,
         pairing.unpaired,
-        list(_gaps(survey, pairing, skip, tolerance)),
+        list(_gaps(survey, pairing, skip, is_coarse=tolerance is None and is_half(dtype))),
         [*notes, *_hints(model, faults.values(), pairing)],
     )
 
@@ -213,13 +213,14 @@ def _fault(difference: Difference, verdict: Verdict, exact: ExactReplay, trace: 
 
 
 def _gaps(
-    survey: Survey, pairing: Pairing, skip: Collection[str], tolerance: float | None
+    survey: Survey, pairing: Pairing, skip: Collection[str], *, is_coarse: bool
 ) -> Iterator[str]:
+    """With coarse budgets, the rounding of many modules in a row would hide a fault in one."""
     points = [point for point in survey.shapes if point.module not in skip]
     stretches = (run for is_paired, run in itertools.groupby(points, pairing.has) if not is_paired)
     longest = max((sum(point.what == OUTPUT for point in run) for run in stretches), default=0)
     count = sum(point.what == OUTPUT for point in points)
-    if tolerance is None and longest > max(_LONG_STRETCH, count / 2):
+    if is_coarse and longest > max(_LONG_STRETCH, count / 2):
         yield (
             f"{longest} of our {count} module calls in a row have no counterpart, so record more "
             "modules or give the port's names"

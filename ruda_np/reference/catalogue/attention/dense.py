@@ -1,8 +1,13 @@
 """Records for `ops/attention.py`."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from ruda_np import ops
+from ruda_np.autograd import Operand, data_of
+from ruda_np.reference.evaluation import PERTURB_SAVED
 from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import Sample, booleans, integers, normal
 
@@ -10,6 +15,31 @@ from ruda_np.reference.samples import Sample, booleans, integers, normal
 def _hiding(*shape: int) -> Sample:
     """An additive mask that hides about a third of the keys, but never the first."""
     return normal(*shape).then(lambda x: np.where(x < -0.4, -np.inf, x)).with_value((..., 0), 0)
+
+
+def _from_the_saved_output(
+    q: Operand, k: Operand, v: Operand, mask: Any = None, scale: float | None = None, **options: Any
+) -> Operand:
+    """Flash kernels take Σ dO·O from the rounded output, whose error then acts as a gradient of
+    each row's log-sum-exp (Dao et al., arXiv:2205.14135, B.4)."""
+    output, perturb = (
+        ops.scaled_dot_product_attention(q, k, v, mask, scale, **options),
+        PERTURB_SAVED.get(),
+    )
+    if perturb is None:
+        return output
+    scores = ops.scale(ops.matmul(q, ops.transpose(k, -1, -2)), scale or q.shape[-1] ** -0.5)
+    added = np.zeros(scores.shape[-2:])
+    if options.get("causal"):
+        added[np.triu_indices_from(added, 1)] = -np.inf
+    if mask is not None:
+        mask = mask.reshape(scores.shape) if mask.size == math.prod(scores.shape) else mask
+        added = added + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+    # A row that sees no key has an output of 0, and so no error.
+    added = np.where(np.isinf(added).all(axis=-1, keepdims=True), 0, added)
+    totals = ops.logsumexp(ops.add(scores, added), -1, keepdim=True)
+    error = perturb(data_of(output)) - data_of(output)
+    return ops.add(output, ops.mul(ops.sub(totals, data_of(totals)), error))
 
 
 _SOFTMAX = Case("plain", {"scores": normal(2, 3, 21), "mask": _hiding(2, 3, 21), "scale": 0.5})
@@ -63,5 +93,6 @@ RECORDS = [
         "others. For grouped heads or long sequences, use `flash_attention`.",
         constants=("mask",),
         time_axes=dict.fromkeys(("q", "k", "v", "output"), -2),
+        kernel_form=_from_the_saved_output,
     ),
 ]

@@ -111,7 +111,7 @@ def _flash(options: Sequence[Option], hard: Sequence[Hard] = ()) -> Sweep:
     return Sweep(
         [
             *_attention_factors(4096, 4097),
-            Form("group", 1, optional=(2, 4, 7, 8, 32), read=lambda s: s["q"][-3] // s["k"][-3]),
+            Form("group", 1, optional=(2, 4, 7, 8, 16), read=lambda s: s["q"][-3] // s["k"][-3]),
             Option("query_offset", None, (1, 37, 256)),
             Option("window", None, (40, 128, 150)),
             Array("cu_seqlens"),
@@ -137,7 +137,7 @@ def _flash(options: Sequence[Option], hard: Sequence[Hard] = ()) -> Sweep:
             {"tokens": 1, "query_offset": 256, "heads": 8, "group": 4, "batch": 2},
             {"tokens": 193, "heads": 8, "group": 2, "batch": 2},
             {"tokens": 96, "heads": 14, "group": 7},
-            {"tokens": 49, "heads": 32, "group": 32},
+            {"tokens": 49, "heads": 32, "group": 16},
             {"tokens": 193, "keys": 64, "causal": True},
             {"tokens": 193, "keys": 515, "causal": True, "query_offset": None},
             {"tokens": 384, "keys": 515, "causal": False, "key_mask": True},

@@ -61,9 +61,13 @@ def linear_cross_entropy(
     **options,
 ):
     logits = F.linear(hidden, weight if weight_layout == "out_in" else weight.T, bias)
-    if cu_seqlens is not None:
+    if shift and cu_seqlens is not None:
         starts = cu_seqlens[cu_seqlens < labels.numel()]
-        labels = labels.flatten().index_fill(0, starts, -100).view_as(labels)
+        labels = (
+            labels.flatten()
+            .index_fill(0, starts, options.get("ignore_index", -100))
+            .view_as(labels)
+        )
     if shift:
         logits, labels = logits[..., :-1, :], labels[..., 1:]
     values = F.cross_entropy(
@@ -92,8 +96,11 @@ def linear_distillation(
     teacher_share=0.5,
     visible=None,
     token_chunk_size=None,
+    weight_layout="out_in",
     reduction="none",
 ):
+    if weight_layout == "in_out":
+        student_weight, teacher_weight = student_weight.T, teacher_weight.T
     p = F.log_softmax(F.linear(student_hidden, student_weight, student_bias) / temperature, -1)
     q = F.log_softmax(F.linear(teacher_hidden, teacher_weight, teacher_bias) / temperature, -1)
     if divergence == "jsd":
