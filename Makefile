@@ -24,14 +24,15 @@ MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_
 VERDICT = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu \
 	$(if $(OUT),--out '$(OUT)') $(if $(WHEELS),--wheels '$(WHEELS)') $(OPTIONS)
 
-.PHONY: demo test test-mpich test-install test-peers test-cuda test-arm lint bench
+.PHONY: demo test test-mpich test-install test-peers test-cuda test-arm test-sweeps lint bench
 .PHONY: gpu-verdict test-gpu bench-gpu
 
 demo: $(VENV)/.base
 	$(MPIRUN) -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.base
-	$(PYTEST) $(PARALLEL) --ignore tests/peers --ignore tests/cuda --ignore tests/install
+	$(PYTEST) $(PARALLEL) --ignore tests/peers --ignore tests/cuda --ignore tests/install \
+		--ignore tests/sweeps
 
 # The tests that use several ranks, on the MPICH wheel, whichever MPI the system has.
 test-mpich: $(MPICH)/bin/mpirun
@@ -47,6 +48,11 @@ test-peers: $(VENV)/.peers
 
 test-cuda: $(VENV)/.cuda-test
 	$(PYTEST) $(PARALLEL) tests/cuda
+
+# The stand-in for CuPy gets a process of its own.
+test-sweeps: $(VENV)/.peers $(VENV)/.cuda-test
+	OMP_NUM_THREADS=1 $(PYTEST) $(PARALLEL) tests/sweeps --ignore tests/sweeps/test_cuda.py
+	$(PYTEST) $(PARALLEL) tests/sweeps/test_cuda.py
 
 test-arm: $(VENV)/.base
 	tests/exact/on_arm.sh $(BIN)/python $(abspath $(VENV))/arm

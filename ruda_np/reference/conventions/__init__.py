@@ -49,4 +49,4 @@ def following(record: OpRecord, conventions: Sequence[Convention]) -> OpRecord:
     def function(**arguments: Any) -> Any:
         return op(**(defaults | arguments))
 
-    return replace(record, function=function)
+    return replace(record, function=function, kernel_form=None)

@@ -1,5 +1,6 @@
 """Register a kernel's faults, and measure how large each is without the checker."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,6 +27,23 @@ class Fault(NamedTuple):
 class Registry(list):
     def plant(self, op, kernel, name, witness, *, side_effect=False):
         self.append(Fault(op, kernel, name, witness, side_effect))
+
+
+def check(op, kernel, name, dtype, **options):
+    function = functools.partial(kernel, name)
+    return reference.check(op, function, framework="torch", dtype=dtype, save=False, **options)
+
+
+def missed(faults, dtype):
+    """Those of one op that pass. Their honest kernels must pass, and no fault may raise."""
+    for op, kernel in {(fault.op, fault.kernel) for fault in faults}:
+        report = check(op, kernel, None, dtype)
+        assert report.passed, report
+    for fault in faults:
+        report = check(fault.op, fault.kernel, fault.name, dtype, fail_fast=True)
+        assert not any(case.failure for case in report.cases), report
+        if not report.failures:
+            yield fault
 
 
 def size_of(fault):

@@ -22,11 +22,8 @@ def _from_the_saved_output(
 ) -> Operand:
     """Flash kernels take Σ dO·O from the rounded output, whose error then acts as a gradient of
     each row's log-sum-exp (Dao et al., arXiv:2205.14135, B.4)."""
-    output, perturb = (
-        ops.scaled_dot_product_attention(q, k, v, mask, scale, **options),
-        PERTURB_SAVED.get(),
-    )
-    if perturb is None:
+    output = ops.scaled_dot_product_attention(q, k, v, mask, scale=scale, **options)
+    if (perturb := PERTURB_SAVED.get()) is None or not output.size:
         return output
     scores = ops.scale(ops.matmul(q, ops.transpose(k, -1, -2)), scale or q.shape[-1] ** -0.5)
     added = np.zeros(scores.shape[-2:])

@@ -79,7 +79,7 @@ def mamba3_mimo(
         for t in range(first, last):
             share, step, decay = (u[:, t, :, None, None] for u in (trap.sigmoid(), dt, adt.exp()))
             ssm = decay * (ssm + (1 - share) * step * (v.mT @ k))
-            theta = theta + rate[:, t] * dt[:, t, :, None]
+            theta = (theta + rate[:, t] * dt[:, t, :, None]) % math.tau
             q, k = (
                 rotate(c[:, t] + c_bias, theta, pairing),
                 rotate(b[:, t] + b_bias, theta, pairing),
