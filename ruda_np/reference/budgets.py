@@ -3,7 +3,7 @@
 Each element's rounding noise is measured on the case itself, as the largest of:
 
 1. the error of our portable tier, run in that dtype;
-2. one rounding of the element;
+2. the rounding of the element itself;
 3. how far the exact answer moves when inputs, cotangents and the results that backward reads move
    by up to one rounding. This stands for rounded intermediates, and shows cancellation that (1) was
    lucky to escape.
@@ -21,12 +21,11 @@ import numpy as np
 
 from ruda_np.autograd import trees
 from ruda_np.backend import FLOAT64, DType, HostArray, is_float, work_dtype
+from ruda_np.reference import pooling
 from ruda_np.reference.evaluation import Evaluation, evaluate
 from ruda_np.reference.records import OpRecord
-from ruda_np.reference.rows import as_rows, finite_magnitudes, largest_finite
+from ruda_np.reference.rows import finite_magnitudes, largest_finite
 from ruda_np.reference.sensitivity import slopes_of
-
-__all__ = ["FACTORS", "error_budgets", "largest_finite", "unit_roundoff"]
 
 # float64 is judged against itself, so both sides round, and (1) is 0. A half-precision kernel
 # accumulates in float32, and has only a few roundings of its own.
@@ -35,10 +34,8 @@ FACTORS: Mapping[str, float] = {"float64": 256, "float32": 16, "float16": 5, "bf
 # TF32 keeps the 10 fraction bits of float16, and tensor cores may truncate to them.
 _TF32_UNIT, _TF32_FACTOR = 2.0**-10, 4.0
 
-_BLOCK, _NEIGHBOURS_SHARE = 64, 1 / 32
-# A few draws can understate one element's noise, so its own budget has this much more room.
-_ELEMENT_MARGIN = 8
-_LINEAR_RANGE = 0.5
+# A chain of elementwise ops, as JAX runs it, rounds more often than the inputs' few draws show.
+_OWN_ROUNDINGS = 1.5
 # In full precision, fast forms of exp and tanh are off by more than one rounding.
 _FULL_FLOOR = 8
 
@@ -82,55 +79,34 @@ def error_budgets(
     floor_share = FACTORS[work.name] * unit_roundoff(work) * (_FULL_FLOOR if dtype == work else 1)
     budgets = {key: np.zeros(()) for key in expected}
     for key, value in values.items():
-        name = key.partition(".")[2]
-        stored = record.dtype_of(name, dtype)
+        stored = record.dtype_of(key.partition(".")[2], dtype)
         error, storing = finite_magnitudes(rounded[key] - floats[key]), np.zeros(())
         if key in starts:
             weights = np.maximum(finite_magnitudes(origins[key]), finite_magnitudes(floats[key]))
             # A step may round after the decay and the update, and in full precision their factors.
             roundings = (4 if stored == work else 2) * _steps(arrays, origins[key])
             storing = roundings * unit_roundoff(stored) * weights
-            error = np.maximum(error - storing, 0)
+            error = np.maximum(error - storing / 2, 0)
         sizes = finite_magnitudes(value)
-        noise = np.maximum(error, unit * np.maximum(sizes, slopes[key]))
-        if name in record.time_axes and noise.size and noise.ndim > 1:
-            time_axis = record.time_axes[name] % noise.ndim
-            noise = np.maximum(noise, _NEIGHBOURS_SHARE * _of_neighbours(noise, time_axis))
-            if name in record.running_sums:
-                noise[...] = noise.max(tuple({time_axis, noise.ndim - 1}), keepdims=True)
+        noise = np.maximum(error, unit * np.maximum(_OWN_ROUNDINGS * sizes, slopes[key]))
         floor = max(
             record.leeway * floor_share * scales[key],
             factor * unit_roundoff(dtype) * float(_finfo(dtype).smallest_normal),
         )
-        budgets[key] = np.asarray(
-            np.maximum(np.hypot(_pooled(factor * noise, sizes), storing), floor)
-        )
+        pooled = _pooled(record, key, np.asarray(factor * noise), sizes)
+        budgets[key] = np.asarray(np.maximum(np.hypot(pooled, storing), floor))
     return budgets
 
 
-def _pooled(budgets: HostArray, sizes: HostArray) -> HostArray:
-    """Each row's largest budget, or less for an element far below it, as beside a loss's label."""
+def _pooled(record: OpRecord, key: str, budgets: HostArray, sizes: HostArray) -> HostArray:
+    kind, _, name = key.partition(".")
     if not budgets.size:
         return budgets
-    rows, row_sizes = as_rows(budgets), as_rows(sizes).max(axis=1, keepdims=True)
-    middle, top = rows.shape[1] // 2, rows.max(axis=1, keepdims=True)
-    if row_sizes.any():  # A row whose noise is a smaller share than most rows' was only lucky.
-        shares = (top / row_sizes)[row_sizes > 0]
-        top = np.maximum(top, row_sizes * min(float(np.median(shares)), _LINEAR_RANGE))
-    # A row that has saturated or cancelled still has the noise of its terms.
-    top = np.maximum(top, _NEIGHBOURS_SHARE * np.median(top))
-    own = _ELEMENT_MARGIN * np.maximum(rows, np.partition(rows, middle, axis=1)[:, middle, None])
-    # Noise near a row's own size is past what slopes describe: it can move a saturated element.
-    is_linear = top < _LINEAR_RANGE * row_sizes
-    return np.where(is_linear, np.minimum(own, top), top).reshape(budgets.shape)
-
-
-def _of_neighbours(noise: HostArray, time_axis: int) -> HostArray:
-    """The largest noise in each step's block, whose terms a kernel sums together."""
-    steps = noise.shape[time_axis]
-    rows = noise if time_axis == noise.ndim - 1 else noise.max(axis=-1, keepdims=True)
-    blocks = np.maximum.reduceat(rows, np.arange(0, steps, _BLOCK), time_axis)
-    return np.take(blocks, np.arange(steps) // _BLOCK, time_axis)
+    if name in record.time_axes and budgets.ndim > 1:
+        axis, is_sum = record.time_axes[name] % budgets.ndim, name in record.running_sums
+        budgets = pooling.along_time(budgets, axis, is_running_sum=is_sum)
+    is_alike = kind == "grad" and name not in record.time_axes
+    return pooling.by_rows(budgets, sizes, small_by_chance=is_alike)
 
 
 def _largest_beside(key: str, values: Mapping[str, HostArray]) -> float:

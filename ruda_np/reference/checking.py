@@ -111,11 +111,7 @@ def check(
         takes=functools.partial(takes, fn, record.function),
         seed=seed,
     )
-    results = []
-    for case in chosen:
-        results.append(trial.judge(case))
-        if fail_fast and results[-1].failed:
-            break
+    results = _judged(trial, chosen, fail_fast=fail_fast, has_options=bool(inputs and not shapes))
     report = Report(results, with_gradients, None if cases else _shortfall(chosen, results))
     if save is False or not report.failures:
         return report
@@ -142,6 +138,27 @@ def assert_matches(
     if not report.passed:
         name = getattr(op_name, "__name__", op_name)
         raise AssertionError(f"{name} does not match the reference\n{report}")
+
+
+def _judged(
+    trial: Trial, cases: Sequence[Case], *, fail_fast: bool, has_options: bool
+) -> list[CaseResult]:
+    """A user's options may clash with those of some cases. If with all, they are wrong."""
+    results, refusals = [], []
+    for case in cases:
+        try:
+            results.append(trial.judge(case))
+        except Exception as error:
+            error.add_note(f"The reference raised this in the case {case.name}.")
+            if not (has_options and isinstance(error, ValueError)):
+                raise
+            refusals.append(error)
+            results.append(trial.blank(case, not_run=f"with these inputs, {error}"))
+        if fail_fast and results[-1].failed:
+            break
+    if len(refusals) == len(cases):
+        raise refusals[0]
+    return results
 
 
 def _record_of(

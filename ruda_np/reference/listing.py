@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from ruda_np.autograd import trees
 from ruda_np.reference.catalogue import families, family_records
 from ruda_np.reference.records import OpRecord
-from ruda_np.reference.report import aligned
 from ruda_np.reference.stored_calls import options_of
 from ruda_np.reference.sweeps import find_sweep
 from ruda_np.reference.sweeps.spec import Size
+from ruda_np.reference.tables import aligned
 
 
 def call_form(record: OpRecord) -> str:

@@ -13,10 +13,7 @@ from typing import Any
 
 from ruda_np.reference import tables
 from ruda_np.reference.error_map import save_error_map
-from ruda_np.reference.tables import aligned
 from ruda_np.reference.verdicts import TensorVerdict
-
-__all__ = ["CaseResult", "Report", "aligned"]
 
 # A tensor that could be off by this share of each row, and pass, has not been checked.
 _USELESS_SLACK = 0.5

@@ -69,11 +69,14 @@ class Trial:
         record = self.kernel.record.for_case(case, self.dtype)
         return with_budgets(record, case.name, arguments, self.dtype, exact, tf32=self.tf32)
 
+    def blank(self, case: Case, not_run: str | None = None) -> CaseResult:
+        op = self.kernel.record.name
+        return CaseResult(op, case.name, self.precision, not_run=not_run, large=case.large)
+
     def judge(self, case: Case, *, diagnose: bool = True) -> CaseResult:
         """Raises only if the reference refuses the case."""
         record = self.kernel.record.for_case(case, self.dtype)
-        result = CaseResult(record.name, case.name, self.precision, large=case.large)
-        answers = self.answers(case)
+        result, answers = self.blank(case), self.answers(case)
         arguments = answers.arguments
         try:
             plan_call(record.function, self.kernel.forward, arguments)

@@ -167,6 +167,24 @@ def test_a_default_of_its_own_is_overridden_and_a_fixed_option_is_named_or_set()
     assert check("rms_norm", fixed, cases=["plain", "large_eps"], inputs={"eps": 1e-6})
 
 
+def test_an_option_may_clash_with_some_cases_but_not_with_all():
+    sgd = reference.find_record("sgd_steps").function
+    report = check("sgd_steps", sgd, inputs={"nesterov": True, "momentum": 0.9})
+    assert report.passed
+    assert [case.case for case in report.cases if case.not_run] == ["dampened"]
+    with pytest.raises(ValueError, match="lr is -1"):
+        check("sgd_steps", sgd, inputs={"lr": -1})
+
+
+def test_leeway_widens_the_budgets_and_the_slack_says_so():
+    def tanh(x):
+        return np.tanh(x.astype(np.float32)) * 1.04
+
+    tight, loose = (check("tanh", tanh, "bfloat16", cases=["plain"], leeway=n) for n in (1, 2))
+    assert (tight.passed, loose.passed) == (False, True)
+    assert loose.slack["out.output"] == pytest.approx(2 * tight.slack["out.output"])
+
+
 def test_an_optional_array_can_be_left_out_of_every_case():
     def stateless(query, key, value, *, beta, log_decay):
         return ops.gated_delta_rule(query, key, value, beta=beta, log_decay=log_decay)

@@ -42,7 +42,7 @@ def test_ours_and_pytorchs(record, dtype):
         options = {"limits": SLOW.get(record.name), "repeats": 1}
         is_lossy = dtype == "bfloat16" and record.name in {*SUMMED_IN_BFLOAT16, *GATES_IN_BFLOAT16}
         report = check_pytorch(record, dtype, widen=is_lossy, **options)
-        assert not (unexplained(record, report) or report.doubts), report
+        assert unexplained(record, report) == report.doubts == [], report
         if is_lossy and record.name in SUMMED_IN_BFLOAT16:
             report = check_pytorch(record, dtype, **options)
             wrong = {t.key for case in report.cases for t in case.tensors if not t.passed}

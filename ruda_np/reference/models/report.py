@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ruda_np.reference.models.traces import Point
-from ruda_np.reference.report import aligned
+from ruda_np.reference.tables import aligned
 
 _MOST_ROWS = 12
 

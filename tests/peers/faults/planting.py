@@ -9,6 +9,7 @@ import torch
 
 from ruda_np import reference
 from ruda_np.autograd import trees
+from ruda_np.reference.rows import as_rows
 
 
 class Fault(NamedTuple):
@@ -80,7 +81,8 @@ def _tensors(fault, name):
 
 
 def _worst_row(found, right):
-    found, right = (torch.atleast_1d(x).double() for x in (found, right))
+    found, right = (as_rows(x.double().numpy()) for x in (found, right))
+    found, right = torch.from_numpy(found), torch.from_numpy(right)
     errors = torch.where(found == right, 0, found - right).nan_to_num(torch.inf).norm(dim=-1)
     lengths = right.nan_to_num(0, 0, 0).norm(dim=-1)
     # A row that cancels to nothing has no relative error.

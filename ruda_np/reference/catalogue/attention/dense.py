@@ -35,7 +35,8 @@ def _from_the_saved_output(
     # A row that sees no key has an output of 0, and so no error.
     added = np.where(np.isinf(added).all(axis=-1, keepdims=True), 0, added)
     totals = ops.logsumexp(ops.add(scores, added), -1, keepdim=True)
-    error = perturb(data_of(output)) - data_of(output)
+    # Twice as large, since it is one number a row, which two draws may both understate.
+    error = 2 * (perturb(data_of(output)) - data_of(output))
     return ops.add(output, ops.mul(ops.sub(totals, data_of(totals)), error))
 
 
