@@ -18,6 +18,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/python -m pytest -q
 PARALLEL := -n auto --dist worksteal
+# The workers fill the cores already, so the peers' own threads would only spin.
+FOR_PEERS := OMP_NUM_THREADS=1 JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache \
+	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 MPICH := $(abspath $(VENV))/mpich
 MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_ranks.py \
 	tests/exact/test_ranks.py
@@ -41,17 +44,15 @@ test-mpich: $(MPICH)/bin/mpirun
 test-install: $(VENV)/.base
 	$(PYTEST) tests/install
 
-# The workers fill the cores already, so the peers' own threads would only spin.
 test-peers: $(VENV)/.peers
-	OMP_NUM_THREADS=1 JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache \
-	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 $(PYTEST) $(PARALLEL) tests/peers
+	$(FOR_PEERS) $(PYTEST) $(PARALLEL) tests/peers
 
 test-cuda: $(VENV)/.cuda-test
 	$(PYTEST) $(PARALLEL) tests/cuda
 
 # The stand-in for CuPy gets a process of its own.
 test-sweeps: $(VENV)/.peers $(VENV)/.cuda-test
-	OMP_NUM_THREADS=1 $(PYTEST) $(PARALLEL) tests/sweeps --ignore tests/sweeps/test_cuda.py
+	$(FOR_PEERS) $(PYTEST) $(PARALLEL) tests/sweeps --ignore tests/sweeps/test_cuda.py
 	$(PYTEST) $(PARALLEL) tests/sweeps/test_cuda.py
 
 test-arm: $(VENV)/.base

@@ -77,6 +77,7 @@ def error_budgets(
         2 * math.sqrt(_longest_sum(arrays)) * unit_roundoff(work) / unit,
     )
     floor_share = FACTORS[work.name] * unit_roundoff(work) * (_FULL_FLOOR if dtype == work else 1)
+    allowances = record.allowance(arguments, exact.cotangents) if record.allowance else {}
     budgets = {key: np.zeros(()) for key in expected}
     for key, value in values.items():
         stored = record.dtype_of(key.partition(".")[2], dtype)
@@ -94,6 +95,7 @@ def error_budgets(
             factor * unit_roundoff(dtype) * float(_finfo(dtype).smallest_normal),
         )
         pooled = _pooled(record, key, np.asarray(factor * noise), sizes)
+        pooled = pooled + unit * allowances.get(key, 0.0)
         budgets[key] = np.asarray(np.maximum(np.hypot(pooled, storing), floor))
     return budgets
 

@@ -117,6 +117,11 @@ class OpRecord:
     kernel_form: Callable[..., Any] | None = None
     """The same function, if kernels form its gradients in a way that rounding disturbs more."""
 
+    allowance: Callable[[Mapping[str, Any], Mapping[str, Any]], Mapping[str, HostArray]] | None = (
+        None
+    )
+    """From arguments and cotangents: roundings that elements get beyond their row's, by key."""
+
     running_sums: Sequence[str] = ()
     """Arguments whose gradients kernels form as sums over time, of terms that mostly cancel."""
 

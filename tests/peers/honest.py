@@ -56,6 +56,7 @@ def jax_layer_norm(x, weight, bias=None, eps=1e-5):
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "causal", "window"))
 def jax_attention(q, k, v, scale=None, *, causal, window=None):
     if q.ndim != 4 or v.shape != k.shape or not q.size or (window and q.shape[2] > k.shape[2]):
         raise NotImplementedError

@@ -36,7 +36,13 @@ RECORDS = [
     ),
     OpRecord(ops.max, [*_CASES, _TIES], _BAD, torch="torch.amax"),
     OpRecord(ops.min, [*_CASES, _TIES], _BAD, torch="torch.amin"),
-    OpRecord(ops.cumsum, [_ALL.but("plain", {"dim": -2}), _LONG], _BAD[:1], torch="torch.cumsum"),
+    OpRecord(
+        ops.cumsum,
+        [_ALL.but("plain", {"dim": -2}), _LONG],
+        _BAD[:1],
+        torch="torch.cumsum",
+        leeway=1.3,  # A parallel scan rounds at each of its levels.
+    ),
     OpRecord(
         ops.logsumexp,
         [

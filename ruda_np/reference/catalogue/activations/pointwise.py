@@ -1,8 +1,12 @@
 """Records for `ops/activations.py`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from ruda_np import ops
+from ruda_np.backend import FLOAT64, HostArray
 from ruda_np.reference.records import BadInput, Case, OpRecord
 from ruda_np.reference.samples import integers, normal, uniform
 
@@ -32,6 +36,14 @@ def _gate_cases(value: str) -> list[Case]:
     ]
 
 
+def _from_a_rounded_tanh(
+    arguments: Mapping[str, Any], cotangents: Mapping[str, Any]
+) -> dict[str, HostArray]:
+    """Autograd through the formula takes 1 − tanh² from the rounded tanh, until that is ±1."""
+    x, seed = np.abs(arguments["x"].astype(FLOAT64)), cotangents.get("output", 0)
+    return {"grad.x": np.abs(seed) * np.where(x < 5, x * (0.8 + 0.107 * x * x), 0)}
+
+
 RECORDS = [
     OpRecord(
         ops.gelu,
@@ -39,6 +51,7 @@ RECORDS = [
         [*_BAD, BadInput({"approximate": "erf"}, "approximate is 'erf'")],
         torch="F.gelu",
         differences='The default is the tanh form; PyTorch\'s is `approximate="none"`.',
+        allowance=_from_a_rounded_tanh,
     ),
     OpRecord(ops.silu, _CASES, _BAD, torch="F.silu"),
     OpRecord(ops.relu, _CASES, _BAD, torch="F.relu"),
