@@ -201,8 +201,87 @@ def test_a_convolutional_net_in_training_keeps_its_statistics(dtype):
     report = reference.compare_models(ours, theirs, x)
     assert report.passed, report
     np.testing.assert_equal(ours.state_dict(), before)
+    assert not any(theirs[1].get_buffer(n).any() for n in ("running_mean", "num_batches_tracked"))
     theirs[1].eps = 0.1
     assert faulty_modules(reference.compare_models(ours, theirs, x)) == {"1"}
+
+
+def padded(sides):
+    ids = np.random.default_rng(0).integers(3, 30, size=(3, 12))
+    mask = np.ones_like(ids)
+    mask[1, :4] = 0
+    mask[2, np.s_[7:] if sides == "both" else np.s_[:1]] = 0
+    return ids, mask, np.where(mask & np.roll(mask, 1, axis=1), ids, -100)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("llama", torch.bfloat16), ("llama", torch.float32), ("qwen3_5_moe", torch.bfloat16)],
+    ids=str,
+)
+def test_a_padded_batch_in_training_and_in_decoding(name, dtype, tmp_path):
+    ours, theirs = loaded(name, tmp_path, dtype)
+    ids, mask, labels = padded("both")
+    for keywords in ({}, {"labels": labels}, {"tolerance": 0.2}):
+        report = reference.compare_models(ours, theirs, ids, attention_mask=mask, **keywords)
+        assert report.passed, report
+
+    ids, mask, _ = map(torch.tensor, padded("left"))
+    with reference.TorchRecorder(theirs) as recorder:
+        ids = theirs.generate(ids, attention_mask=mask, min_new_tokens=3, max_new_tokens=3)
+    mask = np.pad(mask, [(0, 0), (0, 2)], constant_values=1)
+    recorder.trace(ids[:, :-1], attention_mask=mask, steps=[12, 1, 1]).save(tmp_path / "trace")
+    report = reference.compare_trace(ours, tmp_path / "trace")
+    assert report.passed, report
+
+
+def test_a_layer_that_attends_to_padding_is_named(tmp_path):
+    ours, theirs = loaded("llama", tmp_path, torch.bfloat16)
+    theirs.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+    ids, mask, _ = padded("both")
+    (fault,) = reference.compare_models(ours, theirs, ids, attention_mask=mask).faults
+    assert (fault.module, fault.token) == ("model.layers.1.self_attn", 4)
+
+
+def test_recording_does_not_hide_a_module_that_overwrites_its_input(tmp_path):
+    ours, theirs = loaded("llama", tmp_path, torch.bfloat16)
+    norm = theirs.model.layers[1].post_attention_layernorm
+    norm.forward = lambda x, forward=norm.forward: (forward(x.clone()), x.mul_(0.5))[0]
+    assert reference.compare_models(ours, theirs, LONG_IDS).first_module == "model.layers.1"
+
+
+def test_weights_that_only_our_side_has_rounded_are_allowed_for(tmp_path):
+    ours, theirs = loaded("llama", tmp_path, torch.float32)
+    report = reference.compare_models(ours.to("bfloat16"), theirs, LONG_IDS)
+    assert (report.passed, report.dtype) == (True, "bfloat16")
+    assert "Our weights are rounded to bfloat16" in str(report)
+    report = reference.compare_models(ours, theirs.bfloat16().float(), LONG_IDS)
+    assert report.dtype == "float32"
+
+
+def test_the_arguments_may_be_the_ports_own_tensors(pair):
+    ids = torch.tensor(IDS)
+    assert reference.compare_models(*pair, ids, labels=ids)
+
+
+def test_mistaken_calls_are_refused_with_the_way_out(pair):
+    ours, theirs = pair
+    with pytest.raises(ValueError, match="the port comes second"):
+        reference.compare_models(theirs, ours, IDS)
+    with pytest.raises(ValueError, match=r"expected a torch\.nn\.Module"):
+        reference.compare_models(ours, ours, IDS)
+    with pytest.raises(ValueError, match="expected a dict or a function"):
+        reference.compare_models(ours, theirs, IDS, names=["lm_head"])
+    ids = torch.tensor(IDS)
+    with reference.TorchRecorder(theirs) as recorder:
+        theirs(ids, labels=ids).loss.backward()
+        with pytest.raises(ValueError, match="ran again after its backward"):
+            theirs(ids, labels=ids)
+    with pytest.raises(ValueError, match="what a recorder's trace"):
+        reference.compare_trace(ours, recorder)
+    assert "give labels to both" in str(reference.compare_trace(ours, recorder.trace(IDS)))
 
 
 def test_dtensors_are_gathered_under_fsdp_and_tensor_parallelism(tmp_path):

@@ -178,7 +178,7 @@ def test_a_reference_of_nans_does_not_pass_everything(tolerance):
 
 
 def test_too_little_does_not_pass():
-    ours = small_llama()
+    ours = small_llama("bfloat16")
     whole = reference.trace_model(ours, IDS)
 
     def report_on(*modules):
@@ -224,3 +224,68 @@ def test_steps_that_do_not_fit_are_refused(steps, message):
     assert reference.compare_trace(ours, recorder.trace(IDS, steps=[6, 5]), tolerance=1e-5)
     with pytest.raises(ValueError, match=message):
         reference.compare_trace(ours, recorder.trace(IDS, steps=steps))
+
+
+def only(trace, is_kept):
+    trace.values = {point: x for point, x in trace.values.items() if is_kept(point)}
+    return trace
+
+
+def test_a_half_precision_loss_does_not_vouch_for_the_layers_before_it():
+    ours = small_llama("bfloat16")
+
+    def report(*more):
+        trace = reference.trace_model(ours, IDS, labels=IDS)
+        kept = {"", *more, *(f"model.layers.{n}" for n in range(3))}
+        return reference.compare_trace(ours, only(trace, lambda p: p.is_forward and p[0] in kept))
+
+    assert not report().passed
+    assert "record the output of lm_head too" in str(report())
+    assert report("lm_head").passed
+
+
+def test_a_fault_before_an_unrecorded_input_is_not_laid_to_the_weights_alone():
+    ours, port = small_llama(), small_llama()
+    port.model.layers[1].self_attn.rotary = nn.Rotary(500.0)
+    trace = reference.trace_model(port, IDS)
+    assert "just before" not in str(reference.compare_trace(ours, trace))
+    report = reference.compare_trace(ours, only(trace, lambda point: point.what == "output"))
+    assert "may lie just before model.layers.1.self_attn.o_proj" in str(report)
+
+
+def test_a_failure_that_comes_from_the_dtypes_says_so():
+    wide, narrow = small_llama(), small_llama("bfloat16")
+    assert "load them in float32" in str(compared(narrow, wide, IDS))
+    port = small_llama("bfloat16").to("float32")
+    changed(port.model.norm, lambda y: y * 1.01)
+    assert "load them in float32" not in str(compared(narrow, port, IDS))
+    trace = reference.trace_model(narrow, IDS)
+    trace.values = {point: x.astype(np.float32) for point, x in trace.values.items()}
+    assert 'give the trace the dtype "bfloat16"' in str(reference.compare_trace(wide, trace))
+    trace.dtype = "bfloat16"
+    assert reference.compare_trace(wide, trace)
+    assert reference.Recorder().trace(dtype="tf32").dtype == "float16"
+
+
+def test_a_wrappers_prefix_is_pointed_out():
+    ours = small_llama()
+    report = reference.compare_trace(ours, reference.trace_model(nn.Sequential(ours), IDS))
+    assert "The port's names start with '0.'" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"attention_mask": [[1, 1]]}, r"has shape \[1, 2\], expected"),
+        ({"attention_mask": [[1, 0, 1]]}, "one run of 1s"),
+        ({"attention_mask": [[1, 1, 2]]}, "one run of 1s"),
+        ({"attention_mask": [[0, 0, 0]]}, "one run of 1s"),
+        ({"attention_mask": [[1, 1, 0]], "cu_seqlens": [0, 3]}, "with cu_seqlens"),
+        ({"attention_mask": [[1, 1, 0]], "labels": [[1, 2, 3]]}, "counts padding"),
+        ({"attention_mask": [[0, 1, 1]], "labels": [[-100, 2, 3]]}, "counts padding"),
+        ({"position_ids": [[0, 1, 2]]}, "run it under a recorder"),
+    ],
+)
+def test_arguments_that_ours_cannot_follow_are_refused(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        reference.compare_trace(small_llama(), reference.Trace({}, [IDS[:1, :3]], keywords))

@@ -7,6 +7,7 @@ import math
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ruda_np.autograd import Tensor, trees
 from ruda_np.backend import FLOAT32, FLOAT64, DType, HostArray, as_float_dtype, is_half, use_backend
 from ruda_np.common import checks
 from ruda_np.reference.frameworks import as_host_array
-from ruda_np.reference.models import measures, replay
+from ruda_np.reference.models import hints, measures, padding, replay
 from ruda_np.reference.models.arguments import first_float
 from ruda_np.reference.models.measures import Verdict
 from ruda_np.reference.models.pairing import Pairing, Survey
@@ -46,19 +47,57 @@ def compare_models(
     Backward starts from the loss, if that is the first result, or else from a random cotangent.
     """
     torch = importlib.import_module("torch")
+    _check_model(model)
+    recorder = TorchRecorder(torch_model)
     device = next(torch_model.parameters(), torch.empty(0)).device
 
     def as_torch(value: Any) -> Any:
         return torch.from_dlpack(Tensor(as_host_array(value))).to(device)
 
     args, kwargs = trees.map_arrays(lambda _, x: as_torch(x), (inputs, keywords))
-    with TorchRecorder(torch_model) as recorder, torch.enable_grad():
+    trace = Trace({}, *trees.map_arrays(lambda _, x: _as_ours(x), (inputs, keywords)))
+    _, is_token = padding.as_documents(model, trace)
+    with _buffers_kept(torch_model), recorder, torch.enable_grad():
         root = first_float(torch_model(*args, **kwargs))
         if root is not None and root.requires_grad:
-            cotangent = as_torch(cotangent_for(tuple(root.shape), seed)).to(root.dtype)
-            root.backward(torch.zeros_like(root).copy_(cotangent))
-    trace = dataclasses.replace(recorder.trace(), inputs=inputs, keywords=keywords)
-    return compare_trace(model, trace, names=names, skip=skip, tolerance=tolerance, seed=seed)
+            cotangent = cotangent_for(tuple(root.shape), seed)
+            if is_token is not None and cotangent.shape[:2] == is_token.shape:
+                cotangent[~is_token] = 0
+            root.backward(torch.zeros_like(root).copy_(as_torch(cotangent).to(root.dtype)))
+    trace.values, notes = recorder.trace().values, []
+    own = hints.coarsest_dtype(model)
+    if measures.roundoff(own) > measures.roundoff(_dtype_of(trace)) and not all(
+        np.array_equal(weight.astype(own), weight, equal_nan=True)
+        for weight in map(as_host_array, torch_model.parameters())
+    ):
+        trace.dtype = own.name
+        notes.append(f"Our weights are rounded to {own.name}; wider ones give a sharper check.")
+    report = compare_trace(model, trace, names=names, skip=skip, tolerance=tolerance, seed=seed)
+    return dataclasses.replace(report, notes=[*report.notes, *notes])
+
+
+def _as_ours(array: Any) -> Any:
+    """The port's own tensors may be given as arguments."""
+    return as_host_array(array) if not isinstance(array.dtype, np.dtype) else array
+
+
+@contextmanager
+def _buffers_kept(torch_model: Any) -> Iterator[None]:
+    """A pass in training mode moves running statistics."""
+    before = [(buffer, buffer.clone()) for buffer in torch_model.buffers() if not buffer.is_meta]
+    try:
+        yield
+    finally:
+        for buffer, values in before:
+            if not buffer.equal(values):
+                buffer.data.copy_(values)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"model is a {checks.kind_of(model)}, expected a ruda_np Module; the port comes second"
+        )
 
 
 def compare_trace(
@@ -77,10 +116,20 @@ def compare_trace(
     leave out. A `tolerance` replaces the measured budgets: it bounds each element's error, as a
     share of its tensor's largest value.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {checks.kind_of(model)}, expected a ruda_np Module")
+    _check_model(model)
+    if not isinstance(trace, Trace | str | os.PathLike):
+        raise ValueError(
+            f"trace is a {checks.kind_of(trace)}, expected a path or what a recorder's "
+            "trace(...) returns"
+        )
+    if names and not callable(names) and not isinstance(names, Mapping):
+        raise ValueError(
+            f"names is a {checks.kind_of(names)}, expected a dict or a function from our names "
+            "to the port's"
+        )
     checks.optional(checks.number(at_least=0))("compare_trace", "tolerance", tolerance)
     trace = trace if isinstance(trace, Trace) else Trace.load(trace)
+    trace, is_token = padding.as_documents(model, trace)
     skip, dtype = [skip] if isinstance(skip, str) else skip, _dtype_of(trace)
 
     def rename(name: str) -> str:
@@ -89,7 +138,7 @@ def compare_trace(
     with use_backend("portable"), np.errstate(all="ignore"):
         survey, notes = _survey(model, trace)
         is_free = not notes  # to run in any dtype
-        pairing = Pairing(survey, trace, rename, skip)
+        pairing = Pairing(survey, trace, rename, skip, is_token)
         start = _backward_start(survey, pairing)
         exact, backward = ExactReplay(model, pairing, dtype, tolerance, start), bool(start)
         with replay.converted(model, wide := FLOAT64 if is_free else None):
@@ -125,9 +174,15 @@ def compare_trace(
     ):
         differences.append(Difference(RESULT, math.inf, 0.0, ""))
         shapes = f"has shape {list(result.shape)}, expected {list(survey.shapes[RESULT])}"
+        if (result.ndim == 0) != (survey.shapes[RESULT] == ()):
+            shapes += "; give labels to both models or to neither"
         faults.setdefault("", Fault("", differences[-1], shapes))
     if pairing.has_gradients and not backward:
         notes.append('To compare gradients, record that of the result, the output of "".')
+    if len(faults) > len(pairing.paired) / 4:  # A mistaken dtype shows all over the model.
+        notes += hints.on_dtypes(model, trace, dtype)
+    if faults:
+        notes += hints.on_faults(survey, pairing, faults.values())
     return ModelReport(
         differences,
         list(pairing.unpaired),
@@ -136,8 +191,8 @@ def compare_trace(
         drift,
         dtype.name if tolerance is None else None,
         pairing.unpaired,
-        list(_gaps(survey, pairing, skip, is_coarse=tolerance is None and is_half(dtype))),
-        [*notes, *_hints(model, faults.values(), pairing)],
+        list(_gaps(survey, pairing, skip, backward, tolerance is None and is_half(dtype))),
+        [*notes, *hints.on_names(pairing, trace)],
     )
 
 
@@ -160,7 +215,10 @@ def _survey(model: nn.Module, trace: Trace) -> tuple[Survey, list[str]]:
         with replay.converted(model, None):
             replay.run(survey := Survey(model), trace, None)
     except (IndexError, TypeError) as error:
-        raise ValueError(f"our model cannot take the trace's arguments: {error}") from error
+        raise ValueError(
+            f"our model cannot take the trace's arguments: {error}. If the port takes others, "
+            "run it under a recorder, and give ours to its trace(...)"
+        ) from error
     return survey, [note]
 
 
@@ -213,7 +271,7 @@ def _fault(difference: Difference, verdict: Verdict, exact: ExactReplay, trace: 
 
 
 def _gaps(
-    survey: Survey, pairing: Pairing, skip: Collection[str], *, is_coarse: bool
+    survey: Survey, pairing: Pairing, skip: Collection[str], backward: bool, is_coarse: bool
 ) -> Iterator[str]:
     """With coarse budgets, the rounding of many modules in a row would hide a fault in one."""
     points = [point for point in survey.shapes if point.module not in skip]
@@ -227,18 +285,8 @@ def _gaps(
         )
     if RESULT in survey.shapes and "" not in skip and not any(map(pairing.has, survey.results)):
         yield 'the model\'s result is missing, so record it as the output of ""'
-
-
-def _hints(model: nn.Module, faults: Collection[Fault], pairing: Pairing) -> Iterator[str]:
-    if not faults:
-        return
-    modules = dict(model.named_modules())
-    for fault in faults:
-        has_weights = bool([*modules[fault.module].parameters(recurse=False)])
-        if has_weights and fault.difference.point.is_forward:
-            yield f"See first that the weights of {fault.module or 'the model'} loaded right."
-            break
-    if any(isinstance(m, nn.Dropout) and m.training and m.p for m in modules.values()):
-        yield "Our model uses dropout; call eval() on both."
-    if any(isinstance(modules[name], nn.MoE) for name in pairing.unpaired):
-        yield "Record each MoE layer's output too, or a tie in its router counts as a fault."
+    elif is_coarse and survey.shapes.get(RESULT) == () and not backward:
+        # A mean over tokens hardly moves when the layers before it are wrong.
+        last = [point for point in survey.last if point.module not in skip]
+        if last and not any(map(pairing.has, last)):
+            yield f"a loss alone shows too little, so record the output of {last[-1].module} too"

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,8 +53,15 @@ class _Piece(NamedTuple):
 
 class Pairing:
     def __init__(
-        self, survey: Survey, trace: Trace, rename: Callable[[str], str], skip: Collection[str]
+        self,
+        survey: Survey,
+        trace: Trace,
+        rename: Callable[[str], str],
+        skip: Collection[str],
+        is_token: HostArray | None = None,
     ) -> None:
+        """`is_token` is [B, T], and false at padding."""
+        self._is_token = is_token
         self._trace, self._callers = trace, survey.callers
         self._with_more_results = survey.with_more_results
         self._grid = _token_grid(trace)
@@ -164,6 +171,21 @@ class Pairing:
         """
         if point.is_parameter:
             return self._parameters[point]
+        found = self._laid_out(point, ours)
+        if self._is_token is None or (is_finite := np.isfinite(found)).all():
+            return found
+        # A softmax over no key may leave NaN in the padding.
+        return self.without_padding(point, found, np.where(is_finite, found, ours))
+
+    def without_padding(self, point: Point, array: HostArray, filling: Any = np.nan) -> HostArray:
+        """Padding's values are arbitrary, and NaN keeps them from being judged."""
+        shape = self.by_token(array.shape)
+        if self._is_token is None or point.is_parameter or shape[:2] != self._grid:
+            return array
+        is_token = self._is_token.reshape(shape[:2] + (1,) * (len(shape) - 2))
+        return np.where(np.broadcast_to(is_token, shape).reshape(array.shape), array, filling)
+
+    def _laid_out(self, point: Point, ours: HostArray) -> HostArray:
         pieces, by_token = self._sources(point), ours.reshape(self.by_token(ours.shape))
         whole = by_token.astype(np.float64) if pieces[0].tokens else None
         for piece in pieces:
@@ -177,7 +199,7 @@ class Pairing:
 
     def covered(self, point: Point, array: HostArray) -> HostArray:
         """The rows of an array at this point that the trace has too."""
-        by_token = array.reshape(self.by_token(array.shape))
+        by_token = self.without_padding(point, array, 0).reshape(self.by_token(array.shape))
         parts = [by_token[piece.tokens] for piece in self._pieces[point]]
         return np.concatenate([part.reshape(-1, array.shape[-1]) for part in parts])
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from ruda_np.autograd import trees
 from ruda_np.backend import HostArray
-from ruda_np.reference.frameworks import as_host_array, storage_dtype
+from ruda_np.common import checks
+from ruda_np.reference.frameworks import as_host_array, is_tf32, storage_dtype
 from ruda_np.reference.models.arguments import (
     count_floats,
     on_host,
@@ -60,6 +61,7 @@ class Recorder:
         for point in self._awaited if self._in_backward else ():
             if point.gradient not in values:
                 values[point.gradient] = np.zeros_like(values[point])
+        dtype = "float16" if is_tf32(dtype) else dtype  # which keeps as many bits
         name = None if dtype is None else storage_dtype(dtype).name
         steps = STEPS("trace", "steps", steps)
         return Trace(values, on_host(inputs), on_host(keywords), steps, name)
@@ -91,7 +93,14 @@ class TorchRecorder(Recorder):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
+        if not isinstance(model, importlib.import_module("torch").nn.Module):
+            raise ValueError(
+                f"the port is a {checks.kind_of(model)}, expected a torch.nn.Module; for other "
+                "stacks give compare_trace the trace of their recorder"
+            )
         self._model, self._undo = model, ExitStack()
+        self._handed: dict[str, tuple[Any, Any, int]] = {}
+        """For each running module: the caller's tensor, the module's copy, and its version."""
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -117,9 +126,23 @@ class TorchRecorder(Recorder):
                 self.gradients({path: np.zeros(parameter.shape, storage_dtype(parameter.dtype))})
 
     def _before(self, name: str, _: Any, args: Any, kwargs: Any) -> Any:
-        return with_first_input(args, kwargs, functools.partial(self.input, name))
+        def hand(x: Any) -> Any:
+            if (own := self.input(name, x)) is not x:
+                self._handed[name] = x, own, own._version
+            return own
+
+        return with_first_input(args, kwargs, hand)
 
     def _after(self, name: str, _: Any, __: Any, result: Any) -> Any:
+        if self._in_backward and not name:
+            raise ValueError(
+                "the model ran again after its backward pass, expected one pass; record each "
+                "with a recorder of its own"
+            )
+        if name in self._handed:
+            x, own, version = self._handed.pop(name)
+            if own._version != version:
+                x.copy_(own)  # Unrecorded, the module would have overwritten its caller's tensor.
         # A router returns its logits, and weights made from them, through which the gradient comes.
         copies = not name or count_floats(result) == 1
         return with_first_float(result, lambda y: self._tap(name, OUTPUT, y, copies))

@@ -66,7 +66,7 @@ class ExactReplay(Walk):
             self._sums.note(theirs, theirs)
             return
         if self._tolerance is not None:
-            self._exact[point] = value.copy()
+            self._exact[point] = self.pairing.without_padding(point, value).copy()
             return
         branch, least = None, 0.0
         if not point.is_parameter:
@@ -77,6 +77,7 @@ class ExactReplay(Walk):
             if size < _NOTHING * self._largest_gradient:
                 least = self._largest_gradient
             self._largest_gradient = max(self._largest_gradient, size)
+        value, theirs = (self.pairing.without_padding(point, each) for each in (value, theirs))
         self.tallies[point] = Tally(value, theirs, self.dtype, branch, least)
 
     def enter(self, call: Call, module: nn.Module, x: Any) -> None:
@@ -108,7 +109,10 @@ class ExactReplay(Walk):
         least = _MIN_GRADIENT_SHARE * max(sizes, default=0.0)
         return {
             point: measures.by_tolerance(
-                exact, self.theirs[point], self._tolerance, least * point.is_parameter
+                exact,
+                self.pairing.without_padding(point, self.theirs[point]),
+                self._tolerance,
+                least * point.is_parameter,
             )
             for point, exact in self._exact.items()
         }
