@@ -1,0 +1,37 @@
+"""Faults that measure the checker. Nothing in the checker may be tuned on them."""
+
+from . import (
+    attention,
+    convolution,
+    cross_entropy,
+    divergence,
+    embedding,
+    fused_head,
+    gated_delta,
+    mamba,
+    norms,
+    optimizers,
+    pointwise,
+    products,
+    rotary,
+    softmax,
+)
+
+_FAMILIES = (
+    attention,
+    gated_delta,
+    mamba,
+    convolution,
+    rotary,
+    norms,
+    softmax,
+    pointwise,
+    cross_entropy,
+    fused_head,
+    divergence,
+    products,
+    embedding,
+    optimizers,
+)
+
+FAULTS = [fault for family in _FAMILIES for fault in family.FAULTS]
