@@ -6,9 +6,9 @@ The ranks run in turn, and a sum over them stands for an all-reduce.
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.cross_entropy import kept_rows, mean_of
-from tests.peers.faults.tuning.parts import online_statistics, rounded, weighted, wide
-from tests.peers.faults.tuning.witnesses import Draws, given, planter
+from tests.peers.faults.tuning_1.cross_entropy import kept_rows, mean_of
+from tests.peers.faults.tuning_1.parts import online_statistics, rounded, weighted, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, given, planter
 
 BLOCK = 8192
 

@@ -3,7 +3,7 @@
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import (
+from tests.peers.faults.tuning_1.parts import (
     chunked,
     decays_between,
     overwrite,
@@ -12,7 +12,7 @@ from tests.peers.faults.tuning.parts import (
     wide,
     work_dtype,
 )
-from tests.peers.faults.tuning.witnesses import Draws, given, offsets_of, planter
+from tests.peers.faults.tuning_1.witnesses import Draws, given, offsets_of, planter
 
 CHUNK = 64
 

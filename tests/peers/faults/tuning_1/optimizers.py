@@ -5,8 +5,8 @@ import math
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import overwrite, rounded, wide
-from tests.peers.faults.tuning.witnesses import Draws, planter
+from tests.peers.faults.tuning_1.parts import overwrite, rounded, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, planter
 
 CHUNK = 65536
 _STEPS_TAKEN = {}

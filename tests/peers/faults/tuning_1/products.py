@@ -3,8 +3,14 @@
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import blocks, read_as_contiguous, rounded, spans, wide
-from tests.peers.faults.tuning.witnesses import Draws, given, offsets_of, planter, stored_transposed
+from tests.peers.faults.tuning_1.parts import blocks, read_as_contiguous, rounded, spans, wide
+from tests.peers.faults.tuning_1.witnesses import (
+    Draws,
+    given,
+    offsets_of,
+    planter,
+    stored_transposed,
+)
 
 TILE, INNER_BLOCK, SPLIT = 64, 256, 2048
 

@@ -4,8 +4,8 @@ import torch
 from torch.nn.functional import silu
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import blocks, overwrite, rounded, silu_slope, spans, wide
-from tests.peers.faults.tuning.witnesses import Draws, given, offsets_of, planter
+from tests.peers.faults.tuning_1.parts import blocks, overwrite, rounded, silu_slope, spans, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, given, offsets_of, planter
 
 BLOCK = 256
 

@@ -3,8 +3,8 @@
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import online_statistics, overwrite, weighted, wide
-from tests.peers.faults.tuning.witnesses import Draws, given, planter
+from tests.peers.faults.tuning_1.parts import online_statistics, overwrite, weighted, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, given, planter
 
 BLOCK = 32768
 

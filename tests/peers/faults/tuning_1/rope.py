@@ -3,8 +3,8 @@
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import overwrite, rounded, wide, work_dtype
-from tests.peers.faults.tuning.witnesses import Draws, given, planter
+from tests.peers.faults.tuning_1.parts import overwrite, rounded, wide, work_dtype
+from tests.peers.faults.tuning_1.witnesses import Draws, given, planter
 
 _FREQUENCIES = {}
 

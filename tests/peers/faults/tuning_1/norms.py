@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import (
+from tests.peers.faults.tuning_1.parts import (
     Workspace,
     overwrite,
     power_of_two_above,
@@ -12,7 +12,7 @@ from tests.peers.faults.tuning.parts import (
     rounded,
     wide,
 )
-from tests.peers.faults.tuning.witnesses import Draws, planter, stored_transposed
+from tests.peers.faults.tuning_1.witnesses import Draws, planter, stored_transposed
 
 PROGRAMS = 132
 _DW_WORKSPACE = Workspace()

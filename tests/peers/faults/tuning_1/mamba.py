@@ -11,8 +11,8 @@ from torch.nn.functional import pad, silu
 
 from ruda_np.ops import Mamba3State
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import chunked, decays_between, rounded, spans, wide
-from tests.peers.faults.tuning.witnesses import Draws, given, offsets_of, planter
+from tests.peers.faults.tuning_1.parts import chunked, decays_between, rounded, spans, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, given, offsets_of, planter
 
 CHUNK = 64
 

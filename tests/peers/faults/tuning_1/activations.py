@@ -5,8 +5,14 @@ import math
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import overwrite, read_as_contiguous, rounded, silu_slope, wide
-from tests.peers.faults.tuning.witnesses import Draws, planter, stored_transposed
+from tests.peers.faults.tuning_1.parts import (
+    overwrite,
+    read_as_contiguous,
+    rounded,
+    silu_slope,
+    wide,
+)
+from tests.peers.faults.tuning_1.witnesses import Draws, planter, stored_transposed
 
 BLOCK = 1024
 ROOT, CUBIC = math.sqrt(2 / math.pi), 0.044715

@@ -3,9 +3,9 @@
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.cross_entropy import kept_rows, mean_of
-from tests.peers.faults.tuning.parts import blocks, online_statistics, rounded, wide
-from tests.peers.faults.tuning.witnesses import Draws, given, offsets_of, planter
+from tests.peers.faults.tuning_1.cross_entropy import kept_rows, mean_of
+from tests.peers.faults.tuning_1.parts import blocks, online_statistics, rounded, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, given, offsets_of, planter
 
 CHUNK, BLOCK = 128, 8192
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import (
+from tests.peers.faults.tuning_1.parts import (
     Workspace,
     blocks,
     finite_or_zero,
@@ -15,7 +15,13 @@ from tests.peers.faults.tuning.parts import (
     rounded,
     wide,
 )
-from tests.peers.faults.tuning.witnesses import Draws, given, offsets_of, planter, stored_transposed
+from tests.peers.faults.tuning_1.witnesses import (
+    Draws,
+    given,
+    offsets_of,
+    planter,
+    stored_transposed,
+)
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 FEW_QUERIES, KEY_SPLIT = 16, 1024

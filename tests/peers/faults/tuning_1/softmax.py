@@ -3,8 +3,8 @@
 import torch
 
 from tests.peers.faults.planting import Registry
-from tests.peers.faults.tuning.parts import blocks, online_statistics, wide
-from tests.peers.faults.tuning.witnesses import Draws, planter
+from tests.peers.faults.tuning_1.parts import blocks, online_statistics, wide
+from tests.peers.faults.tuning_1.witnesses import Draws, planter
 
 BLOCK = 4096
 

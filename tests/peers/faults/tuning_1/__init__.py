@@ -1,6 +1,6 @@
 """Kernels with planted faults, written without sight of the checker's cases, to tune it on."""
 
-from tests.peers.faults.tuning import (
+from tests.peers.faults.tuning_1 import (
     activations,
     attention,
     convolution,
