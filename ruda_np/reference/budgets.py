@@ -32,10 +32,13 @@ from ruda_np.reference.sensitivity import slopes_of
 FACTORS: Mapping[str, float] = {"float64": 256, "float32": 16, "float16": 5, "bfloat16": 5}
 
 # TF32 keeps the 10 fraction bits of float16, and tensor cores may truncate to them.
-_TF32_UNIT, _TF32_FACTOR = 2.0**-10, 4.0
+# Its budgets stay below the error of bfloat16 operands.
+_TF32_UNIT, _TF32_FACTOR = 2.0**-10, 2.5
 
 # A chain of elementwise ops, as JAX runs it, rounds more often than the inputs' few draws show.
 _OWN_ROUNDINGS = 1.5
+# A result that hardly follows its inputs, such as a loss or a log-sum-exp, rounds only at the end.
+_FLAT_SLOPE, _FLAT_ROUNDINGS = 0.25, 0.5
 # In full precision, fast forms of exp and tanh are off by more than one rounding.
 _FULL_FLOOR = 8
 
@@ -89,7 +92,8 @@ def error_budgets(
             storing = roundings * unit_roundoff(stored) * weights
             error = np.maximum(error - storing / 2, 0)
         sizes = finite_magnitudes(value)
-        noise = np.maximum(error, unit * np.maximum(_OWN_ROUNDINGS * sizes, slopes[key]))
+        own = 1 if tf32 else _own_roundings(key, sizes, slopes[key])
+        noise = np.maximum(error, unit * np.maximum(own * sizes, slopes[key]))
         floor = max(
             record.leeway * floor_share * scales[key],
             factor * unit_roundoff(dtype) * float(_finfo(dtype).smallest_normal),
@@ -98,6 +102,11 @@ def error_budgets(
         pooled = pooled + unit * allowances.get(key, 0.0)
         budgets[key] = np.asarray(np.maximum(np.hypot(pooled, storing), floor))
     return budgets
+
+
+def _own_roundings(key: str, sizes: HostArray, slopes: HostArray) -> float:
+    is_flat = key.startswith("out.") and 0 < slopes.sum() < _FLAT_SLOPE * sizes.sum()
+    return _FLAT_ROUNDINGS if is_flat else _OWN_ROUNDINGS
 
 
 def _pooled(record: OpRecord, key: str, budgets: HostArray, sizes: HostArray) -> HostArray:

@@ -45,6 +45,27 @@ class CallPlan:
             raise
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """A module's is that of its `forward`."""
+    return inspect.signature(getattr(function, "forward", function))
+
+
+def required_by(function: Callable[..., Any], op: Callable[..., Any]) -> list[str]:
+    """The op's arguments for which the function has no default."""
+    try:
+        theirs = signature_of(function).parameters
+    except (TypeError, ValueError):  # A built-in function.
+        return []
+    ours = inspect.signature(op).parameters
+    order = [name for name, p in ours.items() if p.kind in _POSITIONAL]
+    names = [
+        name if name in ours or p.kind not in _POSITIONAL else "".join(order[place : place + 1])
+        for place, (name, p) in enumerate(theirs.items())
+        if p.default is p.empty and p.kind in (*_POSITIONAL, *_BY_NAME)
+    ]
+    return [name for name in names if name]
+
+
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -66,7 +87,7 @@ def plan_call(
     count = max(places, default=-1) + 1
     keywords = [name for name, value in arguments.items() if not _is_default(defaults, name, value)]
     try:
-        theirs = inspect.signature(function)
+        theirs = signature_of(function)
     except (TypeError, ValueError):  # A built-in function.
         positional = order[: max(count, sum(name not in defaults for name in order))]
         return CallPlan(positional, [name for name in keywords if name not in positional], defaults)
@@ -91,7 +112,7 @@ def plan_call(
 def takes(function: Callable[..., Any], op: Callable[..., Any], name: str) -> bool:
     """Whether the function may take an argument of the op, by name or by position."""
     try:
-        theirs = inspect.signature(function).parameters
+        theirs = signature_of(function).parameters
     except (TypeError, ValueError):  # A built-in function.
         return True
     ours = inspect.signature(op).parameters

@@ -5,19 +5,21 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ruda_np.backend import DTypeLike
 from ruda_np.ops import checks
 from ruda_np.reference import selection
-from ruda_np.reference.calling import takes
+from ruda_np.reference.calling import required_by, takes
 from ruda_np.reference.catalogue import find_record
 from ruda_np.reference.formulas import formula_record
 from ruda_np.reference.frameworks import get_framework, is_tf32, storage_dtype
 from ruda_np.reference.kernels import Kernel
-from ruda_np.reference.records import Case, OpRecord
+from ruda_np.reference.records import Case, OpRecord, is_listed
 from ruda_np.reference.repetition import repetition_for, save_failure, saved_name
 from ruda_np.reference.report import CaseResult, Report
+from ruda_np.reference.rounding_noise import may_have_products
 from ruda_np.reference.shrinking import shrink
 from ruda_np.reference.trials import Trial
 
@@ -82,25 +84,28 @@ def check(
     """
     record = _record_of(op_name, formula_framework, framework, _names(wide))
     record = replace(record, leeway=record.leeway * checks.positive("check", "leeway", leeway))
+    if not isinstance(save, bool) and Path(save).is_file():
+        raise ValueError(f"save is {str(save)!r}, which is a file, expected a folder")
     changeable = _checked_names(record, "overwrites", overwrites, "cotangent")
     kernel = Kernel(record, fn, backward, get_framework(framework, device), changeable)
     trial = Trial(
         kernel,
         storage_dtype(dtype),
-        is_tf32(dtype),
+        is_tf32(dtype) and may_have_products(record),
         seed,
         outputs,
         _judged_gradients(kernel, gradients),
         checks.integer("check", "repeats", repeats, minimum=1),
     )
     with_gradients = trial.gradients != ()
-    if repetition := repetition_for(record.name, trial.precision, fn):
+    if repetition := repetition_for(record, trial.precision, fn):
         report = Report([trial.judge(repetition.case(inputs or {}))], with_gradients)
         repetition.reports.append(report)
         print(report)
         return report
 
-    chosen = selection.chosen_cases(
+    choose = functools.partial(
+        selection.chosen_cases,
         record,
         cases,
         hard,
@@ -111,8 +116,14 @@ def check(
         takes=functools.partial(takes, fn, record.function),
         seed=seed,
     )
+    chosen = choose()
+    if needed := [] if shapes or cases else _needed_arrays(trial, chosen):
+        chosen = choose(needed=needed)
     results = _judged(trial, chosen, fail_fast=fail_fast, has_options=bool(inputs and not shapes))
-    report = Report(results, with_gradients, None if cases else _shortfall(chosen, results))
+    shortfall = (None if cases else _shortfall(chosen, results)) or _unjudged(
+        gradients, results, is_formula=callable(op_name) and with_gradients
+    )
+    report = Report(results, with_gradients, shortfall)
     if save is False or not report.failures:
         return report
     first = next(place for place, result in enumerate(results) if result.failed)
@@ -138,6 +149,18 @@ def assert_matches(
     if not report.passed:
         name = getattr(op_name, "__name__", op_name)
         raise AssertionError(f"{name} does not match the reference\n{report}")
+
+
+def _needed_arrays(trial: Trial, cases: Sequence[Case]) -> list[str]:
+    """Optional arrays for which the function has no default, and with None in which it raises."""
+    kernel = trial.kernel
+    swept = [case for case in cases if case.simpler and not (case.hard or case.optional)]
+    needed = []
+    for name in required_by(kernel.forward, kernel.record.function):
+        without = next((case for case in swept if case.arguments.get(name) is None), None)
+        if without and trial.raises_in_forward(without):
+            needed.append(name)
+    return needed
 
 
 def _judged(
@@ -212,4 +235,17 @@ def _shortfall(cases: Sequence[Case], results: Sequence[CaseResult]) -> str | No
             )
     elif all(case.hard for case in ran) and not all(case.hard for case in cases):
         return "only hard cases ran, and no ordinary one. Give one with shapes="
+    return None
+
+
+def _unjudged(
+    gradients: bool | Sequence[str], results: Sequence[CaseResult], *, is_formula: bool
+) -> str | None:
+    """Says so, if gradients were asked for and none was compared."""
+    judged = [t for case in results for t in case.tensors if t.key.startswith("grad.")]
+    for name in _names(gradients) if isinstance(gradients, str | Collection) else ():
+        if not any(is_listed(tensor.key, [f"grad.{name}"]) for tensor in judged):
+            return f"no case has a gradient of {name}. Name float arrays, and give NumPy backward="
+    if is_formula and judged and all(tensor.slack is None for tensor in judged):
+        return "all the formula's gradients are 0. If that is meant, pass gradients=False"
     return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from ruda_np.autograd import Node, trees
 from ruda_np.backend import FLOAT32, FLOAT64, DType, HostArray, is_float, work_dtype
+from ruda_np.reference.calling import signature_of
 from ruda_np.reference.evaluation import PERTURB_SAVED, Perturb, named_outputs, with_arrays
 from ruda_np.reference.frameworks import (
     Arrays,
@@ -38,7 +39,7 @@ class FormulaRecord(OpRecord):
             name: path
             for name, result in results.items()
             for path, array in arrays.items()
-            if _is_step_from(array, result)
+            if _is_step_from(array, result) and _has_direction(path, arrays)
         }
 
     def as_a_kernel(
@@ -54,7 +55,7 @@ class FormulaRecord(OpRecord):
 def formula_record(formula: Callable[..., Any], framework: str, wide: Sequence[str]) -> OpRecord:
     """Its function takes and gives host arrays or Tensors, like an op."""
     try:
-        signature = inspect.signature(formula)
+        signature = signature_of(formula)
     except ValueError:
         raise ValueError(
             f"the formula {formula} has no signature, expected one that names its arguments; "
@@ -62,16 +63,27 @@ def formula_record(formula: Callable[..., Any], framework: str, wide: Sequence[s
         ) from None
     stack = RecordedNumPy("cpu") if framework in ("numpy", "cupy") else get_framework(framework)
 
+    named = signature.replace(parameters=[*map(_by_name, signature.parameters.values())])
+
+    def call(**arguments: Any) -> Any:
+        bound = named.bind(**arguments)
+        return formula(*bound.args, **bound.kwargs)
+
     def function(**arguments: Any) -> dict[str, Any]:
         inputs = {p: x for p, x in trees.arrays(arguments).items() if is_float(x.dtype)}
-        node = _Formula(formula, stack, arguments, list(inputs))
+        node = _Formula(call, stack, arguments, list(inputs))
         results = node.apply(*inputs.values())
         return dict(zip(node.names, results, strict=True))
 
     name = getattr(formula, "__name__", "")
     function.__name__ = name if re.fullmatch(r"\w+", name) else "formula"
-    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__signature__ = named  # type: ignore[attr-defined]
     return FormulaRecord(function, [], wide=wide)
+
+
+def _by_name(parameter: inspect.Parameter) -> inspect.Parameter:
+    is_nameless = parameter.kind is parameter.POSITIONAL_ONLY
+    return parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD) if is_nameless else parameter
 
 
 class _Formula(Node):
@@ -92,7 +104,8 @@ class _Formula(Node):
             given = trees.map_arrays(lambda _, x: self.framework.array(x), host)
 
             def call(arrays: Arrays) -> Arrays:
-                result = self.formula(**with_arrays(given, arrays))
+                copies = {path: self.framework.changeable(x) for path, x in arrays.items()}
+                result = self.formula(**with_arrays(given, copies))
                 if not (outputs := named_outputs(result)):
                     raise ValueError(f"the formula gave {result!r}, expected one or more arrays")
                 return outputs
@@ -115,7 +128,15 @@ class _Formula(Node):
 
     def _on_host(self, value: Any) -> HostArray:
         array = as_host_array(value)
+        if array.dtype.kind == "c":
+            raise ValueError("the formula gave complex numbers, expected their two real parts")
         return array.astype(self.dtype) if is_float(array.dtype) else array
+
+
+def _has_direction(path: str, arrays: Mapping[str, HostArray]) -> bool:
+    """A step needs a gradient, or a stack of them. Else a norm would be taken for one."""
+    others = (x.shape for other, x in arrays.items() if other != path)
+    return any(arrays[path].shape in (shape, shape[1:]) for shape in others)
 
 
 def _is_step_from(array: HostArray, result: HostArray) -> bool:

@@ -32,6 +32,10 @@ class Framework:
     def context(self, dtype: DType) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def changeable(self, array: Any) -> Any:
+        """An input of `vjp`, in a form that may be changed in place."""
+        return array
+
     def formula_context(self, dtype: DType) -> AbstractContextManager[Any]:
         return self.context(dtype)
 
@@ -82,12 +86,20 @@ class _Torch(Framework):
     def context(self, dtype: DType) -> AbstractContextManager[Any]:
         return self._torch.enable_grad()
 
+    def changeable(self, array: Any) -> Any:
+        return array.clone()
+
     @contextmanager
     def formula_context(self, dtype: DType) -> Iterator[None]:
         """Formulas say `.float()` to gain precision, which in float64 would lose it."""
         torch, default = self._torch, self._torch.get_default_dtype()
         wider = {id(torch.float32): torch.float64, id(torch.Tensor.float): torch.Tensor.double}
-        widen = functools.partial(trees.map_leaves, lambda _, x: wider.get(id(x), x))
+
+        def widened(_: str, x: Any) -> Any:
+            is_narrow = isinstance(x, torch.Tensor) and x.dtype == torch.float32  # as a weight is
+            return x.double() if is_narrow else wider.get(id(x), x)
+
+        widen = functools.partial(trees.map_leaves, widened)
 
         class Widening(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
             def __torch_function__(

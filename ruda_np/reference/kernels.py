@@ -97,6 +97,8 @@ class Kernel:
         wanted = list(exact.gradients)
 
         def forward(arrays: Arrays) -> Arrays:
+            may_change = (path for path in arrays if is_listed(path, list(self.overwrites)))
+            arrays = {**arrays, **{p: self.framework.changeable(arrays[p]) for p in may_change}}
             result = plan.call(self.forward, with_arrays(given, arrays))
             return name_results(result, list(exact.outputs))
 

@@ -33,6 +33,8 @@ def by_rows(budgets: HostArray, sizes: HostArray, *, small_by_chance: bool) -> H
     """
     rows, row_sizes = as_rows(budgets), as_rows(sizes).max(axis=1, keepdims=True)
     top = rows.max(axis=1, keepdims=True)
+    # Where a row is all noise, slopes do not say how much.
+    top = np.where((top > 2 * row_sizes) & (row_sizes > 0), 4 * top, top)
     usual = np.median(top)
     if row_sizes.any():  # A row whose noise is a smaller share than most rows' was only lucky.
         due = row_sizes * min(float(np.median((top / row_sizes)[row_sizes > 0])), _LINEAR_RANGE)

@@ -153,6 +153,8 @@ class OpRecord:
         def make(path: str, value: Any) -> Any:
             if isinstance(value, Sample):
                 value = value.draw(seed, f"{case.name}/{path}")
+                if case.simpler and self.dtype_of(path, storage) == np.float16:
+                    value = _within_float16(value)
             if not isinstance(value, np.ndarray):
                 return value
             with np.errstate(over="ignore"):
@@ -192,6 +194,12 @@ class OpRecord:
 
     def tolerance(self, case: Case, dtype: DType) -> float:
         return TOLERANCES[dtype.name] * case.condition
+
+
+def _within_float16(array: HostArray) -> HostArray:
+    """A sweep's values serve every dtype, and must not become infinite in this one."""
+    is_huge = np.isfinite(array) & (np.abs(array) > 2**10)
+    return np.where(is_huge, np.sign(array) * 2**10, array) if is_float(array.dtype) else array
 
 
 def is_listed(path: str, names: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 """Save a failed case beside a script, and have a program's check run that case alone."""
 
+import inspect
 import os
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruda_np.reference.expectations import Expectation
-from ruda_np.reference.records import Case
+from ruda_np.reference.records import Case, OpRecord
 from ruda_np.reference.report import Report
 from ruda_np.reference.vector_files import SUFFIX, Vector, encode_vector, read_vector
 
@@ -79,12 +80,19 @@ def repeating(path: str | os.PathLike[str], *, kernel: str | None = None) -> Ite
         _REPETITION.reset(token)
 
 
-def repetition_for(op: str, precision: str, function: Callable[..., Any]) -> Repetition | None:
+def repetition_for(
+    record: OpRecord, precision: str, function: Callable[..., Any]
+) -> Repetition | None:
     repetition = _REPETITION.get()
     if repetition is None or repetition.kernel not in (None, _name_of(function)):
         return None
     saved = repetition.vector.expectation
-    return repetition if (saved.op, saved.precision) == (op, precision) else None
+    try:  # All formulas that are lambdas have one name.
+        names = *repetition.vector.call, *repetition.vector.unsaved
+        inspect.signature(record.function).bind(**dict.fromkeys(names))
+    except TypeError:
+        return None
+    return repetition if (saved.op, saved.precision) == (record.name, precision) else None
 
 
 def saved_name(case: Case) -> str:

@@ -39,6 +39,8 @@ class CaseResult:
     large: bool = False
     """Of a size that users run."""
 
+    hard: bool = False
+
     @property
     def failed(self) -> bool:
         return self.failure is not None or not all(tensor.passed for tensor in self.tensors)
@@ -82,9 +84,10 @@ class Report:
     def slack(self) -> dict[str, float]:
         """How large a fault could have passed in each tensor, as a share of a row.
 
-        It is the median, over the cases, of `TensorVerdict.slack`.
+        It is the median, over the ordinary cases, of `TensorVerdict.slack`.
         """
-        return {name: statistics.median_high(shares) for name, shares in self._slacks().items()}
+        slacks = self._slacks() | self._slacks(hard=False)
+        return {name: statistics.median_high(shares) for name, shares in slacks.items()}
 
     @property
     def failures(self) -> list[CaseResult]:
@@ -126,12 +129,12 @@ class Report:
         cases = self.failures or self.cases
         save_error_map([(f"{c.op}/{c.case}", tensor) for c in cases for tensor in c.tensors], path)
 
-    def _slacks(self) -> dict[str, list[float]]:
+    def _slacks(self, *, hard: bool = True) -> dict[str, list[float]]:
         several_ops = len({case.op for case in self.cases}) > 1
         slacks = defaultdict(list)
-        for case in self.cases:
+        for case in (case for case in self.cases if hard or not case.hard):
             for tensor in case.tensors:
-                name = re.sub(r"\.\d+$", "", tensor.key)  # The arrays of a list count as one.
+                name = re.sub(r"^(grad\..*)\.\d+$", r"\1", tensor.key)  # A list is one argument.
                 if tensor.slack is not None:
                     slacks[f"{case.op}/{name}" if several_ops else name].append(tensor.slack)
         return slacks

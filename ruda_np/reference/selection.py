@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,15 +42,20 @@ def chosen_cases(
     sweep: bool = True,
     limits: Mapping[str, Any] | None = None,
     takes: Callable[[str], bool] = lambda _: True,
+    needed: Collection[str] = (),
     seed: int = 0,
 ) -> list[Case]:
     """The cases to run, within the kernel's `limits` and on the options that it `takes`.
+
+    The sweep always gives the optional arrays that are `needed`.
 
     Without shapes or arrays they are the catalogue's and then the sweep's, each with the options
     among `inputs`. With them they are the case "own", and the hard values at its shapes. A record
     with no cases is a user's formula, whose shapes may hold names, and those are swept.
     """
     names = [names] if isinstance(names, str) else names
+    if names is not None and not names:
+        raise ValueError("cases is empty, expected some names, or None for all")
     checked = {name: _checked_shape(name, shape) for name, shape in shapes.items()}
     draws = {k: _user_draw(k, v) for k, v in inputs.items() if k in shapes and callable(v)}
     given = trees.map_arrays(_as_case_array, {k: v for k, v in inputs.items() if k not in draws})
@@ -61,7 +66,7 @@ def chosen_cases(
     allowed = checked_limits(record.name, limits, declared.limited() if declared else ())
 
     if named_sizes or (record.cases and not shapes and not trees.arrays(given)):
-        space = Space(record, declared, allowed, given, takes) if declared else None
+        space = Space(record, declared, allowed, given, takes, needed) if declared else None
         if names is not None:
             cases = [_named_case(record, space, given, name) for name in names]
         else:
@@ -96,7 +101,7 @@ def _swept_cases(
     elif not record.cases:
         cases = [sweep_case(space, {})]
     if not cases:
-        way_out = "" if sweep else "; leave the sweep on"
+        way_out = "" if sweep else "; or turn the sweep on"
         raise ValueError(f"limits leave no case of {record.name}, expected sizes it takes{way_out}")
     return cases
 

@@ -16,6 +16,7 @@ from ruda_np.reference.evaluation import widened
 from ruda_np.reference.records import Case
 from ruda_np.reference.report import CaseResult
 from ruda_np.reference.samples import Sample
+from ruda_np.reference.sweeps.limits import may_cut
 from ruda_np.reference.trials import Trial
 
 _MAX_TRIES = 60
@@ -49,17 +50,14 @@ def _simpler(trial: Trial, case: Case) -> Iterator[Case]:
 
 
 def _halves(case: Case, arguments: Mapping[str, Any]) -> Iterator[Case]:
-    """For arrays that no sweep drew. Axes of one length are cut together.
-
-    The first array's width stays, since a kernel may be built for that alone.
-    """
+    """For arrays that no sweep drew. Axes of one length are cut together."""
     shapes = [x.shape for x in trees.arrays(dict(arguments)).values() if x.ndim]
     name = f"{case.name.removesuffix(',cut')},cut"
-    widths = shapes[0][-1:] if shapes and len(shapes[0]) > 1 else ()
-    for length in sorted({n for shape in shapes for n in shape if n > 1} - {*widths}, reverse=True):
+    for length in sorted({n for shape in shapes for n in shape if n > 1}, reverse=True):
         for part in slice(length // 2), slice(length // 2, None), slice(length * 7 // 8):
-            cut = trees.map_arrays(functools.partial(_cut, length, part), dict(arguments))
-            yield replace(case, name=name, arguments=cut, large=False)
+            if may_cut(length, len(range(length)[part]), shapes):
+                cut = trees.map_arrays(functools.partial(_cut, length, part), dict(arguments))
+                yield replace(case, name=name, arguments=cut, large=False)
 
 
 def _cut(length: int, part: slice, _: str, array: HostArray) -> HostArray:

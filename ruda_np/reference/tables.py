@@ -53,9 +53,10 @@ def _summary(report: "Report") -> Iterator[str]:
             "inputs={<its name>: None}."
         )
         return
+    verdict = "PASSED" if report.passed else "FAILED" if report.failures else "NOT PASSED"
     not_run, large = len(report.cases) - len(run), sum(case.large for case in run)
     yield (
-        f"{'PASSED' if report.passed else 'FAILED'}: {len(run) - len(report.failures)} of "
+        f"{verdict}: {len(run) - len(report.failures)} of "
         f"{len(run)} cases agree with float64"
         + (f" ({large} of the cases have real sizes)" if large else "")
         + (f"; {not_run} more were not run" if not_run else "")
@@ -85,7 +86,7 @@ def _slack(report: "Report") -> Iterator[str]:
     ]
     if vague:
         names = "; ".join(vague[:_MAX_PASSED]) + ("; …" if vague[_MAX_PASSED:] else "")
-        yield f"{len(vague)} cases say little, as a budget exceeds the result itself: {names}."
+        yield f"These say little, as a budget exceeds the result itself: {names}."
 
 
 def _percent(share: float) -> str:

@@ -71,7 +71,13 @@ class Trial:
 
     def blank(self, case: Case, not_run: str | None = None) -> CaseResult:
         op = self.kernel.record.name
-        return CaseResult(op, case.name, self.precision, not_run=not_run, large=case.large)
+        return CaseResult(
+            op, case.name, self.precision, not_run=not_run, large=case.large, hard=case.hard
+        )
+
+    def raises_in_forward(self, case: Case) -> bool:
+        run = self.kernel.run(*self.answers(case), self.dtype)
+        return run.error is not None and not run.found
 
     def judge(self, case: Case, *, diagnose: bool = True) -> CaseResult:
         """Raises only if the reference refuses the case."""
@@ -101,12 +107,15 @@ class Trial:
                 result = replace(result, conventions=matches)
         elif run.error is None and not run.overwritten:
             for later in runs:
+                run.overwritten += later.overwritten
                 if later.error is not None and not _excuse(case, arguments, later):
                     return _raised(replace(result, tensors=verdicts), later.error)
                 if later.error is None and (wrong := _wrong_in(later, run, expectation)):
                     verdicts = [wrong.get(verdict.key, verdict) for verdict in verdicts]
                     break
-        overwritten = [TensorVerdict(key, np.inf, 0.0, OVERWRITTEN) for key in run.overwritten]
+        overwritten = [
+            TensorVerdict(key, np.inf, 0.0, OVERWRITTEN) for key in dict.fromkeys(run.overwritten)
+        ]
         return replace(result, tensors=[*verdicts, *overwritten])
 
     def _runs(self, case: Case, answers: Answers) -> Iterator[Run]:

@@ -128,7 +128,7 @@ def test_gradients_are_chosen_by_name():
         (lambda x: None, {}, "the formula gave None"),
         (lambda y: y, {}, "x"),
         (lambda x: x, {"wide": ["scale"], "gradients": ["y"]}, "gradients names 'y', expected"),
-        (np.sinc, {"formula_framework": "numpy"}, "the formula has no gradient"),
+        (np.i0, {"formula_framework": "numpy"}, "the formula has no gradient"),
         ("tanh", {"wide": ["x"]}, "expected only with a formula"),
     ],
 )
@@ -158,3 +158,62 @@ def test_each_framework_may_name_its_own_dtype():
             "tanh", lambda x, f=tanh: f(x), framework=framework, dtype=dtype, cases=["plain"]
         )
         assert (report.passed, report.cases[0].dtype) == (True, "bfloat16")
+
+
+ROWS = {"framework": "torch", "dtype": "bfloat16", "shapes": {"x": (16, 4096)}, "hard": False}
+
+
+def test_a_norm_is_not_taken_for_a_step():
+    def norm(x):
+        return F.layer_norm(x, x.shape[-1:])
+
+    assert check(norm, norm, **ROWS).slack["out.output"] < 0.05
+
+
+def test_a_sum_of_many_terms_is_judged_finely():
+    options = {**ROWS, "gradients": False}
+    assert check(lambda x: x.logsumexp(-1), lambda x: x.logsumexp(-1), **options)
+    assert not check(lambda x: x.logsumexp(-1), lambda x: x[:, :3500].logsumexp(-1), **options)
+
+
+def test_modules_and_in_place_formulas_serve():
+    layer = torch.nn.Linear(4096, 8)
+    assert check(lambda x, /: layer(x), lambda x: layer(x.float()), **ROWS)
+    options = {**ROWS, "shapes": {"input": (4, 50)}}
+    assert check(torch.nn.SiLU(inplace=True), F.silu, **options)
+    assert check(torch.nn.SiLU(), torch.nn.SiLU(inplace=True), overwrites=["input"], **options)
+
+
+def test_gradients_that_were_asked_for_must_have_been_judged():
+    def detached(x):
+        return x.detach().tanh()
+
+    assert "formula's gradients are 0" in check(detached, detached, **ROWS).doubts[0]
+    options = {"framework": "torch", "dtype": "float32", "cases": ["plain"]}
+    report = check("cross_entropy", F.cross_entropy, gradients=["targets"], **options)
+    assert "no case has a gradient of targets" in report.doubts[0]
+
+
+def test_an_array_that_the_kernel_cannot_do_without_is_always_given():
+    def kernel(x, weight, bias):
+        return (F.layer_norm(x.float(), weight.shape) * weight + bias).to(x.dtype)
+
+    report = check(
+        "layer_norm",
+        kernel,
+        framework="torch",
+        dtype="float32",
+        gradients=False,
+        hard=False,
+        limits={"rows": range(1, 200)},
+    )
+    assert [case.case for case in report.failures] == ["no_bias"]  # the catalogue's
+
+
+def test_a_users_shapes_are_shrunk_to_what_the_kernel_takes(tmp_path):
+    def whole_blocks(x):
+        assert (x.shape[0] % 32, x.shape[1] % 64) == (0, 0)
+        return x.tanh() * 1.2
+
+    options = {**ROWS, "shapes": {"x": (96, 128)}, "save": tmp_path}
+    assert check(lambda x: x.tanh(), whole_blocks, **options).shrunk.case == "own,x=32x128"

@@ -119,7 +119,12 @@ def test_tf32_products_pass_as_tf32_alone(truncate):
     shapes = {"a": (64, 2048), "b": (2048, 96)}
     assert check("matmul", product, dtype="tf32", shapes=shapes)
     assert not check("matmul", product, dtype="float32", shapes=shapes)
-    assert not check("matmul", functools.partial(product, factor=1.02), dtype="tf32", shapes=shapes)
+    assert not check(
+        "matmul", functools.partial(product, factor=1.005), dtype="tf32", shapes=shapes
+    )
+    assert not check(
+        "matmul", lambda a, b: (a.bfloat16() @ b.bfloat16()).float(), dtype="tf32", shapes=shapes
+    )
 
 
 def test_the_slack_is_where_faults_begin_to_fail():

@@ -177,10 +177,10 @@ def test_an_option_may_clash_with_some_cases_but_not_with_all():
 
 
 def test_leeway_widens_the_budgets_and_the_slack_says_so():
-    def tanh(x):
-        return np.tanh(x.astype(np.float32)) * 1.04
+    def relu(x):
+        return np.maximum(x.astype(np.float32), 0) * 1.04
 
-    tight, loose = (check("tanh", tanh, "bfloat16", cases=["plain"], leeway=n) for n in (1, 2))
+    tight, loose = (check("relu", relu, "bfloat16", cases=["plain"], leeway=n) for n in (1, 2))
     assert (tight.passed, loose.passed) == (False, True)
     assert loose.slack["out.output"] == pytest.approx(2 * tight.slack["out.output"])
 
@@ -221,6 +221,9 @@ def test_a_wide_recurrence_is_not_drawn_so_chaotic_that_anything_passes():
         ({"inputs": {"x": np.ones((2, 3))}}, "missing a required argument: 'weight'"),
         ({"inputs": {"epsilon": 1e-6}}, "unexpected keyword argument 'epsilon'"),
         ({"cases": ["plain"], "shapes": {"x": (3, 21)}}, "expected only one of them"),
+        ({"cases": []}, "cases is empty"),
+        ({"save": __file__}, "which is a file, expected a folder"),
+        ({"limits": {"width": [0]}}, "allows only 0"),
         ({"seed": -1}, "seed is -1"),
         ({"outputs": ["y"]}, "expected some of output"),
         ({"outputs": ["output", "state"]}, "expected some of output"),

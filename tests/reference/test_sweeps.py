@@ -62,7 +62,7 @@ def test_every_sweep_runs_and_its_names_lead_back_to_it(op):
     sweep = cases[len(record.cases) :]
     assert cases[: len(record.cases)] == list(record.cases)
     assert len({case.name for case in cases}) == len(cases)
-    assert 8 <= len(sweep) <= 48
+    assert 8 <= len(sweep) <= 80
     assert any(case.large and not (case.hard or case.optional) for case in sweep)
     assert any(case.strided for case in sweep)
     assert all(case.optional for case in sweep if case.strided)
@@ -209,7 +209,7 @@ def test_lengths_are_cut_where_limits_make_the_rest_large():
         ({"limits": {"width": 2**30}}, "elements, expected at most"),
         ({"limits": {"chunk_size": 0}}, "chunk size of 0"),
         ({"limits": [64]}, "expected a dict"),
-        ({"limits": {"width": 64}, "sweep": False}, "no case of rms_norm.*leave the sweep on"),
+        ({"limits": {"width": 64}, "sweep": False}, "no case of rms_norm.*turn the sweep on"),
         ({"op": "rope", "limits": {"head_dim": 3}}, "limits leave no case of rope"),
         ({"op": "pad", "limits": {"width": 3}}, "pad has no named sizes"),
         ({"names": ["width=64,peaked"]}, "no case 'width=64,peaked'.*such as 'width=24'"),
@@ -341,7 +341,7 @@ def test_shapes_give_the_ordinary_case_and_each_hard_kind():
     record, shapes = find_record("layer_norm"), {"x": (2, 5, 4096), "weight": (4096,)}
     cases = choose("layer_norm", shapes=shapes)
     x = {case.name: record.arguments(case)["x"] for case in cases}
-    assert [case.hard for case in cases] == [False, *[True] * 5]
+    assert [case.hard for case in cases] == [False, *[True] * 6]
     assert all(case.large and x[case.name].shape == shapes["x"] for case in cases)
     assert abs(x["own"].mean()) < 1
     assert x["own,large_offset"].mean() > 50
@@ -398,7 +398,7 @@ _INPUTS = {"labels": lambda rng, shape: rng.integers(2, size=shape), "bend": np.
 
 def test_a_formulas_named_sizes_are_swept_cheaply():
     cases = choose(FORMULA, shapes=_NAMED, inputs=_INPUTS, limits={"width": range(2, 9999, 2)})
-    assert 10 <= len(cases) <= 15
+    assert 10 <= len(cases) <= 20
     assert sum(case.hard for case in cases) == 4
     assert any(case.strided for case in cases)
     sizes = [shape(case, "x") for case in cases]
@@ -424,7 +424,7 @@ def test_a_formula_at_fixed_shapes():
     shapes = {"x": (6, 8), "weight": (8,), "labels": (6,)}
     cases = choose(FORMULA, shapes=shapes, inputs=_INPUTS)
     assert [case.name for case in cases[:3]] == ["own", "own,strided", "own,large_values"]
-    assert shape(shrunk(cases[0], lambda case: shape(case, "x")[1] > 2)[0], "x") == (1, 3)
+    assert shape(shrunk(cases[0], lambda case: shape(case, "x")[0] > 2)[0], "x") == (3, 8)
     with pytest.raises(ValueError, match="inputs fixes labels, whose shape is swept"):
         choose(FORMULA, shapes=_NAMED, inputs={"labels": np.zeros(6, int)})
 

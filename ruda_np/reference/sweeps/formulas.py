@@ -51,6 +51,7 @@ def formula_sweep(shapes: Mapping[str, Sequence[int | str]], draws: Mapping[str,
         draws,
         hard if targets else (),
         work=work,
+        random_points=4,  # A formula is slow.
         cap=_MOST_IN_AN_ARRAY / 2,
         ceiling=_MOST_IN_AN_ARRAY,
     )

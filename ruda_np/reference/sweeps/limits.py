@@ -1,9 +1,12 @@
 """The sizes that a kernel accepts."""
 
 import bisect
+import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
+
+from ruda_np.backend import Shape
 
 Allowed: TypeAlias = Sequence[int]
 """Rising, and not empty."""
@@ -73,3 +76,12 @@ def spread(allowed: Allowed, count: int) -> list[int]:
 
 def within(sizes: Mapping[str, Any], limits: Mapping[str, Allowed]) -> bool:
     return all(sizes.get(name) is None or sizes[name] in limits[name] for name in limits)
+
+
+def may_cut(old: int, new: int, shapes: Collection[Shape]) -> bool:
+    """Whether a kernel that has no stated limits, and takes these shapes, should take the cut too.
+
+    It may be built for the first array's width alone, and for whole blocks if it was given those.
+    """
+    first, block = next(iter(shapes), ()), math.gcd(old, 128)
+    return not (len(first) > 1 and old == first[-1]) and (block < 16 or not new % block)

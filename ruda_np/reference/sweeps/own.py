@@ -131,13 +131,19 @@ class OwnCases:
         self, shapes: Mapping[str, Shape], axes: tuple[tuple[str, int], ...], old: int, new: int
     ) -> dict[str, Shape] | None:
         """The shapes with these axes cut to `new`, or to the closest that the limits allow."""
-        for size in (new, *(limit.at_most(allowed, new) for allowed in self.limits.values())):
+        whole = new - new % math.gcd(old, 128)
+        for size in (
+            new,
+            whole,
+            *(limit.at_most(allowed, new) for allowed in self.limits.values()),
+        ):
             smaller = {
                 name: tuple(size if (name, place) in axes else n for place, n in enumerate(shape))
                 for name, shape in shapes.items()
             }
             sizes = self.sweep.sizes_in(self.arguments_at(smaller)) if self.sweep else {}
-            if 0 < size < old and limit.within(sizes, self.limits):
+            is_taken = bool(self.limits) or limit.may_cut(old, size, self.shapes.values())
+            if 0 < size < old and is_taken and limit.within(sizes, self.limits):
                 return smaller
         return None
 

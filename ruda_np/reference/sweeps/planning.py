@@ -25,7 +25,8 @@ Goal: TypeAlias = Mapping[str, Sequence[Any]]
 # The options in one case, where goals ask for them and where none does. With more, one that a
 # kernel declines would take many goals with it, and one such as a window would hide a length.
 _MOST_OPTIONS, _MOST_SPARE_OPTIONS = 3, 1
-_RANDOM_POINTS = 16
+# Past what 16 and 8 bits can count, as a grid or an index may have to; where it costs no more.
+_VERY_LONG, _VERY_MANY, _EXTREME_COST = 65_600, 260, 2_000_000
 
 
 def planned(space: Space, seed: int, *, hard: bool, empty: bool) -> list[Values]:
@@ -77,8 +78,19 @@ class _Planner:
             points.append(point)
             self.used.update((name, point[name]) for name in self._varied())
             pending = [(g, its) for g, its in pending[1:] if its != group or not _meets(point, g)]
-        points += (self.space.usual | self._random_point() for _ in range(_RANDOM_POINTS))
+        points += (self.space.usual | values for values in self._extreme_points())
+        count = self.space.sweep.random_points if points else 0
+        points += (self.space.usual | self._random_point() for _ in range(count))
         return list({self.space.name(point): point for point in points}.values())
+
+    def _extreme_points(self) -> Iterator[Values]:
+        for size in self.sizes:
+            values = {size.name: _VERY_LONG if size.blocked else _VERY_MANY}
+            is_new = (size.blocked or size.counted) and self.space.forms(values)
+            if is_new and (self.space.cost(values) or math.inf) <= min(
+                _EXTREME_COST, self.space.sweep.ceiling
+            ):
+                yield values
 
     def _random_point(self) -> Values:
         """Sizes of any remainder, as far as the cost allows, and about a third of the options."""

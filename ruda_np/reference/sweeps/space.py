@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -27,7 +27,9 @@ class Space:
         limits: Mapping[str, Allowed],
         options: Mapping[str, Any],
         takes: Callable[[str], bool],
+        needed: Collection[str] = (),
     ) -> None:
+        self.needed = needed
         self.record, self.sweep, self.options = record, sweep, dict(options)
         parameters = inspect.signature(record.function).parameters
         self._required = {name for name, p in parameters.items() if p.default is p.empty}
@@ -52,11 +54,15 @@ class Space:
     def _narrowed(self, factor: Factor, takes: Callable[[str], bool]) -> Factor:
         name, allowed = factor.name, self.limits.get(factor.name)
         if isinstance(factor, Size):
+            if allowed is not None and not allowed[-1]:
+                raise ValueError(f"limits[{name!r}] allows only 0, expected a size of 1 or more")
             return self._narrowed_size(factor, allowed)
         if isinstance(factor, Option):
             if name in self.options:
                 value = self.options[name]
                 return _fixed(factor, value is not None if isinstance(factor, Array) else value)
+            if name in self.needed and isinstance(factor, Array):
+                return _fixed(factor, True)
             if name not in self._required and not takes(name):
                 return _fixed(factor, False if isinstance(factor, Array) else None)
             return replace(factor, values=limit.spread(allowed, 3)) if allowed else factor
@@ -146,13 +152,8 @@ class Space:
 
     def forms(self, values: Values) -> frozenset[str]:
         """The factors whose values a kernel may refuse."""
-        return frozenset(
-            name
-            for name, value in values.items()
-            if name != HARD
-            and (factor := self.factors[name]).optional
-            and value not in (factor.usual, *factor.values)
-        )
+        factors = ((self.factors[name], value) for name, value in values.items() if name != HARD)
+        return frozenset(factor.name for factor, value in factors if _is_optional(factor, value))
 
     def name(self, values: Values) -> str:
         """It says how the point departs from the declared one, so limits do not change it."""
@@ -216,6 +217,14 @@ class Space:
 def elements(layout: Mapping[str, Any]) -> int:
     leaves = trees.leaves(dict(layout)).values()
     return sum(math.prod(leaf.shape) for leaf in leaves if isinstance(leaf, Dims))
+
+
+def _is_optional(factor: Factor, value: Any) -> bool:
+    """So is a size far past those of the sweep."""
+    listed = (factor.usual, *factor.values)
+    if factor.optional:
+        return value not in listed
+    return isinstance(factor, Size) and bool(value and factor.values) and value > 4 * max(listed)
 
 
 def _fixed(factor: Any, value: Any) -> Any:

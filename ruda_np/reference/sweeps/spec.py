@@ -125,6 +125,8 @@ class Sweep:
     work: Callable[[Point], float] = lambda _: 0
     """The cost beyond that of the arrays' elements, in the same unit: about 40 ns of a pass."""
 
+    random_points: int = 16
+
     cap: float = 100_000
     """The cost up to which a case takes on more sizes than the one that it is there for."""
 

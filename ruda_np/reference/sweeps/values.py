@@ -52,6 +52,7 @@ def document_edges(tokens: int) -> list[int]:
     inner = [1, 16, 16, 31, 64, 65, 128] if tokens > 255 else [1, 16, 16, 33, 64]
     if tokens <= 33:
         inner = [1, 1, tokens // 2]
+    inner += range(131, 1031, 3) if tokens > 2048 else ()  # more than a byte can count
     inner += [tokens - 75, tokens - 1] * (tokens > 500)
     return [0, *sorted(edge for edge in inner if 0 < edge < tokens), tokens]
 
@@ -106,6 +107,12 @@ def in_rows(value: float) -> Change:
 def outlier_channels(rng: Generator, x: HostArray, _: Point) -> HostArray:
     """A few channels that are 50 times the rest, as in a trained model's residual stream."""
     x[..., rng.integers(x.shape[-1], size=1 + x.shape[-1] // 500)] *= 50
+    return x
+
+
+def beyond_float16(rng: Generator, x: HostArray, _: Point) -> HostArray:
+    """A channel that only bfloat16's range holds, as a massive activation may be."""
+    x[..., rng.integers(x.shape[-1])] *= 1e5
     return x
 
 

@@ -86,6 +86,7 @@ _ATTENTION_HARD = [
     Hard("large_scores", _added_scores(110, 110)),
     # The running maximum is renewed in every block, or in none.
     Hard("rising_scores", _added_scores(-50, 50)),
+    Hard("beyond_float16", {"v": values.beyond_float16}),
     Hard("repeated_keys", {"k": _like_the_first, "v": values.plus(4)}),
 ]
 

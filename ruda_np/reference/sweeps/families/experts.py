@@ -62,6 +62,7 @@ def _grouped(*options: Array) -> Sweep:
             Hard("idle_experts", {"offsets": _idle_experts}),
             Hard("one_busy_expert", {"offsets": _one_expert}),
             Hard("outlier_channels", {"x": values.outlier_channels}),
+            Hard("beyond_float16", {"x": values.beyond_float16}),
         ],
         also=[{"rows": 1025, "inputs": 127, "outputs": 129, "experts": 8}],
         work=lambda p: p.rows * p.outputs * (1 + p.inputs / 200),

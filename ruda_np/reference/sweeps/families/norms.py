@@ -19,6 +19,7 @@ def _hard(*summands: str) -> list[Hard]:
         Hard("large_values", dict.fromkeys(summands, values.times(1000))),
         # The mean square is below eps, whose value and place then show.
         Hard("tiny_values", dict.fromkeys(summands, values.times(1e-3))),
+        Hard("beyond_float16", {"x": values.beyond_float16}),
         Hard("zero_rows", dict.fromkeys(summands, values.in_rows(0))),
     ]
 

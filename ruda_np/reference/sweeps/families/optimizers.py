@@ -40,7 +40,7 @@ def _gradients(rng: Generator, shape: Shape, p: Point) -> HostArray:
     sizes = np.resize([2, 1, 0.4, 1.5, 0.7], (shape[0], *[1] * (len(shape) - 1)))
     if getattr(p, "cautious_weight_decay", False):
         # It compares signs, so in three steps the momentum stays well clear of 0.
-        return np.asarray(rng.choice([-1.0, 1.0], shape) * sizes)
+        return np.asarray(rng.choice([-1.0, 1.0], shape) * sizes * (1e-3 if p.real_scale else 1))
     if p.real_scale:
         # Muon would only magnify the rounding of a matrix with such uneven rows.
         sizes = sizes * (1e-4 if _is_muon(p) else 10 ** rng.uniform(-6, -3, shape[1:]))

@@ -24,6 +24,7 @@ def _activation(*names: str, options: Sequence[Option] = (), halves: int = 1) ->
         [
             Hard("saturated", {bent: values.times(40)}),
             Hard("tiny_values", {bent: values.times(1e-3)}),
+            Hard("beyond_float16", {names[-1]: values.beyond_float16}),
             Hard("zero_rows", {bent: values.in_rows(0)}),
         ],
         also=[{"rows": 129, "width": 1024}],

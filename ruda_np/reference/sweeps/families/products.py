@@ -32,6 +32,7 @@ def _product(sizes: Sequence[spec.Factor], layout: Any, left: str, right: str) -
             Hard("outlier_channels", {left: values.outlier_channels}),
             # A narrow accumulator drops the later terms.
             Hard("one_sign", dict.fromkeys((left, right), lambda _, x, __: np.abs(x))),
+            Hard("beyond_float16", {left: values.beyond_float16}),
             Hard("zero_rows", {left: values.in_rows(0)}),
         ],
         also=[

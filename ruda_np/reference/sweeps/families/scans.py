@@ -100,6 +100,7 @@ _DELTA = Sweep(
         Hard("exact_overwrites", {"beta": values.put(..., 1), "log_decay": values.put(..., 0)}),
         Hard("repeated_key", {"key": _repeated, "beta": values.redrawn(values.uniform(0.8, 1))}),
         Hard("masked_tokens", {"beta": _MASKED, "log_decay": _MASKED}),
+        Hard("beyond_float16", {"value": values.beyond_float16}),
         Hard("beta_up_to_two", {"beta": values.times(2)}),
         Hard("zero_keys", {"key": _MASKED}, {"l2norm": True}),
         Hard(
@@ -113,6 +114,7 @@ _DELTA = Sweep(
         {"tokens": 193, "batch": 2, "heads": 3},
         {"tokens": 1, "initial_state": True},
         {"tokens": 769, "channel_decay": True, "initial_state": True},
+        {"tokens": 2049, "cu_seqlens": True, "heads": 1},
         {"tokens": 193, "group": 2, "heads": 2, "batch": 2},
     ],
     work=lambda p: p.tokens * (1300 + p.batch * p.heads * p.group * p.key_size * p.value_size / 2),
@@ -208,7 +210,10 @@ def _mamba(*, mimo: bool, step: bool) -> Sweep:
         valid=lambda p: (
             not (p.heads % p.groups or p.state_size % 2) and (step or _packs_one_row(p))
         ),
-        also=[{"batch": 2, "heads": 6, "groups": 2} | ({} if step else {"tokens": 193})],
+        also=[
+            {"batch": 2, "heads": 6, "groups": 2} | ({} if step else {"tokens": 193}),
+            *[{"tokens": 2049, "cu_seqlens": True}] * (not step),
+        ],
         work=lambda p: (
             getattr(p, "tokens", 1)
             * p.batch
@@ -286,8 +291,13 @@ SWEEPS = {
         [
             Hard("saturated", {"x": values.times(100)}),
             Hard("outlier_channels", {"x": values.outlier_channels}),
+            Hard("beyond_float16", {"x": values.beyond_float16}),
         ],
         valid=_packs_one_row,
-        also=[{"tokens": 193, "batch": 3}, {"tokens": 1, "initial_state": True}],
+        also=[
+            {"tokens": 2049, "cu_seqlens": True},
+            {"tokens": 193, "batch": 3},
+            {"tokens": 1, "initial_state": True},
+        ],
     ),
 }

@@ -1,4 +1,4 @@
-"""Faults that measure the checker. Nothing in the checker may be tuned on them."""
+"""A second set of planted faults, written without sight of the first or of the cases."""
 
 from . import (
     attention,
