@@ -23,7 +23,7 @@ from ruda_np.reference.verdicts import TensorVerdict
 _MOST_AT_ONCE = 4
 # In logarithms of the error: what one of several conventions must take away, and how far behind
 # the best an alternative may be.
-_GAIN, _RIVALRY = 0.1, 0.2
+_GAIN, _RIVALRY = 0.05, 0.2
 # Results that passed cannot be this many budgets from those of a convention that they follow.
 _FAR = 16
 

@@ -1,10 +1,15 @@
-"""Every op's whole sweep passes our CPU kernels, and PyTorch's and JAX's where they are right."""
+"""Every op's whole sweep passes our CPU kernels, and PyTorch's and JAX's where they are right.
+
+It also catches the faults that the checker was tuned on, which share its costly answers here.
+"""
 
 import pytest
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 from ruda_np import reference
 from tests.peers.equivalents import comparable_cases
+from tests.peers.faults import tuning_1, tuning_2
+from tests.peers.faults.planting import missed, must_be_caught
 from tests.peers.honest import JAX_OPS, check_pytorch, head_major, jax_attention
 from tests.support.checker import check_ours, shared_answers
 
@@ -35,10 +40,12 @@ def unexplained(record, report):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_ours_and_pytorchs(record, dtype):
+def test_ours_and_pytorchs_and_planted_faults(record, dtype):
     with shared_answers():
         report = check_ours(record, dtype)
         assert report.passed, report
+        faults = [f for f in (*tuning_1.FAULTS, *tuning_2.FAULTS) if f.op == record.name]
+        assert [f.name for f in missed(faults, dtype) if must_be_caught(f, dtype)] == []
         options = {"limits": SLOW.get(record.name), "repeats": 1}
         is_lossy = dtype == "bfloat16" and record.name in {*SUMMED_IN_BFLOAT16, *GATES_IN_BFLOAT16}
         report = check_pytorch(record, dtype, widen=is_lossy, **options)
