@@ -92,7 +92,9 @@ def error_budgets(
             storing = roundings * unit_roundoff(stored) * weights
             error = np.maximum(error - storing / 2, 0)
         sizes = finite_magnitudes(value)
-        own = 1 if tf32 else _own_roundings(key, sizes, slopes[key])
+        is_final = key.startswith("out.") and key not in starts
+        is_flat = is_final and 0 < slopes[key].sum() < _FLAT_SLOPE * sizes.sum()
+        own = 1 if tf32 else _FLAT_ROUNDINGS if is_flat else _OWN_ROUNDINGS
         noise = np.maximum(error, unit * np.maximum(own * sizes, slopes[key]))
         floor = max(
             record.leeway * floor_share * scales[key],
@@ -102,11 +104,6 @@ def error_budgets(
         pooled = pooled + unit * allowances.get(key, 0.0)
         budgets[key] = np.asarray(np.maximum(np.hypot(pooled, storing), floor))
     return budgets
-
-
-def _own_roundings(key: str, sizes: HostArray, slopes: HostArray) -> float:
-    is_flat = key.startswith("out.") and 0 < slopes.sum() < _FLAT_SLOPE * sizes.sum()
-    return _FLAT_ROUNDINGS if is_flat else _OWN_ROUNDINGS
 
 
 def _pooled(record: OpRecord, key: str, budgets: HostArray, sizes: HostArray) -> HostArray:

@@ -20,6 +20,7 @@ SUMMED_IN_BFLOAT16 = {
     "layer_norm": {"grad.weight", "grad.bias"},
     "channel_norm": {"grad.weight", "grad.bias"},
     "embedding": {"grad.weight"},
+    "short_conv": {"grad.weight", "grad.bias"},  # Its form here calls F.conv1d for each document.
     "rnn_scan": {"grad.weight_hh", "grad.bias_hh"},
 }
 GATES_IN_BFLOAT16 = {"gru_cell", "gru_scan", "lstm_scan"}
