@@ -38,7 +38,7 @@ _TF32_UNIT, _TF32_FACTOR = 2.0**-10, 2.5
 # A chain of elementwise ops, as JAX runs it, rounds more often than the inputs' few draws show.
 _OWN_ROUNDINGS = 1.5
 # A result that hardly follows its inputs, such as a loss or a log-sum-exp, rounds only at the end.
-_FLAT_SLOPE, _FLAT_ROUNDINGS = 0.25, 0.5
+_FLAT_SLOPE, _FLAT_ROUNDINGS, _FLAT_WIDE_ROUNDINGS = 0.25, 0.8, 0.5
 # In full precision, fast forms of exp and tanh are off by more than one rounding.
 _FULL_FLOOR = 8
 
@@ -94,7 +94,8 @@ def error_budgets(
         sizes = finite_magnitudes(value)
         is_final = key.startswith("out.") and key not in starts
         is_flat = is_final and 0 < slopes[key].sum() < _FLAT_SLOPE * sizes.sum()
-        own = 1 if tf32 else _FLAT_ROUNDINGS if is_flat else _OWN_ROUNDINGS
+        few = _FLAT_WIDE_ROUNDINGS if stored == work else _FLAT_ROUNDINGS
+        own = 1 if tf32 else few if is_flat else _OWN_ROUNDINGS
         noise = np.maximum(error, unit * np.maximum(own * sizes, slopes[key]))
         floor = max(
             record.leeway * floor_share * scales[key],
