@@ -52,6 +52,9 @@ class Case:
     large: bool = False
     """Of a size that users run: several blocks long, or of a real width."""
 
+    leeway: float = 1.0
+    """Multiplies the budgets of `reference.check`."""
+
     strided: bool = False
     """The kernel gets its arrays as views with gaps, and may refuse them."""
 
@@ -175,7 +178,8 @@ class OpRecord:
 
     def for_case(self, case: Case, dtype: DType) -> Self:
         """Honest half-precision kernels differ most on hard values, where faults are gross."""
-        return replace(self, leeway=2 * self.leeway) if case.hard and is_half(dtype) else self
+        more = case.leeway * (2 if case.hard and is_half(dtype) else 1)
+        return replace(self, leeway=more * self.leeway)
 
     def starts_of(
         self, arrays: Mapping[str, HostArray], results: Mapping[str, HostArray]

@@ -22,7 +22,7 @@ OPTIONS = {
     "mxfp8_quantize": {"inputs": {"scale_rule": "ceil"}},
     "mxfp4_quantize": {"inputs": {"scale_rule": "ceil"}},
 }
-MLX_MAY_FAIL = {"rope": {"far_offset"}, "kl_terms": {"minus_infinity"}}
+MLX_MAY_FAIL = {"kl_terms": {"minus_infinity"}}
 
 
 def check(op, kernel, dtype, **options):

@@ -1,45 +1,25 @@
-"""`reference.check` catches planted faults, and passes the same kernels without them."""
+"""`reference.check` catches faults that it was not tuned on, and passes their honest kernels."""
 
-import functools
 import re
 from pathlib import Path
 
 import pytest
 
-from ruda_np import reference
-from tests.peers.honest import widening
-from tests.peers.planted_faults import FAULTS
-
-
-def check(op, kernel, fault, dtype):
-    function = widening(reference.find_record(op), functools.partial(kernel, fault))
-    return reference.check(op, function, framework="torch", dtype=dtype)
-
-
-def is_caught(op, kernel, fault, dtype):
-    """By a wrong number: an exception would be the fault of this test."""
-    report = check(op, kernel, fault, dtype)
-    assert not any(case.failure for case in report.cases), report
-    return not report.passed
+from tests.peers.faults.held_out import FAULTS
+from tests.peers.faults.planting import missed, must_be_caught
+from tests.support.checker import shared_answers
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("op", "kernel"), list({op: kernel for op, kernel, _ in FAULTS}.items()))
-def test_the_kernels_pass_without_their_faults(op, kernel, dtype):
-    report = check(op, kernel, None, dtype)
-    assert report.passed, report
+@pytest.mark.parametrize("op", dict.fromkeys(fault.op for fault in FAULTS))
+def test_every_fault_is_caught_that_the_dtype_can_show(op, dtype):
+    faults = [fault for fault in FAULTS if fault.op == op and must_be_caught(fault, dtype)]
+    with shared_answers():
+        assert [fault.name for fault in missed(faults, dtype)] == []
 
 
-@pytest.mark.parametrize(
-    ("op", "kernel", "fault"), FAULTS, ids=lambda x: x if isinstance(x, str) else ""
-)
-def test_every_fault_is_caught_in_float32(op, kernel, fault):
-    assert is_caught(op, kernel, fault, "float32")
-
-
-def test_the_docs_give_the_share_caught_in_bfloat16():
-    missed = [planted[2] for planted in FAULTS if not is_caught(*planted, "bfloat16")]
-    text = (Path(__file__).parents[2] / "docs/checking.md").read_text()
-    stated = re.search(r"all (\d+) are caught in\s+float32, and (\d+) in\s+bfloat16", text)
-    assert tuple(map(int, stated.groups())) == (len(FAULTS), len(FAULTS) - len(missed)), missed
-    assert len(FAULTS) >= 40
+def test_the_docs_count_these_faults():
+    text = (Path(__file__).parents[2] / "docs/checking.md").read_text(encoding="utf-8")
+    stated = re.search(r"\| Held out \| (\d+) \| (\d+) \|", text)
+    large = sum(must_be_caught(fault, "bfloat16") for fault in FAULTS)
+    assert tuple(map(int, stated.groups())) == (len(FAULTS), large)

@@ -210,6 +210,8 @@ class Space:
             optional=bool(self.forms(whole)),
             smooth=False,
             large=any(value >= size.large for size, value in sizes),
+            # Among so many rows, some honest ones are far off. A count that overflows is gross.
+            leeway=4 if any(_is_extreme(size, value) for size, value in sizes) else 1,
             strided=whole[STRIDED],
         )
 
@@ -220,11 +222,14 @@ def elements(layout: Mapping[str, Any]) -> int:
 
 
 def _is_optional(factor: Factor, value: Any) -> bool:
-    """So is a size far past those of the sweep."""
-    listed = (factor.usual, *factor.values)
     if factor.optional:
-        return value not in listed
-    return isinstance(factor, Size) and bool(value and factor.values) and value > 4 * max(listed)
+        return value not in (factor.usual, *factor.values)
+    return isinstance(factor, Size) and _is_extreme(factor, value)
+
+
+def _is_extreme(size: Size, value: int | None) -> bool:
+    """Far past the sweep's other values."""
+    return bool(value and size.values and value > 4 * max(*size.values, *size.optional, size.usual))
 
 
 def _fixed(factor: Any, value: Any) -> Any:
