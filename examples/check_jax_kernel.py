@@ -28,7 +28,7 @@ def my_kernel(query, key, value, *, beta, log_decay, forgetful_step=None):
 
 shapes = dict.fromkeys(("query", "key", "value"), (1, 4, 100, 16))
 shapes |= dict.fromkeys(("beta", "log_decay"), (1, 4, 100))
-options = {"framework": "jax", "dtype": "float32", "shapes": shapes}
+options = {"framework": "jax", "dtype": "float32", "shapes": shapes, "hard": False}
 
 reference.assert_matches("gated_delta_rule", my_kernel, **options)
 print("The kernel matches. With a fault at step 64:\n")

@@ -20,7 +20,7 @@ import ml_dtypes
 import numpy as np
 
 from ruda_np.autograd import trees
-from ruda_np.backend import FLOAT64, DType, HostArray, is_float, work_dtype
+from ruda_np.backend import FLOAT64, DType, HostArray, is_float, is_half, work_dtype
 from ruda_np.reference import pooling
 from ruda_np.reference.evaluation import Evaluation, evaluate
 from ruda_np.reference.records import OpRecord
@@ -69,7 +69,9 @@ def error_budgets(
     origins = {key: arrays[path].astype(FLOAT64) for key, path in starts.items()}
     values = {key: y - origins[key] if key in starts else y for key, y in floats.items()}
     scales = {key: _largest_beside(key, values) for key in values}
-    slopes = slopes_of(record, arguments, exact.cotangents, starts, values, scales)
+    slopes = slopes_of(
+        record, arguments, exact.cotangents, starts, values, scales, ones_are_exact=is_half(dtype)
+    )
     rounded = evaluate(record, *record.as_a_kernel(arguments, exact.cotangents, dtype)).by_key()
 
     work = work_dtype(dtype)
@@ -131,6 +133,8 @@ def _longest_sum(arrays: Mapping[str, HostArray]) -> int:
 
 
 def _steps(arrays: Mapping[str, HostArray], weight: HostArray) -> int:
-    """The length of a stack of gradients for the weight. With none there is one step."""
-    stacks = (x for x in arrays.values() if x.ndim and x.shape[1:] == weight.shape)
-    return max(map(len, stacks), default=1)
+    """The gradients in the weight's stack, from the first that is not 0. With no stack, 1."""
+    stacks = (x for x in arrays.values() if x.size and x.ndim and x.shape[1:] == weight.shape)
+    return max(
+        (len(x) - int(x.reshape(len(x), -1).any(axis=1).argmax()) for x in stacks), default=1
+    )

@@ -27,10 +27,13 @@ def slopes_of(
     starts: Mapping[str, str],
     values: Mapping[str, HostArray],
     scales: Mapping[str, float],
+    *,
+    ones_are_exact: bool,
 ) -> dict[str, HostArray]:
     """Each element's largest response to a relative perturbation, over that perturbation's size.
 
     `values` are the exact answers, less their `starts`. `scales` are the sizes of their terms.
+    With `ones_are_exact`, ±1 stays as it is, as it does when it is stored in half precision.
     """
     record = replace(record, function=record.kernel_form or record.function)
     size, rng = record.perturbation, np.random.default_rng(0)
@@ -38,7 +41,7 @@ def slopes_of(
     for draw in range(_DRAWS):
         # The first draw leans towards 0, as equal values all round one way. It leaves saved results
         # alone, for a backward pass that finds a maximum by `==`.
-        perturb = functools.partial(_perturbed, rng, size, leaning=not draw)
+        perturb = functools.partial(_perturbed, rng, size, not draw, ones_are_exact)
         move = functools.partial(_moved, perturb, record)
         moved, seeds = (trees.map_arrays(move, widened(dict(x))) for x in (arguments, cotangents))
         origins = {key: trees.arrays(moved)[path].copy() for key, path in starts.items()}
@@ -62,9 +65,12 @@ def _moved(perturb: Perturb, record: OpRecord, path: str, array: HostArray) -> H
     return at_most_as_one(perturb, array) if is_listed(path, record.wide) else perturb(array)
 
 
-def _perturbed(rng: np.random.Generator, size: float, x: HostArray, *, leaning: bool) -> HostArray:
+def _perturbed(
+    rng: np.random.Generator, size: float, leaning: bool, ones_are_exact: bool, x: HostArray
+) -> HostArray:
     moved = x * (1 + size * ((1 if leaning else 2) * rng.random(x.shape) - 1))
-    return np.where(np.abs(x) == 1, np.clip(moved, -1, 1), moved)  # A probability stays one.
+    # A probability stays one.
+    return np.where(np.abs(x) == 1, x if ones_are_exact else np.clip(moved, -1, 1), moved)
 
 
 def _without_jumps(slopes: HostArray, jump: float) -> HostArray:

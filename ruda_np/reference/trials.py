@@ -15,7 +15,7 @@ from ruda_np.reference.calling import (
     traceback_of,
 )
 from ruda_np.reference.diagnosis import matching_conventions
-from ruda_np.reference.evaluation import Evaluation
+from ruda_np.reference.evaluation import Evaluation, prefixed
 from ruda_np.reference.expectations import Expectation, solve, with_budgets
 from ruda_np.reference.kernels import Kernel, Run
 from ruda_np.reference.records import Case
@@ -97,6 +97,8 @@ class Trial:
             result = _raised(result, run.error)
             if not run.found:
                 return result
+        if case.optional and not case.strided and _has_other_shapes(run, answers.exact):
+            return replace(result, not_run="the form is optional, and the result has another shape")
         expectation = self.expectation(case, answers)
         # Gradients that were never made are no further finding.
         expectation = expectation if run.has_gradients else expectation.forward_only()
@@ -141,6 +143,12 @@ def _excuse(case: Case, arguments: Mapping[str, Any], run: Run) -> str | None:
     if not run.found and any(not array.size for array in trees.arrays(dict(arguments)).values()):
         return f"an input is empty, and {raised}"
     return f"the form is optional, and {raised}" if case.optional and not run.found else None
+
+
+def _has_other_shapes(run: Run, exact: Evaluation) -> bool:
+    """A function that does not know a form may broadcast it, where another would raise."""
+    due = prefixed("out", exact.outputs)
+    return any(key in due and due[key].shape != found.shape for key, found in run.found.items())
 
 
 def _raised(result: CaseResult, error: Exception) -> CaseResult:

@@ -87,6 +87,20 @@ def test_an_optional_form_may_be_refused_but_not_answered_wrongly():
     assert [case.case for case in check("rope", ignores).failures] == ["head_axis"]
 
 
+def test_a_result_of_another_shape_refuses_an_optional_form():
+    def flat(x, num_heads, head_dim):
+        return ops.rope(x, num_heads, head_dim).reshape(-1, num_heads * head_dim)
+
+    report = check(
+        "rope", flat, cases=["plain", "head_axis", "batched"], inputs={"theta_base": 1e4}
+    )
+    assert [(case.failed, bool(case.not_run)) for case in report.cases] == [
+        (False, False),
+        (False, True),
+        (True, False),
+    ]
+
+
 def test_a_missing_gradient_fails():
     report = check("linear", linear, backward=lambda *a: linear_backward(*a)[:2])
     assert [t.problem for t in report.cases[0].tensors if not t.passed] == ["is missing"]

@@ -398,8 +398,8 @@ _INPUTS = {"labels": lambda rng, shape: rng.integers(2, size=shape), "bend": np.
 
 def test_a_formulas_named_sizes_are_swept_cheaply():
     cases = choose(FORMULA, shapes=_NAMED, inputs=_INPUTS, limits={"width": range(2, 9999, 2)})
-    assert 10 <= len(cases) <= 20
-    assert sum(case.hard for case in cases) == 4
+    assert 10 <= len(cases) <= 24
+    assert len({case.name.rpartition(",")[2] for case in cases if case.hard}) == 4
     assert any(case.strided for case in cases)
     sizes = [shape(case, "x") for case in cases]
     assert max(rows for rows, _ in sizes) == 1025

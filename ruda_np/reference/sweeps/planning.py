@@ -162,18 +162,15 @@ class _Planner:
         yield from (self._at_length(pairs[place]) for place in self.rng.permutation(len(pairs)))
 
     def _hard_goals(self) -> Iterator[Goal]:
-        """As long as the cost allows, so that hard values fill whole blocks."""
-        first = self.sizes[0]
-        costs = {value: self.space.cost({first.name: value}) for value in first.values}
-        affordable = [value for value, cost in costs.items() if cost and cost <= 2.5 * self.cap]
-        for kind in self.space.sweep.hard:
-            when = {name: (value,) for name, value in kind.when.items()}
-            if all(self.space.may_have(name, value) for name, value in kind.when.items()):
-                yield {
-                    first.name: (max(affordable, default=first.usual),),
-                    HARD: (kind.name,),
-                    **when,
-                }
+        """As long as the cost allows, so that hard values fill whole blocks along each axis."""
+        for size in (s for s in self.sizes if s.blocked or s is self.sizes[0]):
+            room = (2.5 if size is self.sizes[0] else 0.25) * self.cap
+            costs = {value: self.space.cost({size.name: value}) for value in size.values}
+            longest = max((n for n, cost in costs.items() if cost and cost <= room), default=0)
+            for kind in self.space.sweep.hard if longest or size is self.sizes[0] else ():
+                if all(self.space.may_have(name, value) for name, value in kind.when.items()):
+                    when = {name: (value,) for name, value in kind.when.items()}
+                    yield {size.name: (longest or size.usual,), HARD: (kind.name,), **when}
 
     def _at_length(self, goal: Goal, share: int = 2) -> Goal:
         """Options cannot show what they do together on a token or two."""

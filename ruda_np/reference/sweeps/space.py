@@ -105,7 +105,7 @@ class Space:
 
     def may_have(self, name: str, value: Any) -> bool:
         factor = self.factors[name]
-        is_free = isinstance(factor, Option) and bool(factor.values)
+        is_free = isinstance(factor, Option | Size) and bool(factor.values)
         return is_free or value in (factor.usual, *factor.values, *factor.optional)
 
     def sizes(self) -> list[Size]:
@@ -229,7 +229,12 @@ def _is_optional(factor: Factor, value: Any) -> bool:
 
 def _is_extreme(size: Size, value: int | None) -> bool:
     """Far past the sweep's other values."""
-    return bool(value and size.values and value > 4 * max(*size.values, *size.optional, size.usual))
+    return bool(
+        (size.blocked or size.counted)
+        and value
+        and size.values
+        and value > 4 * max(*size.values, *size.optional, size.usual)
+    )
 
 
 def _fixed(factor: Any, value: Any) -> Any:

@@ -32,6 +32,12 @@ def _one_expert(_: Generator, offsets: HostArray, p: Point) -> HostArray:
     return np.where(np.arange(len(offsets)) < len(offsets) / 2, 0, p.rows)
 
 
+def _whole_tiles(_: Generator, offsets: HostArray, p: Point) -> HostArray:
+    """Loads of 128, 256 and 64 in turn, while the rows last."""
+    edges = np.minimum(np.cumsum([0, *np.resize([128, 256, 64], len(offsets) - 1)]), p.rows)
+    return np.append(edges[:-1], p.rows)
+
+
 def _grouped(*options: Array) -> Sweep:
     def layout(p: Point) -> dict[str, Any]:
         return {
@@ -60,6 +66,7 @@ def _grouped(*options: Array) -> Sweep:
         {"weight": values.fan_in(lambda p: p.inputs), "offsets": _expert_offsets},
         [
             Hard("idle_experts", {"offsets": _idle_experts}),
+            Hard("whole_tiles", {"offsets": _whole_tiles}),
             Hard("one_busy_expert", {"offsets": _one_expert}),
             Hard("outlier_channels", {"x": values.outlier_channels}),
             Hard("beyond_float16", {"x": values.beyond_float16}),

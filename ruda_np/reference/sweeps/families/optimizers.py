@@ -15,6 +15,8 @@ from ruda_np.backend import HostArray, Shape
 from ruda_np.reference.sweeps import spec, values
 from ruda_np.reference.sweeps.spec import Dims, Form, Hard, Option, Point, Size, Sweep, axis
 
+_LATE = {"steps": 300, "weight_decay": 0.0, "columns": 24, "rows": 10}
+
 
 def _is_muon(p: Point) -> bool:
     return bool(getattr(p, "inner", "muon" if hasattr(p, "ns_steps") else "") == "muon")
@@ -52,6 +54,12 @@ def _one_large_step(_: Generator, gradients: HostArray, __: Point) -> HostArray:
     return gradients
 
 
+def _after_many_steps(_: Generator, gradients: HostArray, __: Point) -> HostArray:
+    """Nothing moves until the last two, so the step count grows and no rounding does."""
+    gradients[:-2] = 0
+    return gradients
+
+
 def _sweep(
     options: Sequence[spec.Factor],
     valid: Callable[[Point], object] = lambda _: True,
@@ -79,6 +87,7 @@ def _sweep(
         {"weight": _weight, "gradients": _gradients},
         [
             Hard("zero_rows", {"gradients": values.in_rows(0)}),
+            Hard("late_start", {"gradients": _after_many_steps}, _LATE),
             Hard("gradient_spike", {"gradients": _one_large_step}),
             # eps then decides the size of the step.
             Hard("tiny_gradients", {"gradients": values.times(1e-8)}),

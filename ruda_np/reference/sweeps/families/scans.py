@@ -182,7 +182,12 @@ def _mamba(*, mimo: bool, step: bool) -> Sweep:
     if not step:
         hard += [
             Hard("huge_gates", {"adt": values.put(np.s_[:, 3::101], -1e4)}),
-            Hard("many_turns", {"angle": values.put(..., 2), "dt": values.put(..., 1)}),
+            # tanh is flat here, so the phase grows by π a step however the inputs round.
+            Hard(
+                "many_turns",
+                {"angle": values.put(..., 20), "dt": values.put(..., 1)},
+                {"angle_map": None},
+            ),
         ]
     return Sweep(
         [

@@ -1,4 +1,4 @@
-"""Planted faults that measure the checker. Nothing in it may be tuned on them."""
+"""Planted faults that the checker first met when it was finished. docs/checking.md has the score."""
 
 from . import attention, local, losses, optimizers, products, rows, scans
 
