@@ -1,4 +1,4 @@
-"""Planted faults that the checker first met when it was finished. docs/checking.md has the score."""
+"""Planted faults that the checker first met when it was finished; see docs/checking.md."""
 
 from . import attention, local, losses, optimizers, products, rows, scans
 
