@@ -82,7 +82,8 @@ def evaluate(
     arguments = trees.map_arrays(lambda _, array: to_backend(array, backend), dict(arguments))
     inputs = record.differentiable(arguments)
     if cotangents is not None and not cotangents:
-        return Evaluation(_on_host(named_outputs(record.function(**arguments))), {}, {})
+        zeros = {path: np.zeros(x.shape, x.dtype) for path, x in inputs.items()}
+        return Evaluation(_on_host(named_outputs(record.function(**arguments))), {}, zeros)
     token = PERTURB_SAVED.set(perturb_saved)
     try:
         function = as_function_of_arrays(record, arguments)
