@@ -14,7 +14,6 @@ from ruda_np.backend import (
     HostArray,
     as_float_dtype,
     is_float,
-    is_half,
     work_dtype,
 )
 from ruda_np.reference.samples import Sample
@@ -176,10 +175,8 @@ class OpRecord:
             if is_float(array.dtype) and not is_listed(path, (*self.constants, *self.updates))
         }
 
-    def for_case(self, case: Case, dtype: DType) -> Self:
-        """Honest half-precision kernels differ most on hard values, where faults are gross."""
-        more = case.leeway * (2 if case.hard and is_half(dtype) else 1)
-        return replace(self, leeway=more * self.leeway)
+    def for_case(self, case: Case) -> Self:
+        return replace(self, leeway=self.leeway * case.leeway)
 
     def starts_of(
         self, arrays: Mapping[str, HostArray], results: Mapping[str, HostArray]

@@ -16,7 +16,7 @@ from ruda_np.reference.report import Report
 from ruda_np.reference.vector_files import SUFFIX, Vector, encode_vector, read_vector
 
 _CASE_FILE, _SCRIPT_FILE = f"case{SUFFIX}", "repeat.py"
-_FLAGS = ("hard", "strided")
+_STRIDED, _LEEWAY = "strided", "leeway="
 
 _SCRIPT = '''\
 """Repeats a failed check: runs its program again, with only the case that lies beside this file."""
@@ -59,8 +59,8 @@ class Repetition(NamedTuple):
         """A file holds no function, so such options come from the check's own `inputs`."""
         name, unsaved = self.vector.expectation.case, self.vector.unsaved
         arguments = {**self.vector.arguments(), **{key: inputs[key] for key in unsaved}}
-        hard, strided = (flag in name.split(",") for flag in _FLAGS)
-        return Case(name, arguments, hard=hard, strided=strided)
+        leeway = float(name.rpartition(_LEEWAY)[2]) if _LEEWAY in name else 1.0
+        return Case(name, arguments, leeway=leeway, strided=_STRIDED in name.split(","))
 
 
 _REPETITION: ContextVar[Repetition | None] = ContextVar("repetition", default=None)
@@ -97,8 +97,8 @@ def repetition_for(
 
 def saved_name(case: Case) -> str:
     """The name carries what the arrays in a file do not."""
-    words = [*case.name.split(","), *(flag for flag in _FLAGS if getattr(case, flag))]
-    return ",".join(dict.fromkeys(words))
+    words = [*case.name.split(","), *[_STRIDED] * case.strided]
+    return ",".join([*dict.fromkeys(words), *[f"{_LEEWAY}{case.leeway}"] * (case.leeway != 1)])
 
 
 def save_failure(

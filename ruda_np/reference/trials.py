@@ -66,7 +66,7 @@ class Trial:
 
     def expectation(self, case: Case, answers: Answers) -> Expectation:
         arguments, exact = answers
-        record = self.kernel.record.for_case(case, self.dtype)
+        record = self.kernel.record.for_case(case)
         return with_budgets(record, case.name, arguments, self.dtype, exact, tf32=self.tf32)
 
     def blank(self, case: Case, not_run: str | None = None) -> CaseResult:
@@ -81,7 +81,7 @@ class Trial:
 
     def judge(self, case: Case, *, diagnose: bool = True) -> CaseResult:
         """Raises only if the reference refuses the case."""
-        record = self.kernel.record.for_case(case, self.dtype)
+        record = self.kernel.record.for_case(case)
         result, answers = self.blank(case), self.answers(case)
         arguments = answers.arguments
         try:

@@ -79,7 +79,7 @@ def export_vectors(
     def encoded(record: OpRecord, case: Case) -> bytes:
         arguments = record.arguments(case, storage, seed)
         try:
-            judged = record.for_case(case, storage)
+            judged = record.for_case(case)
             expectation = expect(judged, case.name, arguments, storage, seed=seed, tf32=tf32)
         except (TypeError, IndexError) as error:
             raise ValueError(f"{record.name} refuses the case {case.name}: {error}") from error

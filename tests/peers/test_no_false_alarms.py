@@ -21,10 +21,7 @@ DTYPES = ["float64", "float32", "bfloat16"]
 
 # Hard cases that a peer may fail, for the faults that docs/peers.md lists. The tests at the end
 # imitate each fault, so they hold whether or not the peer still has it.
-PYTORCH_IS_WRONG = {
-    ("channel_norm", "bfloat16"): {"long"},
-    ("layer_norm", "bfloat16"): {"many_rows"},
-}
+PYTORCH_IS_WRONG = {("channel_norm", "bfloat16"): {"long"}}
 CHUNKED_IS_WRONG = {"one_huge_gate", "erased_state"}
 
 
@@ -99,18 +96,16 @@ def channel_norm_with_running_sums(x, weight, bias=None, eps=1e-5):
 
 
 @pytest.mark.parametrize(
-    ("op", "function"),
+    ("op", "function", "long"),
     [
-        ("layer_norm", layer_norm_with_running_sums),
-        ("channel_norm", channel_norm_with_running_sums),
+        ("layer_norm", layer_norm_with_running_sums, "width=24,rows=1025"),
+        ("channel_norm", channel_norm_with_running_sums, "channels=8,positions=1025"),
     ],
 )
-def test_a_norm_that_sums_its_gradients_in_bfloat16_is_caught(op, function):
-    excused = PYTORCH_IS_WRONG[op, "bfloat16"]
-    report = reference.check(
-        op, function, framework="torch", dtype="bfloat16", cases=["plain", *excused], save=False
-    )
-    assert failed_cases(report) == excused, report
+def test_a_norm_that_sums_its_gradients_in_bfloat16_is_caught(op, function, long):
+    options = {"framework": "torch", "dtype": "bfloat16", "save": False}
+    report = reference.check(op, function, cases=["plain", long], **options)
+    assert failed_cases(report) == {long}, report
     assert not any(case.failure for case in report.cases), report
 
 

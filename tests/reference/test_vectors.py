@@ -104,8 +104,7 @@ def test_a_file_keeps_the_answers_the_budgets_and_the_updates(op, dtype, tmp_pat
     reference.export_vectors(tmp_path, op, dtype=dtype)
     for case in record.cases:
         found = read_vector(tmp_path / op / f"{case.name}.safetensors").expectation
-        judged = record.for_case(case, np.dtype(dtype))
-        due = expect(judged, case.name, record.arguments(case, dtype), np.dtype(dtype))
+        due = expect(record, case.name, record.arguments(case, dtype), np.dtype(dtype))
         assert list(found.expected) == list(due.expected)
         np.testing.assert_equal(found.starts, due.starts)
         for key, values in due.expected.items():

@@ -16,7 +16,7 @@ from ruda_np.reference.samples import Sample
 from ruda_np.reference.sweeps import limits as limit
 from ruda_np.reference.sweeps.shrinking import BOLD_CUTS, FINE_CUTS, Moves, shrinkable
 from ruda_np.reference.sweeps.space import STRIDED
-from ruda_np.reference.sweeps.spec import Array, Dims, Hard, Point, Size, Sweep
+from ruda_np.reference.sweeps.spec import HARD_LEEWAY, Array, Dims, Hard, Point, Size, Sweep
 
 OWN = "own"
 # Where no size has a name, this many elements in an array make a case a real one.
@@ -91,6 +91,7 @@ class OwnCases:
             ",".join(filter(None, [OWN, *words, variant.kind])),
             arguments,
             hard=kind is not None,
+            leeway=HARD_LEEWAY if kind else 1,
             optional=variant.kind == STRIDED,
             strided=variant.kind == STRIDED,
             large=any((getattr(point, size.name) or 0) >= size.large for size in sizes)

@@ -10,7 +10,18 @@ from ruda_np.autograd import trees
 from ruda_np.reference.records import Case, OpRecord
 from ruda_np.reference.sweeps import limits as limit
 from ruda_np.reference.sweeps.limits import CHUNK_SIZE, Allowed
-from ruda_np.reference.sweeps.spec import Array, Dims, Factor, Form, Option, Point, Size, Sweep
+from ruda_np.reference.sweeps.spec import (
+    EXTREME_LEEWAY,
+    HARD_LEEWAY,
+    Array,
+    Dims,
+    Factor,
+    Form,
+    Option,
+    Point,
+    Size,
+    Sweep,
+)
 
 Values: TypeAlias = dict[str, Any]
 """By the factor's name. Those left out have their usual values."""
@@ -203,6 +214,7 @@ class Space:
             return self.sweep.sample(path, leaf.shape, point, kind) if is_array else leaf
 
         sizes = [(size, getattr(point, size.name)) for size in self.sizes()]
+        is_extreme = any(_is_extreme(size, value) for size, value in sizes)
         return Case(
             name,
             trees.map_leaves(drawn, layout),
@@ -210,8 +222,7 @@ class Space:
             optional=bool(self.forms(whole)),
             smooth=False,
             large=any(value >= size.large for size, value in sizes),
-            # Among so many rows, some honest ones are far off. A count that overflows is gross.
-            leeway=4 if any(_is_extreme(size, value) for size, value in sizes) else 1,
+            leeway=EXTREME_LEEWAY if is_extreme else HARD_LEEWAY if kind else 1,
             strided=whole[STRIDED],
         )
 

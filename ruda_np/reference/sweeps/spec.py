@@ -32,6 +32,9 @@ Reader: TypeAlias = Callable[[Mapping[str, Any]], int]
 # and of no larger one, so a kernel's blocks and sub-blocks both meet full and partial ends.
 EDGES = (48, 49, 95, 96, 191, 192, 193, 383, 384, 385, 767, 768, 769)
 
+# Honest kernels differ most on hard values, and among very many rows. Faults are gross there.
+HARD_LEEWAY, EXTREME_LEEWAY = 2, 4
+
 
 class Dims:
     """Stands for an array of this shape in a layout."""
