@@ -27,8 +27,9 @@ class Evaluation(NamedTuple):
     gradients: dict[str, HostArray]
 
     def by_key(self) -> dict[str, HostArray]:
-        """Results and gradients, under the keys that vector files use."""
-        return {**prefixed("out", self.outputs), **prefixed("grad", self.gradients)}
+        """Results and, if there are cotangents, gradients, under the keys that vector files use."""
+        gradients = self.gradients if self.cotangents else {}
+        return {**prefixed("out", self.outputs), **prefixed("grad", gradients)}
 
 
 def prefixed(kind: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,13 +78,13 @@ def evaluate(
     """Results and gradients. Cotangents are random, given, or made by a function of the results.
 
     `perturb_saved` changes the results that the backward pass reads, as storing them rounds them.
-    With no cotangent there are no gradients.
     """
     backend = backend_for(device)
     arguments = trees.map_arrays(lambda _, array: to_backend(array, backend), dict(arguments))
     inputs = record.differentiable(arguments)
     if cotangents is not None and not cotangents:
-        return Evaluation(_on_host(named_outputs(record.function(**arguments))), {}, {})
+        zeros = {path: np.zeros(x.shape, x.dtype) for path, x in inputs.items()}
+        return Evaluation(_on_host(named_outputs(record.function(**arguments))), {}, zeros)
     token = PERTURB_SAVED.set(perturb_saved)
     try:
         function = as_function_of_arrays(record, arguments)
@@ -107,7 +108,7 @@ def evaluate(
             return perturb_saved(array) if is_rounded else array
 
         change_saved(nodes, change)
-    gradients = dict(zip(inputs, pullback(cotangents), strict=True)) if cotangents else {}
+    gradients = dict(zip(inputs, pullback(cotangents), strict=True))
     return Evaluation(_on_host(outputs), dict(cotangents), _on_host(gradients))
 
 

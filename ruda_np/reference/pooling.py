@@ -7,6 +7,8 @@ from ruda_np.reference.rows import as_rows
 
 # A row that has saturated or cancelled keeps this share of the noise of those around it.
 _NEIGHBOURS_SHARE = 1 / 32
+# More where rows are alike: a confident row of a loss's gradient, p − 1, has the rounding of 1.
+_ALIKE_SHARE = 1 / 8
 _BLOCK = 64
 # A few draws can understate one element's noise, so a budget of its own has this much more room.
 # It gets one only if that is still as many times below its row's.
@@ -39,7 +41,7 @@ def by_rows(budgets: HostArray, sizes: HostArray, *, small_by_chance: bool) -> H
     if row_sizes.any():  # A row whose noise is a smaller share than most rows' was only lucky.
         due = row_sizes * min(float(np.median((top / row_sizes)[row_sizes > 0])), _LINEAR_RANGE)
         top = np.maximum(top, np.clip(usual, due, 2 * due) if small_by_chance else due)
-    top = np.maximum(top, _NEIGHBOURS_SHARE * usual)
+    top = np.maximum(top, (_ALIKE_SHARE if small_by_chance else _NEIGHBOURS_SHARE) * usual)
 
     middle = rows.shape[1] // 2
     own = _ELEMENT_MARGIN * np.maximum(rows, np.partition(rows, middle, axis=1)[:, middle, None])

@@ -177,5 +177,4 @@ def test_no_node_pins_an_input_that_is_a_sharded_weight(record):
         _, pullback = rn.vjp(function, *inputs.values())
         assert [path for path, memory in memories.items() if memory() is not None] == []
         found = dict(zip(inputs, pullback(expected.cotangents), strict=True))
-    zeros = {path: np.zeros_like(array) for path, array in inputs.items()}  # of integer results
-    np.testing.assert_equal(found, expected.gradients or zeros)
+    np.testing.assert_equal(found, expected.gradients)
