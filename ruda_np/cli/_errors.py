@@ -14,7 +14,8 @@ from ruda_np.comm.faults import abort_job
 _PATIENCE_SECONDS = 20
 _ARGUMENT = re.compile(
     r"`(out|resume|overwrite|data|eval_data|text_field|cache_dir|seq_len|steps|batch_size|seed|lr"
-    r"|chat_template|data_format|encoding|exact|micro_batch_size|tensor_parallel)(?:=True)?`"
+    r"|chat_template|data_format|encoding|exact|micro_batch_size|tensor_parallel"
+    r"|context_parallel)(?:=True)?`"
 )
 
 

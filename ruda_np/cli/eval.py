@@ -19,7 +19,7 @@ from ruda_np.common.checks import Constraint, integer, number
 _Number = TypeVar("_Number", int, float)
 
 _FOR_TEXT = (*READING, "seq_len", "batch_size", "eval_rows")
-_SETTINGS = (*_FOR_TEXT, "seed", "dtype", "device", "tensor_parallel")
+_SETTINGS = (*_FOR_TEXT, "seed", "dtype", "device", "tensor_parallel", "context_parallel")
 _LENGTHS, _DEPTHS, _TRIALS = "512,1024", "0,0.25,0.5,0.75,1", 5
 _OTHERWISE = {
     "data": {"shown": "the held-out part of a run's data, or of Python's language reference"},

@@ -1,48 +1,98 @@
-"""Mesh: the ranks as a grid of data parallelism by tensor parallelism."""
+"""Mesh: the ranks as a grid with named axes."""
+
+import math
+
+import numpy as np
 
 from ruda_np.comm.communicator import Communicator, require_communicator
 from ruda_np.ops import checks as check
 
+_AXES = ("replicate", "data", "context", "tensor")
+
 
 class Mesh:
-    """`comm` as `data` × `tensor` ranks, where rank = data rank · tensor + tensor rank.
+    """`comm` as `replicate` × `data` × `context` × `tensor` ranks, where the last counts fastest.
 
-    A size left out is inferred; with neither, all ranks are data ranks. The ranks of a tensor group
-    are neighbours, so launchers put them on one node. All ranks must construct it together.
+    So a tensor group's ranks are neighbours, which launchers put on one node, and each replica has
+    a run of ranks. `data` takes the ranks that the other sizes leave. If it is given, `tensor`
+    does. All ranks must construct it together.
     """
 
     world: Communicator
+    replicate: Communicator
+    """The ranks that hold the same slices of the weights, one in each replica."""
+
     data: Communicator
-    """The ranks that hold the same part of the model and different rows of the batch."""
+    """The ranks of a replica that hold the same part of the model and different rows."""
+
+    context: Communicator
+    """The ranks that hold the same rows, each a different stretch of their tokens."""
 
     tensor: Communicator
-    """The ranks that hold the same rows of the batch and different parts of the model."""
+    """The ranks that hold the same tokens and different parts of the model."""
+
+    batch: Communicator
+    """replicate × data: the ranks that divide a batch's rows."""
+
+    shards: Communicator
+    """data × context: the ranks that divide each weight between them."""
+
+    loss: Communicator
+    """replicate × data × context: the ranks whose losses, and so gradients, are summed."""
 
     def __init__(
-        self, comm: Communicator, data: int | None = None, tensor: int | None = None
+        self,
+        comm: Communicator,
+        data: int | None = None,
+        tensor: int | None = None,
+        *,
+        context: int | None = None,
+        replicate: int | None = None,
     ) -> None:
         require_communicator("Mesh", comm)
-        given = {
-            name: check.integer("Mesh", name, size)
-            for name, size in (("data", data), ("tensor", tensor))
-            if size is not None
-        }
-        columns = given.get("tensor", max(comm.size // given.get("data", comm.size), 1))
-        rows = given.get("data", comm.size // columns)
-        if rows * columns != comm.size:
-            found = " and ".join(f"{name} is {size}" for name, size in given.items())
-            raise ValueError(
-                f"Mesh: {found}, expected data × tensor to be the number of ranks, {comm.size}"
-            )
         self.world = comm
-        if columns == 1:
-            self.data, self.tensor = comm, Communicator()
-        elif rows == 1:
-            self.data, self.tensor = Communicator(), comm
-        else:
-            self.data = comm.split(comm.rank % columns)
-            self.tensor = comm.split(comm.rank // columns)
-            self.tensor._mesh = self
+        self._sizes = _sizes(comm.size, replicate, data, context, tensor)
+        self._groups: dict[tuple[str, ...], Communicator] = {}
+        self.replicate, self.data, self.context, self.tensor = map(self._group, _AXES)
+        self.batch = self._group("replicate", "data")
+        self.shards = self._group("data", "context")
+        self.loss = self._group("replicate", "data", "context")
+        self._replica = self._group("data", "context", "tensor")
+        """The ranks that hold one copy of the model between them."""
 
     def __repr__(self) -> str:
-        return f"Mesh(data={self.data.size}, tensor={self.tensor.size})"
+        shown = (
+            f"{axis}={size}"
+            for axis, size in self._sizes.items()
+            if size > 1 or axis in ("data", "tensor")
+        )
+        return f"Mesh({', '.join(shown)})"
+
+    def _group(self, *axes: str) -> Communicator:
+        """The ranks that differ from this one along those axes only. Equal groups are shared."""
+        spanned = tuple(axis for axis in axes if self._sizes[axis] > 1)
+        size = math.prod(self._sizes[axis] for axis in spanned)
+        if size == self.world.size and (size > 1 or "data" in axes):
+            return self.world
+        if spanned not in self._groups:
+            shape = tuple(self._sizes.values())
+            place = zip(_AXES, np.unravel_index(self.world.rank, shape), strict=True)
+            first = np.ravel_multi_index([0 if axis in spanned else i for axis, i in place], shape)
+            self._groups[spanned] = self.world.split(int(first)) if spanned else Communicator()
+            self._groups[spanned]._mesh = self
+        return self._groups[spanned]
+
+
+def _sizes(ranks: int, *chosen: int | None) -> dict[str, int]:
+    given = {
+        axis: check.integer("Mesh", axis, size)
+        for axis, size in zip(_AXES, chosen, strict=True)
+        if size is not None
+    }
+    rest = max(ranks // math.prod(given.values()), 1)
+    sizes = dict.fromkeys(_AXES, 1) | {"tensor" if "data" in given else "data": rest} | given
+    if math.prod(sizes.values()) != ranks:
+        found = " and ".join(f"{axis} is {size}" for axis, size in given.items())
+        axes = " × ".join(axis for axis in _AXES if axis in {"data", "tensor", *given})
+        raise ValueError(f"Mesh: {found}, expected {axes} to be the number of ranks, {ranks}")
+    return sizes

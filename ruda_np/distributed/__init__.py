@@ -18,6 +18,7 @@ from ruda_np.distributed.state import full_state_dict, load_full_state_dict
 from ruda_np.distributed.tensor.layers import tensor_parallel
 from ruda_np.distributed.tensor.linear import column_parallel, row_parallel
 from ruda_np.distributed.tensor.vocabulary import vocab_parallel_embedding, vocab_parallel_head
+from ruda_np.ops.stretches import Stretch
 
 __all__ = [
     "CommunicationError",
@@ -25,6 +26,7 @@ __all__ = [
     "Mesh",
     "Placement",
     "ShardingContext",
+    "Stretch",
     "column_parallel",
     "copy_to_region",
     "full_state_dict",

@@ -13,6 +13,7 @@ from ruda_np.common.checks import kind_of
 from ruda_np.nn.caches import Cache, GatedDeltaCache, KeyValueCache
 from ruda_np.nn.packing import PackedSequenceLayout
 from ruda_np.ops import checks as check
+from ruda_np.ops.stretches import Stretch
 
 
 class SequenceContext:
@@ -31,6 +32,10 @@ class SequenceContext:
 
     past: tuple[int, ...]
     """How many of those came in earlier calls."""
+
+    stretch: Stretch | None = None
+    """Under context parallelism, this rank's share of the B·T tokens. A mixer gets just those, as
+    [1, tokens, width], and gives this to its ops as `context`. `cu_seqlens` covers all tokens."""
 
     def __init__(
         self, shape: Sequence[int], *, cu_seqlens: Any = None, cache: Cache | None = None

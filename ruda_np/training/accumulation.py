@@ -10,24 +10,24 @@ from collections.abc import Sequence
 from ruda_np import nn
 from ruda_np.autograd import Tape, Tensor, no_grad, random_step
 from ruda_np.backend import backend_of, is_exact
-from ruda_np.comm import Communicator
+from ruda_np.comm import Communicator, Mesh
 from ruda_np.training.balancing import ExpertLoad
 from ruda_np.training.passes import Loss, Means, MicroBatch, call_loss, number, quotients
 
 
 class Accumulation:
-    """One step's passes. `comm` has the data ranks, which all call each method."""
+    """One step's passes. All ranks call each method."""
 
     def __init__(
         self,
         model: nn.Module,
         loss: Loss,
-        comm: Communicator,
+        mesh: Mesh,
         step: int,
         experts: list[nn.MoE],
         balance_weight: float,
     ) -> None:
-        self._model, self._loss, self._comm, self._step = model, loss, comm, step
+        self._model, self._loss, self._comm, self._step = model, loss, mesh.loss, step
         self._has_experts, self._load = bool(experts), ExpertLoad(experts)
         self._balance_weight = balance_weight if experts else 0.0
         self._shares: list[Tensor] = []

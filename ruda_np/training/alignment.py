@@ -75,7 +75,7 @@ class Batches:
             require_text(self._caller, text)
             return Rows(text)
 
-        return list(passes.micro_batches(self._size, self.mesh.data, self._limit, read_rows))
+        return list(passes.micro_batches(self._size, self.mesh.batch, self._limit, read_rows))
 
 
 def align_layers(
@@ -177,7 +177,7 @@ class _Fit:
         # Errors in units of the targets suit float16 and AdamW's eps, whatever the layer.
         if unit := self._mean_square(batch):
             loss = functools.partial(_squared_error, unit=unit)
-            accumulation = Accumulation(self._mixer, loss, self._mesh.data, self.steps_done, [], 0)
+            accumulation = Accumulation(self._mixer, loss, self._mesh, self.steps_done, [], 0)
             accumulation.run(batch, optimizer.gradient_scale)
             optimizer.step(self._schedule(self.steps_done))
             optimizer.zero_grad()
@@ -198,7 +198,7 @@ class _Fit:
             squares = (backend.cast(target, FLOAT64) ** 2).sum(axis=2).reshape(-1)
             sums.append(passes.number(squares[backend.asarray(rows.counted)].sum()))
             counts.append(rows.target_count)
-        total, count = map(self._mesh.data.exact_sum, (sums, counts))
+        total, count = map(self._mesh.batch.exact_sum, (sums, counts))
         return count and total / count
 
     def _new_optimizer(self) -> optim.Optimizer:

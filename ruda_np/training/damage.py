@@ -69,7 +69,7 @@ def layer_damage(
 def _probe(batches: Batches, first: int) -> list[passes.MicroBatch]:
     for step in range(first, first + _BLANK_BATCHES):
         parts = batches.read(step)
-        if batches.mesh.data.exact_sum(p.batch.target_count * p.weighed_rows for p in parts):
+        if batches.mesh.batch.exact_sum(p.batch.target_count * p.weighed_rows for p in parts):
             return [part._replace(batch=part.batch.echoed()) for part in parts]
     raise ValueError(
         f"layer_damage: {_BLANK_BATCHES} batches in a row have no label, expected text to predict"
@@ -100,7 +100,7 @@ def _measure(
                         hidden, head, target, head, visible=visible, layout=layout, comm=comm
                     )
                 means.add({"kl": terms}, part.weighed_rows)
-            damage[layer] = passes.quotients(means.totals(mesh.data))["kl"]
+            damage[layer] = passes.quotients(means.totals(mesh.batch))["kl"]
             report(0.5 + len(damage) / len(layers) / 2)
         teacher_states.advance(judge.blocks[layer], parts)
     return damage

@@ -30,7 +30,7 @@ def evaluate(
     evenly spread. `on_progress` gets about how many are done.
     """
     limit = integer(1)("evaluate", "micro_batch_size", micro_batch_size)
-    dataset, ranks = as_dataset(data), checked_mesh("evaluate", mesh).data
+    dataset, ranks = as_dataset(data), checked_mesh("evaluate", mesh).batch
     chosen = spread(len(dataset), optional(integer(1))("evaluate", "rows", rows))
     parts = micro_batches(len(chosen), ranks, limit, lambda r: dataset.take([chosen[i] for i in r]))
     means = Means()

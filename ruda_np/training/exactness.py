@@ -64,7 +64,7 @@ def promise(
     """The banner's lines."""
     rows, split = terms.micro_batch_size, terms.tensor_parallel
     count = -(-batch_size // rows)
-    idle = max(mesh.data.size - count, 0) * split
+    idle = max(mesh.batch.size - count, 0) * split
     size = "up to " * bool(batch_size % rows) + _many(rows, "row")
     busy = f"{_many(count * split, 'rank')} busy" + f" ({idle} here will idle)" * bool(idle)
     lines = [

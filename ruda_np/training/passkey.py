@@ -62,7 +62,7 @@ def passkey_recall(
     lengths = each(integer(1))(where, "lengths", lengths)
     depths = each(number(at_least=0, at_most=1))(where, "depths", depths)
     keys = draw_keys(integer(1)(where, "trials", trials), integer(0)(where, "seed", seed))
-    ranks = checked_mesh(where, mesh).data
+    ranks = checked_mesh(where, mesh).batch
     if not isinstance(model, Decoder) or (tokenizer := model.tokenizer) is None:
         fault = "has no tokenizer" if isinstance(model, Decoder) else f"is a {kind_of(model)}"
         raise ValueError(f"{where}: the model {fault}, expected a Decoder with a tokenizer")

@@ -46,7 +46,7 @@ def prepare(
     if callable(optimizer) and not placements:
         models.parallelize(model, mesh)
     elif callable(optimizer) and not any(placement._is_flat for placement in placements):
-        fully_shard(model, mesh.data)  # the script has split its layers by itself
+        fully_shard(model, mesh.shards)  # the script has split its layers by itself
     elif placements:
         _require_divided_over(model, mesh)
     elif isinstance(optimizer, optim.Optimizer) and mesh.world.size > 1:
@@ -75,10 +75,10 @@ def read_weights(model: nn.Module, comm: Communicator) -> None:
 def _require_divided_over(model: nn.Module, mesh: Mesh) -> None:
     for parameter in model.parameters():
         shards = placement_of(parameter)._partition.shards or 1
-        if parameter.requires_grad and shards != mesh.data.size:
+        if parameter.requires_grad and shards != mesh.shards.size:
             raise ValueError(
                 f"Trainer: {parameter._describe()} is sharded over {shards} rank(s), expected the "
-                f"mesh's {mesh.data.size} data rank(s); divide the whole model with "
+                f"mesh's {mesh.shards.size} data rank(s); divide the whole model with "
                 "models.parallelize(model, mesh), and pass that `mesh`"
             )
 

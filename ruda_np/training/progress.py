@@ -117,8 +117,9 @@ def banner(
         sizes[parameter.requires_grad] += math.prod(parameter.whole_shape)
     trained = f" ({sizes[True]:,} of them trained)" if sizes[False] else ""
     ranks = f"{mesh.world.size} rank{'s' * (mesh.world.size > 1)}"
-    if mesh.tensor.size > 1:
-        ranks += f" ({mesh.data.size} data x {mesh.tensor.size} tensor)"
+    if mesh.data is not mesh.world:
+        axes = (f"{n} {axis}" for axis, n in mesh._sizes.items() if n > 1 or axis == "data")
+        ranks += f" ({' x '.join(axes)})"
     rows = f"x {data.row_tokens} tokens" if data.row_tokens else "rows"
     epochs = (
         f", {steps / data.steps_per_epoch(batch_size):.3g} epoch(s)"

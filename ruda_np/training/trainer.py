@@ -220,7 +220,7 @@ class Trainer:
                 before = {f"initial_{name}": value for name, value in found.items()}
             elif not self.step and self._eval_data is not None:
                 # Bad held-out data shows now, and not after hours.
-                rows = self._rows_at_once() * self.mesh.data.size
+                rows = self._rows_at_once() * self.mesh.batch.size
                 self.evaluate(rows=min(rows, self._eval_rows or rows))
 
             while self.step < self.steps and not (signal_number or self._stopping):
@@ -276,7 +276,7 @@ class Trainer:
         )
 
     def _rows_at_once(self) -> int:
-        return self._micro_batch_size or -(-self._batch_size // self.mesh.data.size)
+        return self._micro_batch_size or -(-self._batch_size // self.mesh.batch.size)
 
     def _rate(self, step: int) -> float | None:
         if not self._schedule:
@@ -299,7 +299,7 @@ class Trainer:
         return metrics, int(signal_number), bool(save)
 
     def _train_step(self) -> Metrics:
-        step, optimizer, ranks = self.step, self.optimizer, self.mesh.data
+        step, optimizer, ranks = self.step, self.optimizer, self.mesh.batch
         lr = self._rate(step)
 
         def read(rows: range) -> Any:
@@ -307,7 +307,7 @@ class Trainer:
 
         parts = list(passes.micro_batches(self._batch_size, ranks, self._micro_batch_size, read))
         accumulation = Accumulation(
-            self.model, self._loss, ranks, step, self._experts, self._balance_weight
+            self.model, self._loss, self.mesh, step, self._experts, self._balance_weight
         )
         self._drop_gradients()
         accumulation.run(parts, optimizer.gradient_scale)

@@ -37,7 +37,7 @@ class Evaluation:
     def __init__(self, name: str, flags: Mapping[str, Any], comm: Communicator) -> None:
         given = RunSettings.check_flags(flags)
         hardware = RunSettings(**given)
-        self._mesh = opening.build_mesh(comm, hardware.tensor_parallel)
+        self._mesh = opening.build_mesh(comm, hardware)
         opened = opening.open_decoder(name, hardware, comm)
         self._model = model = opened.model
         folder, run = RunFolder.find(name), opened.run
@@ -73,7 +73,7 @@ class Evaluation:
             self._windows = whole(corpus, length)
         source.tell_of_long_examples(self._windows)
         self.rows = min(len(self._windows), given.get("eval_rows", len(self._windows)))
-        self._rows_at_once = -(-settings.batch_size // self._mesh.data.size)
+        self._rows_at_once = -(-settings.batch_size // self._mesh.batch.size)
         with blaming("tensor_parallel"):
             models.parallelize(model, self._mesh)
         read_weights(model, comm)

@@ -1,5 +1,6 @@
 """What the commands ask of the models and runs that they open."""
 
+import math
 from typing import Any
 
 from ruda_np import models
@@ -8,8 +9,8 @@ from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import RunState
 from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.dpo_settings import DpoSettings
-from ruda_np.cli._runs.setting_fields import blaming
-from ruda_np.cli._runs.settings import RunSettings
+from ruda_np.cli._runs.setting_fields import blaming, flag
+from ruda_np.cli._runs.settings import MESH, RunSettings
 from ruda_np.cli._runs.train_settings import TrainSettings
 from ruda_np.comm import Communicator, Mesh
 from ruda_np.data.corpus import Corpus
@@ -51,13 +52,21 @@ def saved_settings(state: RunState, folder: RunFolder) -> RunSettings | None:
     return kind.resolve(kind.as_saved(kind.check(given, str(folder.manifest_file))))
 
 
-def build_mesh(comm: Communicator, tensor_parallel: int) -> Mesh:
-    if comm.size % tensor_parallel:
+def build_mesh(comm: Communicator, settings: RunSettings) -> Mesh:
+    sizes = {name: size for name in MESH if (size := getattr(settings, name)) > 1}
+    if comm.size % (needed := math.prod(sizes.values())):
+        found = " and ".join(f"{flag(name)} is {size}" for name, size in sizes.items())
+        which = "which" if len(sizes) == 1 else "whose product"
         raise ValueError(
-            f"--tensor-parallel is {tensor_parallel}, which does not divide the {comm.size} "
-            f"rank(s); start a multiple of it, as with `mpirun -n {tensor_parallel}`"
+            f"{found}, {which} does not divide the {comm.size} rank(s); start a multiple of it, "
+            f"as with `mpirun -n {needed}`"
         )
-    return Mesh(comm, tensor=tensor_parallel)
+    return Mesh(
+        comm,
+        tensor=settings.tensor_parallel,
+        context=settings.context_parallel,
+        replicate=settings.replicas,
+    )
 
 
 def require_device(device: str, comm: Communicator) -> None:

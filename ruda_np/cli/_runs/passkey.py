@@ -29,7 +29,7 @@ class PasskeyTest:
         self._lengths, self._depths = lengths, depths
         self.trials, self.seed = trials, settings.seed
         self.prompts = len(lengths) * len(depths) * trials
-        self._mesh = opening.build_mesh(comm, settings.tensor_parallel)
+        self._mesh = opening.build_mesh(comm, settings)
         self._model = model = opening.open_decoder(name, settings, comm).model
         with blaming("lengths"):
             check_lengths(model, lengths, draw_keys(trials, self.seed))

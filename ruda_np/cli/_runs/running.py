@@ -127,7 +127,7 @@ def _objective(
             f"--exact cannot promise the same bits on --device {settings.device}; leave one out"
         )
     opening.require_device(settings.device, comm)
-    mesh = opening.build_mesh(comm, settings.tensor_parallel)
+    mesh = opening.build_mesh(comm, settings)
     manual_seed(settings.seed)
     objective = build_objective(settings, mesh, resumed, data.read)
     for decoder in objective.decoders:

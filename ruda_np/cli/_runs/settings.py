@@ -178,6 +178,15 @@ class RunSettings:
     tensor_parallel: int = declare(
         1, "Hardware", "Ranks that split each layer between them.", COUNT
     )
+    context_parallel: int = declare(
+        1, "Hardware", "Ranks that split each long row's tokens between them.", COUNT
+    )
+    replicas: int = declare(
+        1,
+        "Hardware",
+        "Groups of ranks that each hold all the weights, so that only gradients pass between them.",
+        COUNT,
+    )
     micro_batch_size: int | None = declare(
         None,
         "Hardware",
@@ -353,6 +362,7 @@ class RunSettings:
 FROM_PRETRAINED = {"batch_size": 4, "eval_rows": 16, "sample_tokens": 48}
 
 
+MESH = ("tensor_parallel", "context_parallel", "replicas")
 READING = (
     *("data", "data_format", "encoding", "text_field", "special_tokens", "cache_dir"),
     *("chat", "chat_template", "chat_date"),

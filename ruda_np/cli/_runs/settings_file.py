@@ -1,6 +1,7 @@
 """Settings from flags and TOML files."""
 
 import glob
+import math
 import os
 import re
 import tomllib
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ruda_np.cli._runs.setting_fields import flag
-from ruda_np.cli._runs.settings import RunSettings
+from ruda_np.cli._runs.settings import MESH, RunSettings
 from ruda_np.data.documents import read_text
 from ruda_np.data.hub import is_data_set
 from ruda_np.models.chat_templates import BUILT_IN
@@ -28,13 +29,17 @@ def gather_settings(
 ) -> dict[str, Any]:
     """Flags that are not None, over the `config` file, over the `saved` settings of a resume.
 
-    A saved mesh is kept only if it fits the present number of `ranks`.
+    A saved axis of the mesh is kept only if it fits the present number of `ranks`.
     """
     earlier = kind.as_saved(read_settings(kind, saved)) if saved else {}
-    if ranks % earlier.get("tensor_parallel", 1):
-        del earlier["tensor_parallel"]
-    given = _one_length(earlier, read_settings(kind, config) if config else {})
-    on_line = kind.check_flags(flags)
+    in_file, on_line = read_settings(kind, config) if config else {}, kind.check_flags(flags)
+    named = in_file | on_line
+    used = math.prod(named.get(name, 1) for name in MESH)
+    for name in (name for name in MESH if name in earlier and name not in named):
+        if ranks % (used * earlier[name]):
+            del earlier[name]
+        used *= earlier.get(name, 1)
+    given = _one_length(earlier, in_file)
     if on_line.keys() >= {"steps", "epochs"}:
         raise ValueError("--steps does not go with --epochs; leave one out")
     given = _with_absolute_paths(_one_length(_overruled(given, on_line), on_line))

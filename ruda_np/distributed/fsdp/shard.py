@@ -186,8 +186,8 @@ def _flat_placement(parameter: Parameter, data: Communicator) -> Placement:
     tensor, mesh = before._group, before._group._mesh
     if tensor.size == 1 or data.size == 1:
         group = data if tensor.size == 1 else tensor
-    elif mesh is not None and mesh.data is data:
-        group = mesh.world
+    elif mesh is not None and mesh.shards is data:
+        group = mesh._replica
     else:
         raise ValueError(
             f"fully_shard: {parameter._describe()} is split by tensor parallelism, so comm must be "

@@ -35,6 +35,10 @@ class Mixer(Module):
     """Whether `forward` keeps apart the documents of `sequence.cu_seqlens`, and leaves a row in the
     cache for each. If not, a block calls it once for each document."""
 
+    handles_context: ClassVar[bool] = False
+    """Whether `forward` can work on `sequence.stretch`, a context rank's share of the tokens. If
+    not, a block gathers all tokens for it, which is right and saves neither time nor memory."""
+
     block_attribute: ClassVar[str] = "mixer"
     """Its name in a block, and so in the names of its weights."""
 
