@@ -21,6 +21,8 @@ class RandomState(NamedTuple):
     masks_drawn: int = 0
     rows: range | None = None
     """The rows of the global batch that this rank holds."""
+    tokens: tuple[range, int] | None = None
+    """Under context parallelism, which of those rows' tokens it holds, and how many they have."""
 
 
 class _PerThread(threading.local):
@@ -60,6 +62,17 @@ def random_step(step: int, *, rows: range | None = None) -> Iterator[None]:
         _thread.state = before._replace(parameters_drawn=_thread.state.parameters_drawn)
 
 
+@contextmanager
+def holding_tokens(tokens: tuple[range, int] | None) -> Iterator[None]:
+    """The block's arrays hold just these tokens of the rows, or with None all of them."""
+    before = _thread.state.tokens
+    _thread.state = _thread.state._replace(tokens=tokens)
+    try:
+        yield
+    finally:
+        _thread.state = _thread.state._replace(tokens=before)
+
+
 def state_for_document(state: RandomState, start: int, length: int, total: int) -> RandomState:
     """For a call on one document of this rank's `total` tokens: masks follow its global place.
 
@@ -89,8 +102,12 @@ def next_mask_seed() -> int:
 
 def global_offset(size: int) -> int:
     """The flat position, in the global batch, of a local batch-major array of `size` elements."""
-    rows = _thread.state.rows
-    return rows.start * -(-size // len(rows)) if rows else 0
+    rows, within = _thread.state.rows, 0
+    if _thread.state.tokens:
+        held, total = _thread.state.tokens
+        each = -(-size // max(len(held), 1))
+        size, within = each * total, each * held.start
+    return within + (rows.start * -(-size // len(rows)) if rows else 0)
 
 
 def _hash(*parts: object) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ruda_np.autograd import Node, Operand, Tensor, data_of
+from ruda_np.autograd import Node, Operand, Tensor, data_of, is_recorded
 from ruda_np.backend import FLOAT64, Array, backend_of, is_exact, to_backend, to_host, work_dtype
 from ruda_np.backend.portable.logit_rows import times
 from ruda_np.comm.communicator import Communicator, require_communicator
@@ -75,11 +75,19 @@ class LossTerms:
         Summing the gradients over the ranks, as `fully_shard` does, gives the gradient of the
         mean. Every rank calls this, with or without rows: it is one all-reduce of two numbers.
         Terms are replicated over a vocabulary group, so never pass that group's communicator.
+        Of a `Mesh`, pass `mesh.loss`.
 
         To accumulate gradients, pass the Z of all micro-batches and ranks as `total_weight`. The
         result is then this micro-batch's share of the mean, and the shares add up to it.
         """
         require_communicator("global_mean", comm)
+        mesh = comm._mesh
+        is_partial = mesh is not None and mesh.loss is not mesh.data and comm is not mesh.loss
+        if is_partial and is_recorded(self.values):
+            raise ValueError(
+                f"global_mean: comm is not the `.loss` of its {mesh}, over which gradients are "
+                "summed; pass mesh.loss"
+            )
         if total_weight is not None:
             total_weight = check.non_negative("global_mean", "total_weight", total_weight)
         elif is_exact():

@@ -14,6 +14,7 @@ from ruda_np.models.parallelize import parallelize
 from ruda_np.models.parameter_groups import muon_split
 from ruda_np.models.rope_scaling import RopeScaling
 from ruda_np.models.students import build_student, least_damaging_layers, spread_layers
+from ruda_np.models.token_shares import TokenShare
 from ruda_np.models.tokenization import ByteTokenizer, Tokenizer
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Features",
     "Generations",
     "RopeScaling",
+    "TokenShare",
     "Tokenizer",
     "build_student",
     "chat",

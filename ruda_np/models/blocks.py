@@ -94,6 +94,18 @@ def takes_context(block: Any) -> bool:
     return getattr(block.forward, "__func__", None) is _KNOWN_FORWARD
 
 
+def call_block(
+    block: nn.Module,
+    x: Tensor,
+    sequence: nn.SequenceContext,
+    cache: nn.Cache | None,
+    **options: Any,
+) -> Any:
+    if takes_context(block):
+        return block(x, sequence, cache, **options)
+    return sequence._on_all_tokens(lambda x, whole: block(x, whole.cu_seqlens, cache, **options), x)
+
+
 def is_untouched(block: Any) -> bool:
     """Whether a call of the block is just `up_to_sum` and the sum."""
     return not block._wrappers and takes_context(block)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ruda_np import losses, nn, ops
-from ruda_np.autograd import Parameter, Tensor, recompute
+from ruda_np.autograd import Parameter, Tensor, data_of, recompute
 from ruda_np.backend import DTypeLike, HostArray
 from ruda_np.comm import Communicator
 from ruda_np.common.checks import kind_of
 from ruda_np.models.base import Transformer
-from ruda_np.models.blocks import DecoderBlock, is_untouched, new_block_cache, takes_context
+from ruda_np.models.blocks import DecoderBlock, call_block, is_untouched, new_block_cache
 from ruda_np.models.configs import DecoderConfig
+from ruda_np.models.token_shares import TokenShare
 from ruda_np.models.tokenization import ByteTokenizer
 from ruda_np.nn.residual import add_and_normalize
 from ruda_np.ops import checks as check
@@ -114,11 +115,12 @@ class _Body(nn.Module):
             return add_and_normalize(self.norm, x, branch)[1]
         extras: dict[str, list[Any]] = {}
         for layer, block in enumerate(self.layers):
-            edges = sequence if takes_context(block) else sequence.cu_seqlens
             if recomputed and not cache:
-                x = recompute(block, x, edges, None, **options)
+                x = recompute(call_block, block, x, sequence, None, **options)
             else:
-                x = block(x, edges, cache.layers[layer] if cache else None, **options)
+                x = call_block(
+                    block, x, sequence, cache.layers[layer] if cache else None, **options
+                )
             if auxiliary:
                 x, own = x
                 for name, value in own.items():
@@ -132,6 +134,9 @@ class Decoder(Transformer):
 
     With a vocabulary of 257, as by default, it starts with a `ByteTokenizer`.
     """
+
+    _context: Communicator | None = None
+    """The ranks that divide a call's tokens, which `parallelize` sets."""
 
     def __init__(
         self,
@@ -163,6 +168,10 @@ class Decoder(Transformer):
         pairs = zip(self.blocks, itertools.cycle(self.config.layer_types))
         return DecoderCache([new_block_cache(block, kind, capacity) for block, kind in pairs])
 
+    def token_share(self, ids: Any) -> TokenShare:
+        """Which tokens of a call on these ids this rank works on, under context parallelism."""
+        return TokenShare(self._token_ids(ids).shape, self._context)
+
     def forward(
         self,
         ids: Any,
@@ -174,6 +183,7 @@ class Decoder(Transformer):
         cache: DecoderCache | None = None,
         last_only: bool = False,
         auxiliary: bool = False,
+        joined: bool = True,
     ) -> Any:
         """Token ids [B, T] → logits [B, T, V], or [B, 1, V] with `last_only`.
 
@@ -187,6 +197,10 @@ class Decoder(Transformer):
 
         With `auxiliary` the result is a pair. Its second part is a dict of what the blocks return
         beside their output, in lists by layer: under "routing", each MoE layer's `nn.Routing`.
+
+        Context ranks are all given the whole rows, and all get the whole result. Without `joined`,
+        logits and features have only the tokens of this rank's `token_share`, which spares memory
+        and work. A routing always has only those. A call with a cache is not divided.
         """
         ids = self._token_ids(ids)
         if labels is not None and (features or last_only):
@@ -201,6 +215,23 @@ class Decoder(Transformer):
             check.shape("Decoder", "labels", labels, ids.shape)
             if shift and edges is not None:
                 labels = np.where(sequence.positions.reshape(ids.shape) == 0, _IGNORED, labels)
+
+        if not joined and (labels is not None or last_only or cache is not None):
+            raise ValueError(
+                "Decoder: joined=False is given with labels, last_only or a cache, expected it "
+                "only for the logits or the features of all tokens"
+            )
+        if cache is None and (share := TokenShare(ids.shape, self._context)).stretch:
+            with share.stretch.dropout_masks():
+                part = sequence._in_stretch(share.stretch)
+                hidden = self.model(share.cut(ids), part, None, self.recompute, auxiliary)
+            hidden, extras = hidden if auxiliary else (hidden, None)
+            if labels is not None:
+                result = self._shared_loss(hidden, labels, shift, share)
+            else:
+                hidden = share.join(hidden) if joined else hidden
+                result = self.lm_head(hidden[:, -1:] if last_only else hidden, features=features)
+            return (result, extras) if auxiliary else result
 
         layers = cache.layers if cache else ()
         before = [(each, vars(each).copy()) for layer in layers for each in layer._with_inner()]
@@ -222,6 +253,17 @@ class Decoder(Transformer):
         if cache:
             sequence._count_into(cache)
         return (result, extras) if auxiliary else result
+
+    def _shared_loss(
+        self, hidden: Tensor, labels: HostArray, shift: bool, share: TokenShare
+    ) -> losses.LossTerms:
+        if shift:  # first, as a stretch's last token predicts a label of the next
+            labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=_IGNORED)
+        terms = share.join(self.lm_head(hidden, share.cut(labels), shift=False))
+        if not shift:
+            return terms
+        valid = data_of(terms.valid)[:, :-1]
+        return losses.LossTerms._with_sum(terms.values[:, :-1], terms.loss_sum(), valid)
 
     def _check_cache(self, cache: object) -> None:
         found = f"a {kind_of(cache)}"

@@ -26,6 +26,9 @@ def parallelize(model: ModelT, mesh: dist.Mesh, **options: Any) -> ModelT:
             f"parallelize: mesh is a {kind_of(mesh)}, expected a Mesh, such as "
             "dist.Mesh(dist.world(), tensor=2)"
         )
+    if mesh.context.size > 1:
+        for decoder in (module for module in model.modules() if isinstance(module, Decoder)):
+            decoder._context = mesh.context
     if mesh.tensor.size > 1:
         dist.tensor_parallel(model, mesh.tensor)
         if isinstance(model, Decoder):

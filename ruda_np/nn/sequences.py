@@ -1,13 +1,14 @@
 """The context of one call on [B, T, width] sequences."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ruda_np import ops
 from ruda_np.autograd import Operand, data_of
+from ruda_np.autograd.seeds import holding_tokens
 from ruda_np.backend import Array, HostArray, backend_of, to_host
 from ruda_np.common.checks import kind_of
 from ruda_np.nn.caches import Cache, GatedDeltaCache, KeyValueCache
@@ -36,6 +37,8 @@ class SequenceContext:
     stretch: Stretch | None = None
     """Under context parallelism, this rank's share of the B·T tokens. A mixer gets just those, as
     [1, tokens, width], and gives this to its ops as `context`. `cu_seqlens` covers all tokens."""
+
+    _whole: "SequenceContext"
 
     def __init__(
         self, shape: Sequence[int], *, cu_seqlens: Any = None, cache: Cache | None = None
@@ -94,9 +97,14 @@ class SequenceContext:
 
     @functools.cached_property
     def positions(self) -> HostArray:
-        """Each token's position in its sequence: [B, T], [1, T] if rows agree, or [1, B·T]."""
+        """Each token's position in its sequence: [B, T], [1, T] if rows agree, or [1, B·T].
+
+        With a `stretch`, it has only those tokens.
+        """
+        if self.stretch:
+            return self._flat_positions()[:, self.stretch.start : self.stretch.stop].copy()
         if self.cu_seqlens is not None:
-            return PackedSequenceLayout(self.cu_seqlens, sum(self.lengths)).positions[None]
+            return self._flat_positions()
         past = self.past if self._is_padded else [self._longest - self._count]
         return np.array(past)[:, None] + np.arange(self._count)
 
@@ -139,8 +147,34 @@ class SequenceContext:
             query_offset=k.shape[-2] - q.shape[-2],
             cu_seqlens=self.cu_seqlens,
             key_mask=key_mask,
+            context=self.stretch,
             **options,
         )
+
+    def _flat_positions(self) -> HostArray:
+        edges = np.cumsum([0, *self.lengths])
+        return PackedSequenceLayout(edges, sum(self.lengths)).positions[None]
+
+    def _in_stretch(self, stretch: Stretch) -> "SequenceContext":
+        """The context of a rank's stretch of this one's rows, laid end to end."""
+        part = SequenceContext((1, stretch.length), cu_seqlens=np.cumsum([0, *self.lengths]))
+        part.stretch, part._whole = stretch, self
+        return part
+
+    def _on_all_tokens(self, layer: "Callable[[Any, SequenceContext], Any]", x: Operand) -> Any:
+        """For a layer that knows nothing of stretches: every rank runs it whole, and keeps its own.
+
+        The layer may return a pair, whose second part is passed on.
+        """
+        if not self.stretch:
+            return layer(x, self)
+        width = x.shape[2]
+        with holding_tokens(None):
+            whole = ops.reshape(self.stretch.join(x), (-1, self._whole._count, width))
+            result = layer(whole, self._whole)
+        y, *rest = result if isinstance(result, tuple) else (result,)
+        y = self.stretch.cut(ops.reshape(y, (1, -1, width)))
+        return (y, *rest) if rest else y
 
     def _without_padding(self, key_mask: Any, keys: Operand) -> Array:
         if key_mask is not None or "is_token" not in self._shared:

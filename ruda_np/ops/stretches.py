@@ -7,12 +7,14 @@ gets the sum of their gradients, as a weight does.
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from ruda_np.autograd import Node, Operand
+from ruda_np.autograd.seeds import holding_tokens
 from ruda_np.backend import Array
 from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
@@ -85,6 +87,10 @@ class Stretch:
         """All ranks' tokens, on every rank. Backward: this rank's cut of the summed gradient."""
         axis = self._axis("join", part, axis, len(self))
         return part if self.context.size == 1 else _Join(self, axis).apply(part)
+
+    def dropout_masks(self) -> AbstractContextManager[None]:
+        """In the block, dropout on [1, tokens, ...] draws this rank's part of the whole mask."""
+        return holding_tokens((range(self.start, self.stop), self.length))
 
     def __len__(self) -> int:
         return self.stop - self.start

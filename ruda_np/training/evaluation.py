@@ -26,11 +26,12 @@ def evaluate(
     """The means over all the data of "loss" and of its metrics, and the loss's weight as "count".
 
     `loss` and `data` are as for a `Trainer`. The model runs in eval mode, and is left as it was.
-    All ranks of `mesh` call this, and its data ranks divide the rows: at most `rows` of them,
+    All ranks of `mesh` call this, and `mesh.batch` divides the rows: at most `rows` of them,
     evenly spread. `on_progress` gets about how many are done.
     """
     limit = integer(1)("evaluate", "micro_batch_size", micro_batch_size)
-    dataset, ranks = as_dataset(data), checked_mesh("evaluate", mesh).batch
+    dataset, mesh = as_dataset(data), checked_mesh("evaluate", mesh)
+    ranks = mesh.batch
     chosen = spread(len(dataset), optional(integer(1))("evaluate", "rows", rows))
     parts = micro_batches(len(chosen), ranks, limit, lambda r: dataset.take([chosen[i] for i in r]))
     means = Means()
@@ -41,6 +42,8 @@ def evaluate(
                 means.add({"loss": terms, **metrics}, part.weighed_rows)
             if on_progress:
                 on_progress(min(done * limit * ranks.size, len(chosen)))
-    totals = means.totals(ranks)
+    totals = means.totals(mesh.loss)
     total, count = totals["loss"]
-    return quotients(totals) | {"loss": total / count if count else 0.0, "count": count}
+    # Each rank of a context group has counted the same rows.
+    own = {"loss": total / count if count else 0.0, "count": count / mesh.context.size}
+    return quotients(totals) | own

@@ -1,5 +1,6 @@
 """Losses for language models, on the batches of `load_text`."""
 
+import functools
 from typing import Any
 
 from ruda_np import losses, models
@@ -40,29 +41,44 @@ def distillation_loss(
     def divergence_from_teacher(student: models.Decoder, batch: TextBatch) -> Any:
         require_text("distillation_loss", batch)
         layout, comm = shared = vocabulary_split(student) or (None, None)
+        tokens = student.token_share(batch.tokens)
+        labels = tokens.cut(batch.labels)
         with no_grad(), eval_mode(teacher):
-            target = teacher(batch.tokens, features=True, cu_seqlens=batch.cu_seqlens)
+            target = own_features(teacher, batch, tokens)
             if teacher.config.vocab_size != student.config.vocab_size:
                 head, shared = _in_students_layout(target.weight, teacher, student)
                 target = target._replace(weight=head)
-        features = student(batch.tokens, features=True, cu_seqlens=batch.cu_seqlens)
+        features = own_features(student, batch, tokens)
         terms = losses.linear_distillation(
             *features,
             *target,
             divergence=divergence,
             temperature=temperature,
-            visible=batch.labels != IGNORED,
+            visible=labels != IGNORED,
             layout=shared[0],
             comm=shared[1],
         )
+        terms = tokens.join(terms)
         if not share:
             return terms
         on_labels = losses.linear_cross_entropy(
-            features.hidden, features.weight, batch.labels, shift=False, layout=layout, comm=comm
+            features.hidden, features.weight, labels, shift=False, layout=layout, comm=comm
         )
+        on_labels = tokens.join(on_labels)
         return _mixed(terms, on_labels, share), {"divergence": terms, "cross_entropy": on_labels}
 
     return divergence_from_teacher
+
+
+def own_features(
+    model: models.Decoder, batch: TextBatch, share: models.TokenShare
+) -> models.Features:
+    """Of the tokens in `share`, which may be another model's."""
+    call = functools.partial(model, batch.tokens, features=True, cu_seqlens=batch.cu_seqlens)
+    if share.stretch and model._context is share.stretch.context:
+        return call(joined=False)
+    hidden, weight = call()
+    return models.Features(share.cut(hidden), weight)
 
 
 def _mixed(first: losses.LossTerms, second: losses.LossTerms, share: float) -> losses.LossTerms:

@@ -10,6 +10,7 @@ from ruda_np.backend import backend_of
 from ruda_np.common.checks import kind_of, number
 from ruda_np.data.examples import PairBatch
 from ruda_np.models.parallelize import vocabulary_split
+from ruda_np.training.objectives import own_features
 from ruda_np.training.passes import Loss, eval_mode
 
 
@@ -46,12 +47,13 @@ def preference_loss(reference: models.Decoder | None = None, *, beta: float = 0.
 def _surprisals(model: models.Decoder, batch: PairBatch) -> Tensor:
     """−log π of each target, and 0 elsewhere: [1, tokens]."""
     text, (layout, comm) = batch.text, vocabulary_split(model) or (None, None)
-    hidden, weight = model(text.tokens, features=True, cu_seqlens=text.cu_seqlens)
+    share = model.token_share(text.tokens)
+    features, labels = own_features(model, text, share), share.cut(text.labels)
     # Each pair's tokens get a gradient of their own, which the forward pass cannot know.
     terms: Any = losses.linear_cross_entropy(
-        hidden, weight, text.labels, shift=False, one_pass=False, layout=layout, comm=comm
+        *features, labels, shift=False, one_pass=False, layout=layout, comm=comm
     )
-    return terms.values
+    return share.join(terms.values)
 
 
 @contextmanager

@@ -89,7 +89,12 @@ def finish(teacher: Decoder, layer: int, rows: Rows, mixer: nn.Module | None = N
 
 
 def _features(teacher: Decoder, rows: Rows) -> Features:
-    return teacher(rows.text.tokens, features=True, cu_seqlens=rows.text.cu_seqlens)
+    """The blocks are fed states of whole rows, so context ranks do not divide the tokens."""
+    context, teacher._context = teacher._context, None
+    try:
+        return teacher(rows.text.tokens, features=True, cu_seqlens=rows.text.cu_seqlens)
+    finally:
+        teacher._context = context
 
 
 def _skip(_: object, x: Tensor, *__: object) -> Tensor:

@@ -48,7 +48,7 @@ class Attention(Mixer):
     Grouped heads are from Ainslie et al., arXiv 2305.13245; the gate from Qiu et al., 2505.06708.
     """
 
-    handles_documents = True
+    handles_documents = handles_context = True
     block_attribute = "self_attn"
 
     head_offset = 0

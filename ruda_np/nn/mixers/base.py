@@ -36,8 +36,9 @@ class Mixer(Module):
     cache for each. If not, a block calls it once for each document."""
 
     handles_context: ClassVar[bool] = False
-    """Whether `forward` can work on `sequence.stretch`, a context rank's share of the tokens. If
-    not, a block gathers all tokens for it, which is right and saves neither time nor memory."""
+    """Whether `forward` can work on `sequence.stretch`, a context rank's share of the tokens, with
+    its documents. If not, a block gathers all tokens for it, which is right and saves nothing.
+    A subclass with a `forward` of its own has to say so again."""
 
     block_attribute: ClassVar[str] = "mixer"
     """Its name in a block, and so in the names of its weights."""

@@ -20,6 +20,8 @@ from ruda_np.nn.sequences import SequenceContext
 
 
 def call_mixer(mixer: Module, x: Tensor, sequence: SequenceContext, cache: Cache | None) -> Tensor:
+    if sequence.stretch and not _handles_context(mixer):
+        return sequence._on_all_tokens(functools.partial(call_mixer, mixer, cache=None), x)
     if type(cache) is KeyValueCache and cache.length != sequence._earlier:
         sequence = SequenceContext(x.shape, cache=cache)  # it has been wound back by hand
     if type(cache) is InputCache:
@@ -29,7 +31,8 @@ def call_mixer(mixer: Module, x: Tensor, sequence: SequenceContext, cache: Cache
     elif sequence.cu_seqlens is None:
         y = _checked_call(mixer, x, sequence, cache)
     else:
-        mix = _checked_call if getattr(mixer, "handles_documents", False) else _by_document
+        handles_documents = sequence.stretch or getattr(mixer, "handles_documents", False)
+        mix = _checked_call if handles_documents else _by_document
         y = ops.reshape(mix(mixer, ops.reshape(x, (1, -1, x.shape[2])), sequence, cache), x.shape)
     for each in cache._with_inner() if cache else ():
         sequence._count_into(each)
@@ -47,6 +50,18 @@ def _checked_call(
         f"{type(mixer).__name__}.forward returned {found}, expected a Tensor of its input's "
         f"shape, {list(x.shape)}, and nothing else: a cache is changed in place"
     )
+
+
+def _handles_context(mixer: Any) -> bool:
+    """A class's promise does not cover code that a subclass or a patch has put in its place."""
+    if not getattr(mixer, "handles_context", False) or not _takes_sequence(mixer):
+        return False
+    for owner in (mixer, *type(mixer).__mro__):
+        if "handles_context" in vars(owner):
+            return True
+        if vars(owner).keys() & {"forward", "_mix", "_attend"}:
+            return False
+    return False
 
 
 def _takes_sequence(mixer: Any) -> bool:

@@ -2,17 +2,21 @@
 
 import functools
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ruda_np.autograd import Node, Operand, data_of
+from ruda_np.autograd.seeds import holding_tokens
 from ruda_np.backend import Array, Shape, backend_of, to_backend
 from ruda_np.backend.portable.attention import Pattern, flash_backward, flash_forward
 from ruda_np.ops import checks as check
+from ruda_np.ops.attention.over_ranks import AttentionOverRanks
 from ruda_np.ops.dropout_masks import seed_and_offset
 from ruda_np.ops.operands import float_array
+from ruda_np.ops.stretches import Group, Stretch
 
 _OP = "flash_attention"
 
@@ -62,7 +66,7 @@ def _are_usual(q: Array | None, k: Array | None, v: Array | None) -> bool:
     return fits and q.size > 0 and k.size > 0 and not q.shape[1] % k.shape[1]
 
 
-def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
+def _check_shapes(q: Operand, k: Operand, v: Operand, *, may_be_empty: bool = False) -> None:
     check.float_dtype(_OP, q=q, k=k, v=v)
     check.shape(_OP, "q", q, (..., "Sq", "D"))
     if q.ndim != k.ndim:
@@ -73,7 +77,7 @@ def _check_shapes(q: Operand, k: Operand, v: Operand) -> None:
     check.shape(_OP, "k", k, (*leading, "Sk", q.shape[-1]))
     check.shape(_OP, "v", v, (*k.shape[:-1], "E"))
     for name, operand in (("q", q), ("k", k), ("v", v)):
-        check.not_empty(_OP, name, operand, first_axis=len(_batch_axes(k)))
+        check.not_empty(_OP, name, operand, first_axis=-1 if may_be_empty else len(_batch_axes(k)))
     heads, groups = (q.shape[-3], k.shape[-3]) if q.ndim > 2 else (1, 1)
     if heads != groups and (not 0 < groups < heads or heads % groups):
         raise ValueError(f"{_OP}: k has {groups} heads, expected a divisor of q's {heads}")
@@ -111,9 +115,20 @@ def _banded(queries: int, keys: int, low: int, high: int) -> Pattern:
     return Pattern(ends[0], ends[1], band=(low, high))
 
 
-def _key_mask(given: Any, k: Operand) -> Array | None:
-    if given is None:
-        return None
+def _stretch_of(context: Group | Stretch, q: Operand, k: Operand, offset: int) -> Stretch | None:
+    """None in a group of one."""
+    if q.ndim != 4 or q.shape[2] != k.shape[2] or offset:
+        raise ValueError(
+            f"{_OP}: q has shape {list(q.shape)}, k has shape {list(k.shape)} and query_offset is "
+            f"{offset}, expected [B, heads, S, D] with one S and no offset when context is given"
+        )
+    stretch = Stretch._of(_OP, context, q.shape[2])
+    if not stretch.length:
+        raise ValueError(f"{_OP}: no rank of the context has a token, expected at least one")
+    return stretch if stretch.context.size > 1 else None
+
+
+def _key_mask(given: Any, k: Operand) -> Array:
     if isinstance(given, list | tuple):
         given = check.host_array(_OP, "key_mask", given)
     mask = to_backend(data_of(given), backend_of(data_of(k)))
@@ -123,7 +138,7 @@ def _key_mask(given: Any, k: Operand) -> Array | None:
             "additive mask use scaled_dot_product_attention"
         )
     check.shape(_OP, "key_mask", mask, (*_batch_axes(k), k.shape[-2]))
-    return (mask != 0).reshape(-1, k.shape[-2])
+    return (mask != 0).reshape(math.prod(_batch_axes(k)), k.shape[-2])
 
 
 def flash_attention(
@@ -140,6 +155,7 @@ def flash_attention(
     dropout: float = 0.0,
     seed: int | None = None,
     head_offset: int = 0,
+    context: Group | Stretch | None = None,
 ) -> Operand:
     """y = softmax(scale·q·kᵀ)·v by blocks, with no [Sq, Sk] array. `scale` is 1/√D by default.
 
@@ -157,19 +173,30 @@ def flash_attention(
 
     `dropout` drops weights after the softmax, with `seed` as in `ops.dropout`. Under tensor
     parallelism, `head_offset` is the number of q's first head, so masks do not depend on the split.
+
+    With `context`, q, k, v and `key_mask` hold this rank's stretch of the tokens, as does the
+    result. They have four axes, and `cu_seqlens` covers all ranks' tokens.
     """
     if not _are_usual(float_array(q), float_array(k), float_array(v)):
-        _check_shapes(q, k, v)
+        _check_shapes(q, k, v, may_be_empty=context is not None)
     scale = q.shape[-1] ** -0.5 if scale is None else check.finite(_OP, "scale", scale)
     offset = check.integer(_OP, "query_offset", query_offset, minimum=0)
-    pattern = _visible_keys(q.shape[-2], k.shape[-2], offset, causal, window, cu_seqlens)
+    queries, keys = q.shape[-2], k.shape[-2]
+    stretch = None if context is None else _stretch_of(context, q, k, offset)
+    if stretch:
+        queries = keys = stretch.length
+    pattern = _visible_keys(queries, keys, offset, causal, window, cu_seqlens)
     if key_mask is not None:
-        pattern = pattern._replace(key_mask=_key_mask(key_mask, k))
+        mask = _key_mask(key_mask, k)
+        pattern = pattern._replace(key_mask=stretch.join(mask) if stretch else mask)
     dropout = check.drop_rate(_OP, "dropout", dropout)
     first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)
     if dropout:
-        seed, first_token = seed_and_offset(_OP, seed, math.prod(_batch_axes(k)) * q.shape[-2])
+        with holding_tokens(None) if stretch else nullcontext():
+            seed, first_token = seed_and_offset(_OP, seed, math.prod(_batch_axes(k)) * queries)
         pattern = pattern._replace(
             dropout=dropout, seed=seed, first_token=first_token, first_head=first_head
         )
+    if stretch:
+        return AttentionOverRanks(scale, pattern, stretch).apply(q, k, v)
     return _FlashAttention(scale, pattern).apply(q, k, v)
