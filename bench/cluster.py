@@ -145,7 +145,8 @@ class Cluster:
     def kill(self, host: str) -> None:
         """End all of a host's processes. Its peers are told, unless its link was cut before."""
         # The network lasts while this file is open, so that the connections' last packets leave.
-        self._stack.enter_context(Path(f"/proc/{self._inits[host].pid}/ns/net").open("rb"))
+        network = os.open(f"/proc/{self._inits[host].pid}/ns/net", os.O_RDONLY)
+        self._stack.callback(os.close, network)
         self._shut_down(host)
 
     def programs(self, host: str) -> list[str]:
