@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ def measure(family: str, row: Measurement, settings: Settings) -> dict[str, Any]
 
 def compare(family: str, row: Comparison, settings: Settings, *, compiled: bool) -> dict[str, Any]:
     """The peer's forms take their turns with ours one after the other, to spare memory."""
+    settings = replace(settings, threads=row.threads or settings.threads)
     with WorkerProcess(family, row.name, "ours", ranks=row.ranks, threads=settings.threads) as ours:
         ours.ask("prepare", small=settings.small)
         result: dict[str, Any] = {"forms": {"eager": _pair(ours, family, row, settings, False)}}
@@ -53,7 +54,8 @@ def warm_cache(family: str, row: Comparison, settings: Settings) -> dict[str, An
 
 
 def _peer(family: str, row: Comparison, settings: Settings) -> WorkerProcess:
-    options = {"ranks": row.ranks, "threads": settings.threads}
+    ranks = row.peer_ranks or row.ranks
+    options = {"ranks": ranks, "threads": settings.threads * ranks // row.ranks}
     return WorkerProcess(family, row.name, "peer", **options, is_torch=row.peer_is_torch)
 
 

@@ -40,6 +40,12 @@ class Comparison:
     flops: float | None = None
     bytes_moved: float | None = None
     ranks: int = 1
+    peer_ranks: int | None = None
+    """If not `ranks`. Each has as many threads as one of ours."""
+
+    threads: int | None = None
+    """Of all our ranks together, whatever the machine has."""
+
     peer_is_torch: bool = True
     group: str | None = None
     """Rows of one group are summed up by their geometric mean."""
