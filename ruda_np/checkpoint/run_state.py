@@ -21,6 +21,7 @@ class ExactTerms:
     tensor_parallel: int
     version: str
     processors: str
+    context_parallel: int = 1
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,6 @@ def _exact_terms(extra: dict[str, Any], folder: RunFolder) -> ExactTerms | None:
             "tensor_parallel": int(ranks),
             "version": str(version),
             "processors": str(processors),
-        }:
-            return ExactTerms(rows, ranks, version, processors)
+        } as terms if isinstance(context := terms.get("context_parallel", 1), int):
+            return ExactTerms(rows, ranks, version, processors, context)
     raise ValueError(f"{folder.manifest_file} has an `exact` that no Trainer wrote")

@@ -41,7 +41,7 @@ def terms_of(
     # NumPy draws the first weights and orders the batches.
     version = f"ruda-np {__version__} on NumPy {np.__version__}"
     require_agreement({"the kind of processor": processors, "the version": version}, mesh.world)
-    return ExactTerms(rows, mesh.tensor.size, version, processors)
+    return ExactTerms(rows, mesh.tensor.size, version, processors, mesh.context.size)
 
 
 def require_same_terms(now: ExactTerms | None, earlier: ExactTerms | None) -> None:
@@ -50,7 +50,7 @@ def require_same_terms(now: ExactTerms | None, earlier: ExactTerms | None) -> No
         return
     if now is None:
         raise ValueError("the run to resume is exact; keep `exact`, or start a new run")
-    for name in ("micro_batch_size", "tensor_parallel"):
+    for name in ("micro_batch_size", "tensor_parallel", "context_parallel"):
         if getattr(now, name) != getattr(earlier, name):
             raise ValueError(
                 f"`{name}` is {getattr(now, name)}, but the exact run to resume has "
@@ -62,7 +62,10 @@ def promise(
     terms: ExactTerms, earlier: ExactTerms | None, model: nn.Module, mesh: Mesh, batch_size: int
 ) -> str:
     """The banner's lines."""
-    rows, split = terms.micro_batch_size, terms.tensor_parallel
+    rows, split = terms.micro_batch_size, terms.tensor_parallel * terms.context_parallel
+    sizes = f"a tensor-parallel size of {terms.tensor_parallel}"
+    if terms.context_parallel > 1:
+        sizes += f" and a context-parallel size of {terms.context_parallel}"
     count = -(-batch_size // rows)
     idle = max(mesh.batch.size - count, 0) * split
     size = "up to " * bool(batch_size % rows) + _many(rows, "row")
@@ -70,7 +73,7 @@ def promise(
     lines = [
         f"{_many(count, 'micro-batch', 'es')} of {size}, enough to keep {busy}",
         f"the same bits on any ranks and threads, with {terms.version},",
-        f"at a tensor-parallel size of {split}, on {terms.processors}",
+        f"at {sizes}, on {terms.processors}",
     ]
     if not isinstance(model, Decoder):
         lines[-1] += ", if the model keeps to the decoders' ops"

@@ -201,8 +201,8 @@ class RunSettings:
         False,
         "Hardware",
         "Give the same bits on any number of ranks and threads and, in float32, on any AVX2, "
-        "AVX-512 or NEON processor, for one --micro-batch-size, --tensor-parallel and version of "
-        "ruda-np. Log a digest of the weights with each step.",
+        "AVX-512 or NEON processor, for one --micro-batch-size, --tensor-parallel, "
+        "--context-parallel and version of ruda-np. Log a digest of the weights with each step.",
     )
 
     # After the dtype, which they follow, so that a resume with another is refused by its name.
