@@ -67,7 +67,7 @@ def take_step(model, optimizer, mesh, step):
 
 
 def through_every_mesh(*sizes):
-    """Rank 0 is in every group, and follows in one process. The others check their own slices."""
+    """The first ranks form groups of these sizes, and each of them also follows alone."""
     world, alone = dist.world(), dist.Mesh(dist.Communicator())
     dense, step = build(None), 0
     with rn.use_backend("portable"), scratch_folder(world) as folder:
@@ -79,6 +79,9 @@ def through_every_mesh(*sizes):
                 run = build(mesh, seed=step)
                 if step:
                     checkpoint.load(folder, *run, comm=comm)
+                    assert_same_weights(run[0], dense[0])
+                    # Each step is judged from one start, as training magnifies earlier rounding.
+                    checkpoint.load(folder, *dense, comm=alone.world)
                 expected = take_step(*dense, alone, step)
                 assert take_step(*run, mesh, step) == pytest.approx(expected, rel=EXACT), mesh
                 assert_same_gradients(run[0], dense[0])
