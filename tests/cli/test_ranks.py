@@ -49,19 +49,51 @@ def alone(tmp_path_factory, documents, trained):
     return folder
 
 
-@pytest.mark.parametrize(("ranks", "tensor"), [(2, 1), (3, 1), (4, 2)])
-def test_any_ranks_give_the_losses_of_one(tmp_path, alone, documents, trained, ranks, tensor):
-    run_on_ranks(ranks, run_commands, tmp_path, documents, trained, tensor)
+def assert_same_losses(folder, alone, documents, trained):
     for name, (_, tolerance) in jobs(documents, trained).items():
         for key in ("step", "loss", "eval_loss", "balance_loss"):
             expected = pytest.approx(column(alone / name, key), rel=tolerance)
-            assert column(tmp_path / name, key) == expected, (name, key)
+            assert column(folder / name, key) == expected, (name, key)
+
+
+@pytest.mark.parametrize(("ranks", "tensor"), [(2, 1), (3, 1), (4, 2)])
+def test_any_ranks_give_the_losses_of_one(tmp_path, alone, documents, trained, ranks, tensor):
+    run_on_ranks(ranks, run_commands, tmp_path, documents, trained, tensor)
+    assert_same_losses(tmp_path, alone, documents, trained)
 
     assert column(tmp_path / "stopped", "step") == [1, 2, 3]
     succeed("train", "--out", tmp_path / "stopped", "--resume")
     expected = pytest.approx(column(alone / "float64", "loss"), rel=1e-10)
     assert column(tmp_path / "stopped", "loss") == expected
     rank_checks.check_resume_alone(tmp_path)
+
+
+@pytest.mark.parametrize(("ranks", "context", "replicas"), [(3, 3, 1), (4, 2, 2)])
+def test_context_ranks_give_the_losses_of_one(
+    tmp_path, alone, documents, trained, ranks, context, replicas
+):
+    run_on_ranks(ranks, run_over_a_context, tmp_path, documents, trained, context, replicas)
+    assert_same_losses(tmp_path, alone, documents, trained)
+    succeed("train", "--out", tmp_path / "stopped", "--resume")
+    expected = pytest.approx(column(alone / "float64", "loss"), rel=1e-10)
+    assert column(tmp_path / "stopped", "loss") == expected
+
+
+def run_over_a_context(folder, documents, teacher, context, replicas):
+    comm, folder = dist.world(), Path(folder)
+    mesh = ("--context-parallel", context, "--replicas", replicas)
+    for name, (arguments, _) in jobs(documents, teacher).items():
+        out = succeed(*arguments, *mesh, "--out", folder / name)
+        assert comm.rank or f" x {context} context)" in out
+    arguments = jobs(documents, teacher)["float64"][0]
+    succeed(*arguments, *mesh, "--stop-after", 3, "--out", folder / "stopped")
+
+    scoring = ("eval", "--model", folder / "lora", "--eval-rows", 5, "--dtype", "float64", "--json")
+    found, expected = succeed(*scoring, *mesh[:2]), succeed(*scoring)
+    if comm.rank == 0:
+        assert json.loads(found) == pytest.approx(json.loads(expected), 1e-10)
+    refused = run_cli(*arguments, "--context-parallel", 2, "--replicas", 3, "--out", folder / "no")
+    assert comm.rank or "--replicas is 3, whose product does not divide the" in refused.err
 
 
 def run_commands(folder, documents, teacher, tensor):

@@ -9,6 +9,7 @@ import ruda_np as rn
 from ruda_np import distributed as dist
 from ruda_np import losses, models, nn, ops, training
 from ruda_np.data.batches import TextBatch
+from ruda_np.data.examples import PairBatch
 from tests.distributed.harness import (
     EXACT,
     Checks,
@@ -190,6 +191,19 @@ def distillation_from_a_teacher_that_is_divided_or_whole(comm):
             return training.distillation_loss(own, cross_entropy=0.3)(model, batch)[0]
 
         assert_model_agrees(comm, tiny, loss)
+
+
+@CHECKS.add
+def preferences_whose_answers_span_ranks(comm):
+    signs = np.zeros((2, IDS.size), np.int8)
+    signs[0, 2:9], signs[0, 10:14], signs[1, 15:18], signs[1, 19:] = 1, -1, 1, -1
+    text = TextBatch(IDS.reshape(1, -1), IDS[::-1].reshape(1, -1), np.array([0, 9, 14, 18, 22]))
+
+    def adapted():
+        return with_adapters(tiny().train(), ["q_proj", "down_proj"])
+
+    loss = training.preference_loss(beta=0.5)
+    assert_model_agrees(comm, adapted, lambda model: loss(model, PairBatch(text, signs))[0])
 
 
 @CHECKS.add

@@ -76,20 +76,21 @@ def test_any_ranks_and_threads_give_the_same_bits(tmp_path, inputs, ranks, threa
     assert_same(tmp_path / "stopped", inputs / "alone" / "bfloat16")
 
 
-def run_split(inputs, out):
+def run_split(inputs, out, flag):
     arguments = jobs(Path(inputs), Path(out))["wide"]
-    succeed(*arguments, "--batch-size", 3, "--seq-len", 40, "--tensor-parallel", 2, "--out", out)
+    succeed(*arguments, "--batch-size", 3, "--seq-len", 40, flag, 2, "--out", out)
     distill = pinned.jobs(Path(inputs), Path(inputs, "alone"))["forward_kl"][:-2]
-    succeed(*distill, "--tensor-parallel", 2, "--out", f"{out}-student")
+    succeed(*distill, flag, 2, "--out", f"{out}-student")
 
 
-def test_a_tensor_parallel_size_is_part_of_the_run(tmp_path, inputs):
+@pytest.mark.parametrize("flag", ["--tensor-parallel", "--context-parallel"])
+def test_the_size_of_a_split_is_part_of_the_run(tmp_path, inputs, flag):
     for ranks in (2, 4):
-        run_on_ranks(ranks, run_split, inputs, tmp_path / str(ranks))
+        run_on_ranks(ranks, run_split, inputs, tmp_path / str(ranks), flag)
     assert_same(tmp_path / "4", tmp_path / "2")
     assert_same(tmp_path / "4-student", tmp_path / "2-student")
     outcome = run_cli("train", "--out", tmp_path / "2", "--resume", "--steps", 4)
-    assert "--tensor-parallel is 1, but the exact run to resume has 2" in outcome.err
+    assert f"{flag} is 1, but the exact run to resume has 2" in outcome.err
 
 
 def run_with_a_flipped_bit(inputs, out):
