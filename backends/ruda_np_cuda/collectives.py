@@ -23,7 +23,7 @@ _TRANSPORTS = ("nccl", "mpi", "staged")  # in order of preference
 _NCCL_ID_BYTES = 128
 
 # Destroying one is a collective, which the garbage collector would start on each rank at a time of
-# its own. So they last as long as the process.
+# its own. So they last until `close`, or as long as the process.
 _nccl_communicators: list[Any] = []
 
 
@@ -192,6 +192,12 @@ class NcclTransport(Transport):
             return event.done
 
         return has_ended
+
+    def close(self) -> None:
+        if self._stream.latest_end is not None:
+            self._stream.latest_end.synchronize()
+        self._comm.destroy()
+        _nccl_communicators.remove(self._comm)
 
     @contextmanager
     def _group(self) -> Iterator[None]:

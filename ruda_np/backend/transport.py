@@ -1,7 +1,8 @@
 """How a backend's arrays travel between ranks: by MPI, through the host, or its own way.
 
 A backend may define `make_transport(host: MpiTransport) -> Transport`. All ranks of a communicator
-call it together, once. Without it, device arrays are staged through host memory.
+call it together, once. Without it, device arrays are staged through host memory. If the
+transport has a `close()`, all ranks call that together when the communicator is freed.
 """
 
 import itertools

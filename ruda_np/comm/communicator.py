@@ -14,6 +14,7 @@ from ruda_np.backend import Array, Backend, backend_of, is_exact, is_float
 from ruda_np.backend.lookup import warn_if_exact
 from ruda_np.backend.transport import Reduction, Wait
 from ruda_np.comm import faults
+from ruda_np.comm.channels import free_dropped, new_mpi_comm
 from ruda_np.comm.partition import even_intervals
 from ruda_np.comm.process_group import Collective, ProcessGroup
 from ruda_np.common import checks, exact_math
@@ -183,14 +184,20 @@ class Communicator(ProcessGroup):
         return json.loads(self.broadcast_value(text))
 
     def split(self, color: int) -> "Communicator":
-        """The group of the ranks that pass the same `color`, in their present order."""
+        """The group of the ranks that pass the same `color`, in their present order.
+
+        Once all its ranks have let go of it, a later `split` gives its resources back to MPI.
+        """
         color = check.integer("split", "color", color, minimum=0)
         if self.size == 1:
             return Communicator()
         with self._issue(Collective("split"), 0):
-            mpi_part = self._host.mpi_comm.Split(color, self.rank)
-        part = Communicator(mpi_part)
-        mpi_part.Free()
+            free_dropped(self._host)
+            mpi_part = new_mpi_comm(self._host.mpi_comm.Split, color, self.rank)
+        try:
+            part = Communicator(mpi_part)
+        finally:
+            mpi_part.Free()
         part.time_limit, part.debug = self.time_limit, self.debug
         return part
 

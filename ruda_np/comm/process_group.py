@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ruda_np.backend import Array, Backend, DType, Shape, backend_of, get_backend
-from ruda_np.backend.transport import MpiTransport, Transport, Wait, transport_for
+from ruda_np.backend import Array, Backend, DType, Shape, backend_of
+from ruda_np.backend.transport import Transport, Wait, transport_for
 from ruda_np.comm import faults
-from ruda_np.comm.watchdog import CollectiveLog, Watchdog
+from ruda_np.comm.channels import Channels, gather_texts
+from ruda_np.comm.watchdog import Watchdog
 from ruda_np.common.checks import kind_of
 
 if TYPE_CHECKING:
@@ -70,13 +71,12 @@ class ProcessGroup:
         self.debug = os.environ.get("RUDA_NP_DEBUG_COLLECTIVES", "0") not in ("", "0")
         self._mesh: Mesh | None = None
         self._before_collective: Callable[[], None] | None = None
-        self._transports: dict[str, Transport] = {}
+        self._schedule: Any = None
+        """FSDP's. In a table of its own it would keep the group from ever being freed."""
         if self.size > 1:
             with Watchdog("the construction of a Communicator", self.time_limit):
-                self._host = MpiTransport(mpi_comm.Dup(), get_backend("portable"))
-                # Apart, so that MPI cannot pair a vote with the data of a rank that is out of step.
-                self._votes = MpiTransport(mpi_comm.Dup(), self._host.backend)
-            self._log = CollectiveLog(self._host.mpi_comm)
+                self._channels = channels = Channels(self, mpi_comm)
+            self._host, self._votes, self._log = channels.host, channels.votes, channels.log
 
     def _vote(self, *choices: int) -> list[int]:
         """The ranks' lowest of each choice. It is counted apart from the all-reduces of data."""
@@ -176,18 +176,13 @@ class ProcessGroup:
         return watchdog
 
     def _transport(self, backend: Backend) -> Transport:
-        if backend.name not in self._transports:
-            self._transports[backend.name] = transport_for(backend, self._host)
-        return self._transports[backend.name]
+        transports = self._channels.transports
+        if backend.name not in transports:
+            transports[backend.name] = transport_for(backend, self._host)
+        return transports[backend.name]
 
     def _gather_texts(self, text: str) -> list[str]:
-        encoded = np.frombuffer(text.encode(), np.uint8)
-        lengths = np.full(self.size, encoded.size, np.int64)
-        self._host.start_all_gather(lengths)()
-        rows = np.zeros((self.size, lengths.max()), np.uint8)
-        rows[self.rank, : encoded.size] = encoded
-        self._host.start_all_gather(rows.reshape(-1))()
-        return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
+        return gather_texts(self._host, text)
 
 
 def _other_parts(parts: Sequence[Array]) -> str | None:

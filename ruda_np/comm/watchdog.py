@@ -25,7 +25,7 @@ class CollectiveLog:
     """
 
     def __init__(self, mpi_comm: Any) -> None:
-        self.issued = 0
+        self.issued, self.is_open = 0, True
         self.sends: list[Any] = []
         self.neighbours_final_count: int | None = None
         """The previous rank's count, once it has exited."""
@@ -77,6 +77,17 @@ class CollectiveLog:
             else:
                 self.neighbours_final_count = int(number)
 
+    def close(self) -> None:
+        """On all ranks together. A status left behind could reach a later communicator."""
+        with _polling:
+            _logs.remove(self)
+            self.is_open = False
+        self.send_status(self.issued)
+        while self.neighbours_final_count is None:
+            self.receive_statuses()
+        for request in self.sends:
+            request.Wait()
+
 
 class Watchdog:
     """A context around a wait in the collective `what`, the log's latest. It can be reused."""
@@ -113,7 +124,9 @@ class Watchdog:
                 "sets the limit in seconds, and RUDA_NP_DEBUG_COLLECTIVES=1 finds mismatches"
             )
         if self.log and may_call_mpi and waited > _POLL_SECONDS:
-            deadlock = self.log.find_deadlock(self.number, self.what)
+            with _polling:
+                is_open = self.log.is_open
+                deadlock = self.log.find_deadlock(self.number, self.what) if is_open else None
             return deadlock and f"{deadlock}, which ends the job"
         return None
 
@@ -159,6 +172,7 @@ def _announce_exit(process: int) -> None:
 
 
 _logs: list[CollectiveLog] = []
+_polling = threading.Lock()
 _waits: set[Watchdog] = set()
 _queued: deque[tuple[Watchdog, Callable[[], bool]]] = deque()
 """Oldest first, as a device runs them."""

@@ -1,6 +1,5 @@
 """Saving before an error ends a run, which takes all ranks, though only one may have failed."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +23,8 @@ def rescuing(comm: Communicator, save: Callable[[], None]) -> Iterator[Callable[
     A rank that has failed waits for the others to reach the block's end, or a call of the function
     that this gives. If they are held in a collective that needs it, it soon raises without a save.
     """
-    side = _side_channel(comm) if comm.size > 1 else None
+    # Nothing else uses it, so its barrier cannot match another collective.
+    side = comm._channels.duplicate("rescue") if comm.size > 1 else None
 
     def meet(*, failed: bool = False) -> bool:
         """Whether all ranks came. Only then may one that has failed issue a collective."""
@@ -55,9 +55,3 @@ def rescuing(comm: Communicator, save: Callable[[], None]) -> Iterator[Callable[
     with comm.shared_errors():
         if own is not None:
             raise own
-
-
-@functools.cache
-def _side_channel(comm: Communicator) -> Any:
-    """Nothing else uses it, so its barrier cannot match another collective."""
-    return comm._host.mpi_comm.Dup()

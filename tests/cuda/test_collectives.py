@@ -84,6 +84,10 @@ def on_imitated_machines():
     with waits.watched() as log:
         pair.all_gather(pair.all_reduce(get_backend("cuda").zeros((4,), np.float32)))
     assert log == []
+    before = len(collectives._nccl_communicators)
+    for _ in range(5):
+        dist.world().split(0).all_reduce(get_backend("cuda").zeros((4,), np.float32))
+    assert len(collectives._nccl_communicators) <= before + 1
 
     def mpi_says(answer):
         return mock.patch.object(collectives, "mpi_reads_device_memory", return_value=answer)

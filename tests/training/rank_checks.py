@@ -82,7 +82,7 @@ def check_a_rank_that_fails_alone():
     if comm.rank == 0:
         comm.barrier()
     else:
-        rescue._side_channel(comm).Ibarrier().Wait()
+        comm._channels.duplicate("rescue").Ibarrier().Wait()
     save.assert_not_called()
 
 

@@ -268,6 +268,6 @@ class FSDPSchedule:
         self._last_gather = None
 
 
-@functools.cache
 def schedule_of(comm: Communicator) -> FSDPSchedule:
-    return FSDPSchedule(comm)
+    comm._schedule = comm._schedule or FSDPSchedule(comm)
+    return comm._schedule

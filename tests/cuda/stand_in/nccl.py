@@ -58,6 +58,9 @@ class NcclCommunicator:
         self._comm = world.Create_group(world.group.Incl([members[i] for i in range(ndev)]), tag)
         assert len(set(self._comm.allgather(cuda.Device().id))) == ndev, "Duplicate GPU detected"
 
+    def destroy(self):
+        self._comm.Free()
+
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         own, out = (memory(pointer, count, _DTYPES[datatype]) for pointer in (sendbuf, recvbuf))
         total = self._reduced(streams.read(stream, own), op)

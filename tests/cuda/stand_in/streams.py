@@ -63,6 +63,9 @@ class Event:
     def done(self):
         return self.count <= self.stream.queued - len(self.stream.unfinished)
 
+    def synchronize(self):
+        finish(self.stream, self.count)
+
 
 DEFAULT = Stream()
 
