@@ -8,6 +8,7 @@ from ruda_np.backend import DTypeLike
 from ruda_np.nn import init
 from ruda_np.nn.module import Module
 from ruda_np.ops import checks as check
+from ruda_np.ops.stretches import Group, Stretch
 
 
 class ShortConv(Module):
@@ -43,7 +44,12 @@ class ShortConv(Module):
         self.bias = init.uniform([channels], bound, dtype=dtype, device=device) if bias else None
 
     def forward(
-        self, x: Operand, *, cu_seqlens: Any = None, initial_state: Operand | None = None
+        self,
+        x: Operand,
+        *,
+        cu_seqlens: Any = None,
+        initial_state: Operand | None = None,
+        context: Group | Stretch | None = None,
     ) -> ops.ShortConvResult:
         return ops.short_conv(
             x,
@@ -52,6 +58,7 @@ class ShortConv(Module):
             activation=self.activation,
             cu_seqlens=cu_seqlens,
             initial_state=initial_state,
+            context=context,
         )
 
     def extra_repr(self) -> str:

@@ -85,6 +85,13 @@ def scan_backward(
     return grads._replace(ssm=d_ssm, theta=backend.cast(d_theta, d_ssm.dtype))
 
 
+def pairs(count: int, size: int, interleaved: bool) -> tuple[slice, slice]:
+    """The first entries of `count` rotated pairs among `size` entries, and the second ones."""
+    if interleaved:
+        return slice(0, 2 * count, 2), slice(1, 2 * count, 2)
+    return slice(0, count), slice(size // 2, size // 2 + count)
+
+
 class Rotation:
     """Turns pairs of entries of [..., N] by the angles [..., A], which are float64."""
 
@@ -92,9 +99,7 @@ class Rotation:
         self._backend = backend
         self._cos = backend.cast(backend.xp.cos(theta), like.dtype)
         self._sin = backend.cast(backend.xp.sin(theta), like.dtype)
-        count, half = theta.shape[-1], like.shape[-1] // 2
-        self._first = slice(0, 2 * count, 2) if interleaved else slice(0, count)
-        self._second = slice(1, 2 * count, 2) if interleaved else slice(half, half + count)
+        self._first, self._second = pairs(theta.shape[-1], like.shape[-1], interleaved)
 
     def forward(self, x: Array) -> Array:
         return self._turn(x, self._sin)

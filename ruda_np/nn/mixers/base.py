@@ -142,6 +142,10 @@ class RecurrentMixer(Mixer):
     def _mix(self, x: Operand, sequence: SequenceContext, cache: Any) -> Tensor:
         raise NotImplementedError
 
+    def _where(self, sequence: SequenceContext) -> dict[str, Any]:
+        """The ops' keywords. `context` only if in use, as a user's convolution may not take it."""
+        return {"cu_seqlens": sequence.cu_seqlens, **check.given(context=sequence.stretch)}
+
 
 MixerT = TypeVar("MixerT", bound=type[Mixer])
 

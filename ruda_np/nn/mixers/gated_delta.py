@@ -37,6 +37,7 @@ class GatedDeltaNet(RecurrentMixer):
     """
 
     block_attribute = "linear_attn"
+    handles_context = True
 
     def __init__(
         self,
@@ -126,9 +127,9 @@ class GatedDeltaNet(RecurrentMixer):
         )
 
     def _mix(self, x: Operand, sequence: SequenceContext, cache: GatedDeltaCache | None) -> Tensor:
-        edges, cache = sequence.cu_seqlens, cache or GatedDeltaCache()
+        where, cache = self._where(sequence), cache or GatedDeltaCache()
         qkv, cache.convolution = self.conv1d(
-            self.in_proj_qkv(x), cu_seqlens=edges, initial_state=cache.convolution
+            self.in_proj_qkv(x), initial_state=cache.convolution, **where
         )
         z = self.in_proj_z(x)
         keys = (qkv.shape[2] - z.shape[2]) // 2
@@ -139,7 +140,7 @@ class GatedDeltaNet(RecurrentMixer):
         if self.allow_neg_eigval:
             gates = gates._replace(beta=2 * gates.beta)
         q, k = head_major(q, self.key_head_dim), head_major(k, self.key_head_dim)
-        y = delta_rule(q, k, head_major(v, self.value_head_dim), gates, edges, cache)
+        y = delta_rule(q, k, head_major(v, self.value_head_dim), gates, cache, **where)
         gate = split_heads(z, self.value_head_dim)
         return self.out_proj(merge_heads(self.norm(token_major(y, merged=False), gate)))
 
@@ -149,11 +150,11 @@ class GatedDeltaNet(RecurrentMixer):
 
 
 def delta_rule(
-    q: Operand, k: Operand, v: Operand, gates: ops.DeltaGates, edges: Any, cache: GatedDeltaCache
+    q: Operand, k: Operand, v: Operand, gates: ops.DeltaGates, cache: GatedDeltaCache, **where: Any
 ) -> Operand:
     """The rule on head-major operands, from the cache's state, which it moves on."""
     rule = ops.gated_delta_rule if v.shape[2] == 1 else ops.chunk_gated_delta_rule
     y, cache.recurrent = rule(
-        q, k, v, **gates._asdict(), initial_state=cache.recurrent, l2norm=True, cu_seqlens=edges
+        q, k, v, **gates._asdict(), initial_state=cache.recurrent, l2norm=True, **where
     )
     return y

@@ -37,6 +37,8 @@ class KDA(RecurrentMixer):
     transformers' `kimi_linear` layer, and with `init_std` its first values too.
     """
 
+    handles_context = True
+
     @dataclass(frozen=True)
     class Options:
         num_heads: Size | None = None
@@ -96,14 +98,14 @@ class KDA(RecurrentMixer):
         )
 
     def _mix(self, x: Operand, sequence: SequenceContext, cache: GatedDeltaCache | None) -> Tensor:
-        edges, cache = sequence.cu_seqlens, cache or GatedDeltaCache()
+        where, cache = self._where(sequence), cache or GatedDeltaCache()
         qkv, cache.convolution = self.conv1d(
             ops.concat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], 2),
-            cu_seqlens=edges,
             initial_state=cache.convolution,
+            **where,
         )
         q, k, v = (head_major(part, self.head_dim) for part in ops.split(qkv, qkv.shape[2] // 3, 2))
-        y = delta_rule(q, k, v, self.forget_gate(x, self.b_proj(x)), edges, cache)
+        y = delta_rule(q, k, v, self.forget_gate(x, self.b_proj(x)), cache, **where)
         y = ops.flatten(self.o_norm(token_major(y, merged=False)), 2)
         return self.o_proj(ops.sigmoid_gate(y, self.g_b_proj(self.g_a_proj(x))))
 

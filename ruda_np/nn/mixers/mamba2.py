@@ -38,6 +38,8 @@ class Mamba2(RecurrentMixer):
     and shapes of transformers' `mamba2` layer, and with `init_std` its first values too.
     """
 
+    handles_context = True
+
     @dataclass(frozen=True)
     class Options:
         state_size: Size = 32
@@ -120,13 +122,13 @@ class Mamba2(RecurrentMixer):
         )
 
     def _mix(self, x: Operand, sequence: SequenceContext, cache: StateCache | None) -> Tensor:
-        share, edges = self.tensor_share, sequence.cu_seqlens
+        share, where = self.tensor_share, self._where(sequence)
         heads = len(share.heads) if share else self.num_heads
         groups = len(share.groups) if share else self.num_groups
         inner, keys = heads * self.head_dim, groups * self.state_size
 
         z, u, raw_dt = ops.split(self.in_proj(x), (inner, inner + 2 * keys, heads), dim=2)
-        u, convolution = self.conv1d(u, cu_seqlens=edges, initial_state=cache and cache.convolution)
+        u, convolution = self.conv1d(u, initial_state=cache and cache.convolution, **where)
         v, b, c = ops.split(u, (inner, keys, keys), dim=2)
         v, z = (ops.reshape(part, by_head(part, self.head_dim)) for part in (v, z))
         b, c = (ops.reshape(part, by_head(part, self.state_size)) for part in (b, c))
@@ -139,7 +141,7 @@ class Mamba2(RecurrentMixer):
             self.D,
             state=cache and cache.recurrent,
             return_state=cache is not None,
-            cu_seqlens=edges,
+            **where,
         )
         if cache is not None:
             cache.convolution, (y, cache.recurrent) = convolution, y

@@ -34,6 +34,8 @@ class Mamba3(RecurrentMixer):
     `init_std` draws them from a normal distribution, as a decoder does all its matrices.
     """
 
+    handles_context = True
+
     @dataclass(frozen=True)
     class Options:
         state_size: Size = 32
@@ -182,17 +184,15 @@ class Mamba3(RecurrentMixer):
             )
         check.float_dtype("Mamba3", x=x)
         check.shape("Mamba3", "x", x, ("B", "L", self.hidden_size))
-        return self._scan(x, state, return_state, cu_seqlens)
+        return self._scan(x, state, return_state, cu_seqlens=cu_seqlens)
 
     def _mix(self, x: Operand, sequence: SequenceContext, cache: StateCache | None) -> Tensor:
         if cache is None:
-            return self._scan(x, None, False, sequence.cu_seqlens)
-        y, cache.recurrent = self._scan(x, cache.recurrent, True, sequence.cu_seqlens)
+            return self._scan(x, None, False, **self._where(sequence))
+        y, cache.recurrent = self._scan(x, cache.recurrent, True, **self._where(sequence))
         return y
 
-    def _scan(
-        self, x: Operand, state: Mamba3State | None, return_state: bool, cu_seqlens: Any
-    ) -> Any:
+    def _scan(self, x: Operand, state: Mamba3State | None, return_state: bool, **where: Any) -> Any:
         config, tokens = self.config, x.shape[:2]
         if share := self.tensor_share:
             heads = len(share.heads)
@@ -215,7 +215,7 @@ class Mamba3(RecurrentMixer):
             "pairing": self.pairing,
             "state": state,
             "return_state": return_state,
-            "cu_seqlens": cu_seqlens,
+            **where,
         }
 
         if self.mimo_x is not None and self.mimo_o is not None:

@@ -8,6 +8,9 @@ from ruda_np.backend import Array, work_dtype
 from ruda_np.backend.portable import gated_delta as kernels
 from ruda_np.backend.portable.gated_delta import Inputs, Options
 from ruda_np.ops import checks as check
+from ruda_np.ops.relay import Relay
+from ruda_np.ops.scans.gated_delta_relay import RelayedDeltaRule
+from ruda_np.ops.stretches import Group, Stretch
 
 
 class GatedDeltaResult(NamedTuple):
@@ -38,7 +41,7 @@ class _GatedDeltaRule(Node):
 
     def backward(self, d_output: Array | None, d_state: Array | None) -> tuple[Array | None, ...]:
         backend, (given, kept) = self.backend, self.saved
-        inputs = self._in_work_dtype(given)
+        inputs = self._in_work_dtype(Inputs(*given))
         if inputs.value.size:
             if d_output is None:
                 d_output = backend.zeros(inputs.value.shape, inputs.value.dtype)
@@ -71,6 +74,7 @@ def gated_delta_rule(
     query_scale: float | None = None,
     l2norm: bool = False,
     cu_seqlens: Any = None,
+    context: Group | Stretch | None = None,
 ) -> GatedDeltaResult:
     """P = exp(g_t)·S; S = P + k_t·(β_t·(v_t − Pᵀk_t))ᵀ; o_t = Sᵀ(s·q_t), token by token.
 
@@ -86,9 +90,12 @@ def gated_delta_rule(
 
     The gates and the initial state may have any float dtype. The final state is float32, or
     float64 for a float64 query. For long sequences `chunk_gated_delta_rule` is faster.
+
+    With `context`, the operands hold this rank's stretch of the tokens. `cu_seqlens` and the
+    states are those of the whole sequences, and with `cu_seqlens` the final state is None.
     """
     op, inputs = "gated_delta_rule", Inputs(query, key, value, beta, log_decay, initial_state)
-    return _scan(op, inputs, query_scale, l2norm, cu_seqlens, None, recurrent=True)
+    return _scan(op, inputs, query_scale, l2norm, cu_seqlens, None, context, recurrent=True)
 
 
 def chunk_gated_delta_rule(
@@ -103,6 +110,7 @@ def chunk_gated_delta_rule(
     l2norm: bool = False,
     cu_seqlens: Any = None,
     chunk_size: int | None = None,
+    context: Group | Stretch | None = None,
 ) -> GatedDeltaResult:
     """`gated_delta_rule`, computed with matrix products over chunks of tokens.
 
@@ -111,7 +119,7 @@ def chunk_gated_delta_rule(
     may spoil the earlier tokens of its own chunk.
     """
     op, inputs = "chunk_gated_delta_rule", Inputs(query, key, value, beta, log_decay, initial_state)
-    return _scan(op, inputs, query_scale, l2norm, cu_seqlens, chunk_size, recurrent=False)
+    return _scan(op, inputs, query_scale, l2norm, cu_seqlens, chunk_size, context, recurrent=False)
 
 
 def _scan(
@@ -121,6 +129,7 @@ def _scan(
     l2norm: bool,
     cu_seqlens: Any,
     chunk_size: int | None,
+    context: Group | Stretch | None,
     recurrent: bool,
 ) -> GatedDeltaResult:
     query, key, value, beta, log_decay, initial_state = inputs
@@ -155,7 +164,9 @@ def _scan(
         )
 
     boundaries, sequences = None, batch
-    if cu_seqlens is not None:
+    if relay := Relay.of(op, "query", context, cu_seqlens, batch, tokens):
+        boundaries, sequences = relay.boundaries, relay.sequences
+    elif cu_seqlens is not None:
         boundaries = check.packed_boundaries(op, "query", cu_seqlens, batch, tokens)
         sequences = len(boundaries) - 1
     if initial_state is not None:
@@ -166,4 +177,8 @@ def _scan(
     if chunk_size is not None:
         chunk_size = check.integer(op, "chunk_size", chunk_size)
     options = Options(scale, bool(l2norm), boundaries, chunk_size, recurrent)
-    return GatedDeltaResult(*_GatedDeltaRule(options).apply(*inputs))
+    node = _GatedDeltaRule(options)
+    if relay is None:
+        return GatedDeltaResult(*node.apply(*inputs))
+    result = RelayedDeltaRule(node, relay, not relay.is_packed, options).apply(*inputs)
+    return GatedDeltaResult(result, None) if relay.is_packed else GatedDeltaResult(*result)

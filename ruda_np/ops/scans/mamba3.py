@@ -11,7 +11,10 @@ from ruda_np.backend import work_dtype
 from ruda_np.backend.portable.mamba3 import Options
 from ruda_np.common.checks import kind_of
 from ruda_np.ops import checks as check
+from ruda_np.ops.relay import Relay
+from ruda_np.ops.scans.mamba3_relay import RelayedScan
 from ruda_np.ops.scans.mamba3_scan import Arguments, Scan
+from ruda_np.ops.stretches import Group, Stretch
 
 AngleMap: TypeAlias = Literal["tanh_pi", "identity"]
 Pairing: TypeAlias = Literal["interleaved", "half"]
@@ -56,6 +59,7 @@ def mamba3_siso(
     state: Mamba3State | None = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    context: Group | Stretch | None = None,
 ) -> Any:
     """S_t = exp(adt_t)·(S_(t−1) + (1 − λ_t)·dt_t·U_(t−1)) + λ_t·dt_t·U_t; y = (S·q + d·x)·silu(z).
 
@@ -68,9 +72,14 @@ def mamba3_siso(
     z and d may be None. With `cu_seqlens` [S + 1], B is 1 and the state has a batch of S.
 
     With trap = ∞, zero biases and no angles (A = 0), it is Mamba-2's scan.
+
+    With `context`, the operands hold this rank's stretch of the tokens. `cu_seqlens` and the
+    states are those of the whole sequences, and `return_state` is refused with `cu_seqlens`.
     """
     arguments = Arguments(c, b, x, z, adt, dt, trap, angle, c_bias, b_bias, d)
-    return _scan("mamba3_siso", arguments, angle_map, pairing, 1.0, state, return_state, cu_seqlens)
+    return _scan(
+        "mamba3_siso", arguments, angle_map, pairing, 1.0, state, return_state, cu_seqlens, context
+    )
 
 
 def mamba3_mimo(
@@ -96,6 +105,7 @@ def mamba3_mimo(
     state: Mamba3State | None = None,
     return_state: bool = False,
     cu_seqlens: Any = None,
+    context: Group | Stretch | None = None,
 ) -> Any:
     """`mamba3_siso` with R queries, keys and values a token, which share one state.
 
@@ -109,7 +119,15 @@ def mamba3_mimo(
         c, b, x, z, adt, dt, trap, angle, c_bias, b_bias, d, mimo_x, mimo_z, mimo_o, norm_weight
     )
     return _scan(
-        "mamba3_mimo", arguments, angle_map, pairing, norm_eps, state, return_state, cu_seqlens
+        "mamba3_mimo",
+        arguments,
+        angle_map,
+        pairing,
+        norm_eps,
+        state,
+        return_state,
+        cu_seqlens,
+        context,
     )
 
 
@@ -173,25 +191,39 @@ def _scan(
     state: Mamba3State | None,
     return_state: bool,
     cu_seqlens: Any,
+    context: Group | Stretch | None = None,
 ) -> Any:
     check.option(op, "angle_map", angle_map, ("tanh_pi", "identity"))
     check.option(op, "pairing", pairing, ("interleaved", "half"))
     norm_eps = check.positive(op, "norm_eps", norm_eps)
-    _check_arrays(op, given, pairing)
+    _check_arrays(op, given, pairing, may_be_empty=context is not None)
     sequences, tokens = given.x.shape[:2]
     boundaries = None
-    if cu_seqlens is not None:
+    if relay := Relay.of(op, "x", context, cu_seqlens, sequences, tokens):
+        boundaries, sequences = relay.boundaries, relay.sequences
+        if return_state and relay.is_packed:
+            raise ValueError(
+                f"{op}: return_state is given with cu_seqlens and context, expected only two of "
+                "them, since ranks exchange no states of whole documents; give each document a "
+                "row, or a call"
+            )
+    elif not tokens:
+        check.not_empty(op, "x", given.x, first_axis=1)
+    elif cu_seqlens is not None:
         boundaries = check.packed_boundaries(op, "x", cu_seqlens, sequences, tokens)
         sequences = len(boundaries) - 1
     if state is not None:
         _check_state(op, given, state, sequences)
         given = Arguments(*given[:-4], *state)
     options = Options(angle_map == "tanh_pi", pairing == "interleaved", norm_eps, boundaries)
-    result = Scan(options, bool(return_state)).apply(*given)
+    if relay is None:
+        result = Scan(options, bool(return_state)).apply(*given)
+    else:
+        result = RelayedScan(Scan(options, True), relay, bool(return_state)).apply(*given)
     return Mamba3Result(result[0], Mamba3State(*result[1:])) if return_state else result
 
 
-def _check_arrays(op: str, given: Arguments, pairing: str) -> None:
+def _check_arrays(op: str, given: Arguments, pairing: str, may_be_empty: bool) -> None:
     is_mimo = "mimo" in op
     optional = {"z", "d", "norm_weight"} | ({"mimo_z"} if given.z is None else set())
     operands = dict(zip(given._fields[: 15 if is_mimo else 11], given, strict=False))
@@ -204,8 +236,9 @@ def _check_arrays(op: str, given: Arguments, pairing: str) -> None:
     check.shape(op, "c", given.c, (batch, tokens, "R·G" if is_mimo else "G", "N"))
     rows, size = given.c.shape[2:]
     check.shape(op, "c_bias", given.c_bias, (heads, "R", size) if is_mimo else (heads, size))
-    for name in "x", "c", "c_bias":
-        check.not_empty(op, name, operands[name], first_axis=int(name != "c_bias"))
+    for name in "x", "c":
+        check.not_empty(op, name, operands[name], first_axis=2 if may_be_empty else 1)
+    check.not_empty(op, "c_bias", given.c_bias)
     rank = given.c_bias.shape[1] if is_mimo else 1
     if rows % rank or heads % (rows // rank):
         raise ValueError(

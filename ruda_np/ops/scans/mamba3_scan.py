@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ruda_np.autograd import Node
-from ruda_np.backend import Array, Backend, HostArray, work_dtype
+from ruda_np.backend import Array, Backend, DType, HostArray, work_dtype
 from ruda_np.backend.portable import mamba3 as kernels
 from ruda_np.backend.portable.activations import activation_forward
 from ruda_np.backend.portable.mamba3 import Inputs, Options, Rotation
@@ -35,6 +35,12 @@ class Arguments(NamedTuple):
     theta: Any = None
     k: Any = None
     v: Any = None
+
+
+def wrapped(backend: Backend, theta: Array, dtype: DType) -> Array:
+    """Angles in float64 as a state holds them: in [0, 2π)."""
+    angle = backend.cast(theta % (2 * math.pi), dtype)
+    return backend.xp.where(angle >= 2 * math.pi, 0, angle)  # rounding can reach 2π
 
 
 class _Ends:
@@ -67,8 +73,7 @@ class Scan(Node):
 
     def forward(self, *arrays: Array) -> Any:
         given = Arguments(*arrays)
-        self.dtype = work_dtype(given.x.dtype)
-        ends, inputs = self._unpack(given)
+        ends, inputs = self.unpack(given)
         y, ssm, theta, kept = kernels.scan_forward(
             self.backend, inputs, self.options, any(self.needs_grad)
         )
@@ -78,13 +83,13 @@ class Scan(Node):
         k, v = self._token_copies(given.k, given.v, inputs)
         k[ends.live] = self._last_key(inputs, ends, theta)[1]
         v[ends.live] = self.backend.widen(inputs.x[ends.last])[:, :, None] * inputs.mimo_x
-        angle = self.backend.cast(theta % (2 * math.pi), ssm.dtype)
-        angle = self.xp.where(angle >= 2 * math.pi, 0, angle)  # rounding can reach 2π
+        angle = wrapped(self.backend, theta, ssm.dtype)
         return y, ssm, angle, *(x if given.mimo_x is not None else x[:, :, 0] for x in (k, v))
 
     def backward(self, dy: Array | None, *d_state: Array | None) -> tuple[Array | None, ...]:
         backend, (given, kept, theta) = self.backend, self.saved
-        ends, inputs = self._unpack(given)
+        given = Arguments(*given)
+        ends, inputs = self.unpack(given)
         d_ssm, d_theta, dk, dv = d_state or [None] * 4
         dy = backend.zeros(given.x.shape, given.x.dtype) if dy is None else dy
         d_ssm, d_theta = (
@@ -124,8 +129,15 @@ class Scan(Node):
             for name, array, needed in zip(given._fields, given, self.needs_grad, strict=True)
         )
 
-    def _unpack(self, given: Arguments) -> tuple[_Ends, Inputs]:
-        backend, xp = self.backend, self.xp
+    def start_gradient(self, dy: Array) -> Array:
+        """The gradient of the ssm that enters each sequence, from the outputs alone."""
+        given, kept, _ = self.saved
+        _, inputs = self.unpack(Arguments(*given))
+        zeros = (self._work_copy(None, part.shape) for part in (inputs.ssm, inputs.theta))
+        return kernels.scan_backward(self.backend, inputs, self.options, kept, dy, *zeros).ssm
+
+    def unpack(self, given: Arguments) -> tuple[_Ends, Inputs]:
+        backend, xp, self.dtype = self.backend, self.xp, work_dtype(given.x.dtype)
         (batch, tokens, heads, width), size = given.x.shape, given.c.shape[-1]
         rank, angles = given.c_bias.size // (heads * size), given.angle.shape[-1]
         ends = _Ends(backend, batch, self.options.boundaries)
