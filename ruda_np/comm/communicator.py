@@ -33,6 +33,8 @@ class Communicator(ProcessGroup):
     def rows(self, count: int) -> range:
         """This rank's share of a global batch of `count` rows. The first ranks get any extra."""
         count = check.integer("rows", "count", count, minimum=0)
+        if self._mesh:
+            self._mesh._require("rows", self, "batch")
         warn_if_exact("comm.rows cuts a batch by the number of ranks", "use comm.micro_batches")
         return range(*even_intervals(count, self.size)[self.rank])
 
@@ -44,6 +46,8 @@ class Communicator(ProcessGroup):
         """
         count = check.integer("micro_batches", "count", count, minimum=0)
         size = check.integer("micro_batches", "size", size)
+        if self._mesh:
+            self._mesh._require("micro_batches", self, "batch")
         firsts = (start + self.rank * size for start in range(0, count, self.size * size))
         return [range(count)[first : first + size] for first in firsts]
 

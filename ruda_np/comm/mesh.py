@@ -74,13 +74,25 @@ class Mesh:
         size = math.prod(self._sizes[axis] for axis in spanned)
         if size == self.world.size and (size > 1 or "data" in axes):
             return self.world
-        if spanned not in self._groups:
+        key = spanned or ("data",) * ("data" in axes)  # or `_require` would refuse `tensor`
+        if key not in self._groups:
             shape = tuple(self._sizes.values())
             place = zip(_AXES, np.unravel_index(self.world.rank, shape), strict=True)
             first = np.ravel_multi_index([0 if axis in spanned else i for axis, i in place], shape)
-            self._groups[spanned] = self.world.split(int(first)) if spanned else Communicator()
-            self._groups[spanned]._mesh = self
-        return self._groups[spanned]
+            self._groups[key] = self.world.split(int(first)) if spanned else Communicator()
+            self._groups[key]._mesh = self
+        return self._groups[key]
+
+    def _require(self, caller: str, comm: Communicator, right: str, advice: str = "") -> None:
+        """Refuse a group that does the work of `right` only on a mesh of data and tensor ranks."""
+        name = next((x for x in ("data", "shards", "batch") if getattr(self, x) is comm), None)
+        if name and comm is not getattr(self, right):
+            work = "divide the rows" if right == "batch" else "have their gradients summed"
+            raise ValueError(
+                f"{caller}: the communicator is the `.{name}` of {self}, with {comm.size} rank(s), "
+                f"expected the {getattr(self, right).size} that {work}; "
+                f"{advice or f'use mesh.{right}'}"
+            )
 
 
 def _sizes(ranks: int, *chosen: int | None) -> dict[str, int]:

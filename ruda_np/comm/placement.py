@@ -7,6 +7,7 @@ from typing import TypeVar
 from ruda_np.autograd import Operand, Parameter, Tensor, data_of
 from ruda_np.backend import Array, Shape, backend_of
 from ruda_np.comm.communicator import Communicator
+from ruda_np.comm.mesh import Mesh
 from ruda_np.comm.partition import Partition
 from ruda_np.common.checks import kind_of
 
@@ -14,6 +15,16 @@ TensorT = TypeVar("TensorT", bound=Tensor)
 
 # Not made at import, since a Communicator can refuse the environment's settings.
 _alone = functools.cache(Communicator)
+
+
+class ReplicaGroup:
+    """FSDP's replicas, as lower layers see them."""
+
+    is_behind = False
+    """Whether some gradients have been held back from `.grad`, to be summed later."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Placement:
     # the group, if there are any, form groups that hold equal copies.
     _partition: Partition
     _group: Communicator
+    _replicas: ReplicaGroup | None = None
 
     def __post_init__(self) -> None:
         if self._partition.parts != self._group.size:
@@ -53,6 +65,14 @@ class Placement:
         rows[group.rank, :size] = stored.reshape(-1)
         group.start_all_gather(rows)()
         return self._partition.join([rows[rank] for rank in range(group.size)])
+
+    @property
+    def _holders(self) -> Communicator:
+        """The group, with its like in the other replicas."""
+        if self._replicas is None:
+            return self._group
+        mesh = self._replicas.mesh
+        return mesh.world if self._partition.pieces > 1 else mesh.loss
 
     @property
     def _is_flat(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -70,7 +71,8 @@ class ProcessGroup:
         self.time_limit = _time_limit_from_environment()
         self.debug = os.environ.get("RUDA_NP_DEBUG_COLLECTIVES", "0") not in ("", "0")
         self._mesh: Mesh | None = None
-        self._before_collective: Callable[[], None] | None = None
+        self._watchers = weakref.WeakValueDictionary[int, Any]()
+        """Schedules, whose `before_collective` is given this group before each of its own."""
         self._schedule: Any = None
         """FSDP's. In a table of its own it would keep the group from ever being freed."""
         if self.size > 1:
@@ -160,8 +162,8 @@ class ProcessGroup:
 
     def _issue(self, call: Collective, size_in_bytes: int) -> Watchdog:
         """Count and check a collective, which then runs under the returned watchdog."""
-        if self._before_collective:
-            self._before_collective()
+        for watcher in list(self._watchers.values()):
+            watcher.before_collective(self)
         self.traffic.calls[call.name] += 1
         self.traffic.bytes[call.name] += size_in_bytes
         # The debug check reports a mismatch itself, by an error that can be caught.

@@ -12,6 +12,7 @@ from ruda_np.comm import (
     scatter_to_region,
     world,
 )
+from ruda_np.distributed.fsdp.replicas import accumulating
 from ruda_np.distributed.fsdp.shard import ShardingContext, fully_shard
 from ruda_np.distributed.fsdp.unshard import gathered
 from ruda_np.distributed.state import full_state_dict, load_full_state_dict
@@ -27,6 +28,7 @@ __all__ = [
     "Placement",
     "ShardingContext",
     "Stretch",
+    "accumulating",
     "column_parallel",
     "copy_to_region",
     "full_state_dict",

@@ -35,7 +35,7 @@ def parallelize(model: ModelT, mesh: dist.Mesh, **options: Any) -> ModelT:
             layout = VocabParallelLossLayout.even(model.config.vocab_size, mesh.tensor.size)
             dist.vocab_parallel_embedding(model.model.embed_tokens, mesh.tensor, layout)
             _split_head(model.lm_head, mesh.tensor, layout)
-    return dist.fully_shard(model, mesh.shards, **options)
+    return dist.fully_shard(model, mesh, **options)
 
 
 def is_divided(model: Decoder) -> bool:

@@ -30,7 +30,7 @@ class Agreement:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters = parameters
         self.placements = placements = [placement_of(parameter) for parameter in parameters]
-        members = grouped(range(len(parameters)), lambda index: placements[index]._group)
+        members = grouped(range(len(parameters)), lambda index: placements[index]._holders)
         self.groups = {group: indices for group, indices in members.items() if group.size > 1}
         self.fingerprints = {
             group: hash(tuple(placements[index].shape for index in indices)) % 2**62
@@ -39,6 +39,7 @@ class Agreement:
         unsharded = [p for p, at in zip(parameters, placements, strict=True) if not at._is_flat]
         self._left_out = unsharded if len(unsharded) < len(parameters) else []
         """Parameters beside sharded ones whose gradients nothing sums over the ranks."""
+        self._replicas = {at._replicas for at in placements if at._replicas}
 
     def any(self, vote: bool) -> bool:
         for group in self.groups:
@@ -61,6 +62,11 @@ class Agreement:
             return check(), [parameter.grad is not None for parameter in self.parameters], skip
         error: Exception | None = None
         try:
+            if any(replicas.is_behind for replicas in self._replicas):
+                raise UnsupportedDistributed(
+                    "the gradients are not yet summed between replicas; step and clip after the "
+                    "last pass of `dist.accumulating`, or after its block"
+                )
             result = check()
         except OptimizerError as refusal:
             error = refusal

@@ -56,4 +56,8 @@ def digest_of(parts: Sequence[Array], placements: Sequence[Placement]) -> str:
             own.append(position_hash(backend, np.ravel(to_host(parts[index])), extents))
         for index, *terms in zip(indices, *group.all_gather_values(own), strict=True):
             hashes[index] = sum(terms) % 2**64
+    # Replicas that have drifted apart give a digest that no sound run has.
+    for replicas in filter(None, dict.fromkeys(placement._replicas for placement in placements)):
+        copies = zip(*replicas.mesh.replicate.all_gather_values(hashes), strict=True)
+        hashes = [sum(set(each)) % 2**64 for each in copies]
     return hashlib.blake2b(np.array(hashes, "<u8").tobytes(), digest_size=8).hexdigest()

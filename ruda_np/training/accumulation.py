@@ -11,6 +11,7 @@ from ruda_np import nn
 from ruda_np.autograd import Tape, Tensor, no_grad, random_step
 from ruda_np.backend import backend_of, is_exact
 from ruda_np.comm import Communicator, Mesh
+from ruda_np.distributed import accumulating
 from ruda_np.training.balancing import ExpertLoad
 from ruda_np.training.passes import Loss, Means, MicroBatch, call_loss, number, quotients
 
@@ -40,7 +41,7 @@ class Accumulation:
         # In exact mode a pass must not know whether it is its rank's only one, or who has others.
         is_split, sharers = bool(later) or is_exact(), Communicator() if is_exact() else self._comm
         forecast, weights = None, []
-        with self._load.listening():
+        with self._load.listening(), accumulating(self._model, len(parts)):
             counted = self._count(later) if is_split and self._balance_weight else None
             for part in parts:
                 with random_step(self._step, rows=part.rows):

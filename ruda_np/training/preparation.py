@@ -46,7 +46,7 @@ def prepare(
     if callable(optimizer) and not placements:
         models.parallelize(model, mesh)
     elif callable(optimizer) and not any(placement._is_flat for placement in placements):
-        fully_shard(model, mesh.shards)  # the script has split its layers by itself
+        fully_shard(model, mesh)  # the script has split its layers by itself
     elif placements:
         _require_divided_over(model, mesh)
     elif isinstance(optimizer, optim.Optimizer) and mesh.world.size > 1:
@@ -74,7 +74,15 @@ def read_weights(model: nn.Module, comm: Communicator) -> None:
 
 def _require_divided_over(model: nn.Module, mesh: Mesh) -> None:
     for parameter in model.parameters():
-        shards = placement_of(parameter)._partition.shards or 1
+        placement = placement_of(parameter)
+        shards = placement._partition.shards or 1
+        replicas = placement._replicas.mesh.replicate.size if placement._replicas else 1
+        if parameter.requires_grad and replicas != mesh.replicate.size:
+            raise ValueError(
+                f"Trainer: {parameter._describe()} has {replicas} replica(s), expected the mesh's "
+                f"{mesh.replicate.size}; divide the whole model with "
+                "models.parallelize(model, mesh), and pass that `mesh`"
+            )
         if parameter.requires_grad and shards != mesh.shards.size:
             raise ValueError(
                 f"Trainer: {parameter._describe()} is sharded over {shards} rank(s), expected the "

@@ -97,8 +97,8 @@ def muon(model):
     return optim.MuonAdamW(matrices, rest, 0.02, clipping=optim.ClipByGlobalNorm(0.1))
 
 
-def trained(comm, dtype, build_optimizer, size, **options):
-    model = dist.fully_shard(build(dtype), comm, **options)
+def trained(comm, dtype, build_optimizer, size, mesh=None, **options):
+    model = dist.fully_shard(build(dtype), mesh or comm, **options)
     optimizer, history = build_optimizer(model), []
     for step in range(3):
         parts = comm.micro_batches(ROWS, size)

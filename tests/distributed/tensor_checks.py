@@ -231,7 +231,7 @@ def wrong_splits_are_refused(comm):
     with pytest.raises(ValueError, match="two different ways"):
         dist.row_parallel(second, comm)
     if comm.size > 1:
-        with pytest.raises(ValueError, match=r"comm must be the `\.data` of the Mesh"):
+        with pytest.raises(ValueError, match=r"comm must be the Mesh whose `\.tensor`"):
             dist.fully_shard(first, comm)
         with pytest.raises(ValueError, match="out_features is 1"):
             dist.column_parallel(nn.Linear(8, 1), comm)

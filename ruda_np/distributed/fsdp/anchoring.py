@@ -25,7 +25,7 @@ def call_anchored(module: Module, call: Callable[..., Any], /, *args: Any, **kwa
     if current_tape() is None or any(map(_wants_gradient, trees.leaves(result).values())):
         return result
     for weight in (p for p in module.parameters() if isinstance(p, UnshardedParameter)):
-        if weight.requires_grad and weight.bucket.schedule.comm.size > 1:
+        if weight.requires_grad and weight.bucket.schedule.is_shared:
             return _anchored(result, weight.shard)
     return result
 

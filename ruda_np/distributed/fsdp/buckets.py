@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -156,8 +156,8 @@ class Bucket:
         return any(w.unreduced is not None and w.shard.requires_grad for w in self.weights)
 
     @property
-    def is_on_host(self) -> bool:
-        return self.weights[0].device == "cpu"
+    def trained(self) -> list[UnshardedParameter]:
+        return [weight for weight in self.weights if weight.shard.requires_grad]
 
     def release(self) -> None:
         if not self.pins:
@@ -166,7 +166,7 @@ class Bucket:
 
     def unshard_locally(self) -> None:
         """One rank's slice is the whole weight, so it is viewed, and copied only to be cast."""
-        backend = self._backend()
+        backend = self.backend()
         for weight in self.weights:
             flat = weight.shard.data
             if self.dtype is not None:
@@ -176,20 +176,15 @@ class Bucket:
 
     def reduce_locally(self) -> None:
         """One rank's gradients are the sums already."""
-        weights = [weight for weight in self.weights if weight.unreduced is not None]
-        if weights:
-            backend = self._backend()
-            for weight in weights:
-                grad: Array = weight.unreduced
-                weight.unreduced = None
-                _add_term(backend, weight.shard, grad.ravel(), is_fresh=True)
+        sums = {w: w.unreduced.ravel() for w in self.weights if w.unreduced is not None}
+        self.drop_gradients()
+        self._keep(sums)
 
     def start_all_gather(self) -> Callable[[bool], None]:
         """Start one all-gather. Call the result to finish it, with whether to keep the weights."""
-        comm, backend = self.schedule.comm, self._backend()
-        large, small = _by_size(backend, self.weights)
-        groups = [group for group in (*([weight] for weight in large), small) if group]
-        weights, parts, columns = large + small, [], []
+        comm, backend = self.schedule.comm, self.backend()
+        groups, parts, columns = messages_of(backend, self.weights), [], []
+        weights = list(itertools.chain.from_iterable(groups))
         versions = [weight.version for weight in weights]
         for group in groups:
             slices = [backend.cast(weight.shard.data, weight.dtype) for weight in group]
@@ -216,8 +211,8 @@ class Bucket:
         Call the result to finish it, with whether to add the sums to the slices' gradients.
         A rank that lacks a gradient adds zeros. One that all ranks lack stays absent.
         """
-        comm, backend = self.schedule.comm, self._backend()
-        large, small = _by_size(backend, [w for w in self.weights if w.shard.requires_grad])
+        comm, backend = self.schedule.comm, self.backend()
+        large, small = _by_size(backend, self.trained)
         weights = large + small
         present = [weight.unreduced is not None for weight in weights]
         # A lone weight needs no flag: some rank has its gradient, or none would have asked.
@@ -235,9 +230,8 @@ class Bucket:
             edges = list(itertools.accumulate((weight.shard.size for weight in small), initial=0))
             sums = rows[: len(large)] + [rows[-1][a:b] for a, b in itertools.pairwise(edges)]
             counts = backend.to_host(rows[-1][edges[-1] :]) if not all(flags) else [1] * len(sums)
-            for weight, total, count in zip(weights, sums, counts, strict=True):
-                if count > 0:
-                    Leaf(weight.shard).add(backend, total, True)
+            found = zip(weights, sums, counts, strict=True)
+            self._keep({weight: total for weight, total, count in found if count > 0})
 
         return finish
 
@@ -247,27 +241,53 @@ class Bucket:
         That is the order in which one rank would add the same micro-batches. Unless all ranks are
         ready, nothing happens.
         """
-        comm, backend = self.schedule.comm, self._backend()
-        large, small = _by_size(backend, [w for w in self.weights if w.shard.requires_grad])
-        present = [weight.unreduced is not None for weight in large + small]
-        ready, *flags = comm.all_gather(np.array([[is_ready, *present]])).T
-        if not ready.all():
+        schedule, backend = self.schedule, self.backend()
+        comm, replicas = schedule.comm, schedule.replicas
+        groups = messages_of(backend, self.trained)
+        weights = list(itertools.chain.from_iterable(groups))
+        present = [weight.unreduced is not None for weight in weights]
+        table = schedule.voters.all_gather(np.array([[is_ready, *present]])).T
+        if not table[0].all():
             return
-        senders = iter(flags)
-        for group in filter(None, [*([weight] for weight in large), small]):
-            rows, stop = comm._swap_rows(backend, _pack(backend, comm.size, group, [])), 0
-            for weight in group:
-                own, weight.unreduced = slice(stop, stop := stop + weight.shard.size), None
-                for rank in np.flatnonzero(next(senders)):
-                    is_fresh = rank != comm.rank and len(group) == 1
-                    _add_term(backend, weight.shard, rows[rank][own], is_fresh=is_fresh)
+        by_replica = table[1:].reshape(len(weights), schedule.voters.size // comm.size, comm.size)
+        senders = iter(by_replica[:, replicas.comm.rank if replicas else 0])
+
+        def swapped() -> Iterator[tuple[Parameter, Array, bool]]:
+            for group in groups:
+                rows, stop = _pack(backend, comm.size, group, []), 0
+                rows = comm._swap_rows(backend, rows) if comm.size > 1 else rows
+                for weight in group:
+                    own, weight.unreduced = slice(stop, stop := stop + weight.shard.size), None
+                    for rank in np.flatnonzero(next(senders)):
+                        yield weight.shard, rows[rank][own], rank != comm.rank and len(group) == 1
+
+        terms = list(swapped()) if replicas else swapped()
+
+        def add() -> None:
+            for shard, term, is_fresh in terms:
+                _add_term(backend, shard, term, is_fresh=is_fresh)
+
+        if replicas:
+            shards = [weight.shard for weight in weights]
+            replicas.add_in_turn(self, shards, by_replica.any(axis=2), add)
+        else:
+            add()
         self.drop_gradients()
+
+    def _keep(self, sums: dict[UnshardedParameter, Array]) -> None:
+        """The sums over this replica's ranks go to the slices, or first to the other replicas."""
+        if sums and self.schedule.replicas:
+            self.schedule.replicas.add(self, sums)
+        elif sums:
+            backend = self.backend()
+            for weight, total in sums.items():
+                _add_term(backend, weight.shard, total, is_fresh=True)
 
     def drop_gradients(self) -> None:
         for weight in self.weights:
             weight.unreduced = None
 
-    def _backend(self) -> Backend:
+    def backend(self) -> Backend:
         if {type(weight.shard._data) for weight in self.weights} == {np.ndarray}:
             return host_backend()
         devices = {weight.device: weight for weight in self.weights}
@@ -295,6 +315,14 @@ def _add_term(backend: Backend, shard: Parameter, term: Array, *, is_fresh: bool
     # The zeros of a rank with no rows would turn a −0 into +0, so no rank count may keep one.
     if backend.is_exact and is_first and shard.grad is not None:
         unsign_zeros(backend, shard.grad)
+
+
+def messages_of(
+    backend: Backend, weights: Sequence[UnshardedParameter]
+) -> list[list[UnshardedParameter]]:
+    """Each large weight by itself, and then the small ones together."""
+    large, small = _by_size(backend, weights)
+    return [group for group in (*([weight] for weight in large), small) if group]
 
 
 def _by_size(

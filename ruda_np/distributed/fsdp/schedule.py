@@ -22,6 +22,7 @@ from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import is_exact
 from ruda_np.comm import CommunicationError, Communicator
 from ruda_np.distributed.fsdp.buckets import Bucket, release
+from ruda_np.distributed.fsdp.replicas import Replicas
 
 # The lowest request wins a vote. The numbering serves a forward pass in the order of the buckets
 # and a backward pass in the opposite order, so that ranks whose paths have parted meet again.
@@ -58,7 +59,24 @@ class FSDPSchedule:
         self._last_gather: tuple[Bucket, object] | None = None
         self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
         self._reduction: Callable[[bool], None] | None = None
-        comm._before_collective = self._wait_for_other_ranks
+        self.replicas: Replicas | None = None
+        self._meeting_places = {comm}
+        watched = {comm}
+        if (mesh := comm._mesh) and mesh.shards is comm and mesh.replicate.size > 1:
+            self.replicas = Replicas(mesh, self._buckets)
+            self._meeting_places |= {mesh.loss, mesh.world}
+            watched = {*self._meeting_places, mesh.replicate, mesh.batch}
+        for group in watched:
+            group._watchers[id(self)] = self
+
+    @property
+    def voters(self) -> Communicator:
+        """Exact mode's sums are in one order over all replicas, so there they move together."""
+        return self.replicas.mesh.loss if self.replicas and is_exact() else self.comm
+
+    @property
+    def is_shared(self) -> bool:
+        return self.comm.size > 1 or self.replicas is not None
 
     def __reduce__(self) -> NoReturn:
         raise ValueError("a sharded module cannot be pickled; save it with checkpoint.save")
@@ -66,6 +84,8 @@ class FSDPSchedule:
     def register(self, bucket: Bucket) -> int:
         number = next(self._numbers)
         self._buckets[number] = bucket
+        if self.replicas:
+            self.replicas.meet_new_buckets()
         return number
 
     def unshard(self, bucket: Bucket) -> None:
@@ -99,8 +119,9 @@ class FSDPSchedule:
         """The backward pass is done with these: free their weights and reduce their gradients."""
         for bucket in buckets:
             bucket.release()
-            if self.comm.size == 1:
+            if self.voters.size == 1:
                 bucket.reduce_locally()
+                self._send_to_replicas()
             elif not bucket.has_gradients:
                 bucket.drop_gradients()
             else:
@@ -112,7 +133,7 @@ class FSDPSchedule:
             return
         if tape not in self._hooked_tapes:
             self._hooked_tapes.add(tape)
-            tape._register_backward_hook(self._post_backward_all)
+            tape._register_backward_hook(self._end_stray_backward)
         self.last_hooked = tape._identity
 
     @contextmanager
@@ -124,9 +145,9 @@ class FSDPSchedule:
         if tape in self._forward_tapes:
             tape = None
         if tape:
-            reduces = not (is_exact() and tape in self._hooked_tapes)
+            is_first = tape not in self._hooked_tapes
             self._hooked_tapes.add(tape)
-            tape._register_backward_hook(functools.partial(self._end_backward, reduces))
+            tape._register_backward_hook(functools.partial(self._end_backward, is_first))
         self._forward_tapes.append(tape)
         try:
             yield
@@ -145,18 +166,30 @@ class FSDPSchedule:
     def _begin_backward(self, has_rows: bool) -> None:
         self._has_rows = has_rows
         self._backward_passes += 1
+        if self.replicas:
+            self.replicas.begin_backward()
 
-    def _end_backward(self, reduces: bool) -> None:
-        if reduces:
+    def _end_backward(self, ends_tape: bool) -> None:
+        if ends_tape or not is_exact():
             self._post_backward_all()
         self._end_pass()
         self._end_reduction()
         self._backward_passes -= 1
+        if self.replicas and ends_tape:
+            with self._own_collectives():
+                self.replicas.end_backward()
+
+    def _end_stray_backward(self) -> None:
+        if self.replicas:
+            self._backward_passes += 1
+            self._end_backward(ends_tape=True)
+        else:
+            self._post_backward_all()
 
     def _post_backward_all(self) -> None:
         self.last_replayed = ()
         buckets = reversed(list(self._buckets.values()))
-        if is_exact() and self.comm.size > 1:
+        if is_exact() and self.voters.size > 1:
             self._drain(buckets)
         else:
             self.post_backward(buckets)
@@ -173,7 +206,7 @@ class FSDPSchedule:
             self._is_draining, self._has_rows = False, True
 
     def _end_pass(self) -> None:
-        if self.comm.size > 1:
+        if self.voters.size > 1:
             self._vote_until(_IDLE)
             self._learn_successor(None)
             self._stop_prefetching()
@@ -185,18 +218,38 @@ class FSDPSchedule:
             self._end_reduction(keep=False)
             for bucket in self._buckets.values():
                 bucket.drop_gradients()
+        if self.replicas:
+            self.replicas.forget_failed_pass()
 
-    def _wait_for_other_ranks(self) -> None:
+    def before_collective(self, group: Communicator) -> None:
         """Before a collective of the model's own, join those of the ranks that are behind."""
-        if not self._is_voting and self._in_pass:
+        if self._is_voting:
+            return
+        if self._in_pass and self.voters.size > 1 and group in self._meeting_places:
             self._vote_until(_IDLE)
+        if self.replicas and group is not self.comm:
+            with self._own_collectives():
+                self.replicas.catch_up()
+
+    def _send_to_replicas(self) -> None:
+        if self.replicas:
+            with self._own_collectives():
+                self.replicas.send_finished()
+
+    @contextmanager
+    def _own_collectives(self) -> Iterator[None]:
+        before, self._is_voting = self._is_voting, True
+        try:
+            yield
+        finally:
+            self._is_voting = before
 
     def _vote_until(self, wanted: int) -> None:
         """Run the collective that wins each vote, until it is the one that this rank wants."""
         self._is_voting = True
         try:
             while True:
-                winner, all_in_pass = self.comm._vote(wanted, self._in_pass)
+                winner, all_in_pass = self.voters._vote(wanted, self._in_pass)
                 if winner == _IDLE:
                     return
                 number, reduce = _decode(winner)
@@ -227,8 +280,9 @@ class FSDPSchedule:
             bucket.reduce_in_rank_order(is_ready=self._is_draining or not is_awaited)
             return
         self._reduction = bucket.start_reduce_scatter()
-        if bucket.is_on_host or not self._backward_passes:
+        if not self._backward_passes:
             self._end_reduction()
+        self._send_to_replicas()
 
     def _end_reduction(self, *, keep: bool = True) -> None:
         finish, self._reduction = self._reduction, None

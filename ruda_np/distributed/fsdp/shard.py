@@ -10,9 +10,9 @@ from typing import Any
 
 from ruda_np.autograd import Parameter
 from ruda_np.backend import DTypeLike, as_float_dtype
-from ruda_np.comm import Communicator, Partition, Placement, placement_of
+from ruda_np.comm import Communicator, Mesh, Partition, Placement, placement_of
 from ruda_np.comm.communicator import require_communicator
-from ruda_np.comm.placement import divide
+from ruda_np.comm.placement import ReplicaGroup, divide
 from ruda_np.common.checks import kind_of
 from ruda_np.distributed.fsdp.buckets import Bucket, UnshardedParameter
 from ruda_np.distributed.fsdp.schedule import schedule_of
@@ -32,14 +32,13 @@ class ShardingContext:
 
     comm: Communicator
 
-    def __init__(self, comm: Communicator) -> None:
-        require_communicator("ShardingContext", comm)
-        self.comm = comm
+    def __init__(self, comm: Communicator | Mesh) -> None:
+        self.comm, self._given = _shard_group("ShardingContext", comm), comm
         self._modules: list[Module] = []
 
     def shard(self, module: ModuleT, **options: Any) -> ModuleT:
         """`fully_shard` in this context."""
-        return fully_shard(module, self.comm, context=self, **options)
+        return fully_shard(module, self._given, context=self, **options)
 
     def parameters(self) -> Iterator[Parameter]:
         """The parameters of all its modules, with each shared one once, as an optimizer needs."""
@@ -48,7 +47,7 @@ class ShardingContext:
 
 def fully_shard(
     module: ModuleT,
-    comm: Communicator,
+    comm: Communicator | Mesh,
     *,
     blocks: Iterable[Module] | None = None,
     compute_dtype: DTypeLike | None = None,
@@ -63,6 +62,8 @@ def fully_shard(
     the **sum** of all ranks' gradients. During a call every weight reads as the whole tensor. All
     ranks must call the module and `backward` equally often, but may take different paths inside.
 
+    Given a `Mesh`, it shards over `mesh.shards` and sums gradients over all of `mesh.loss`.
+
     A block costs one all-gather in forward, and one all-gather and one reduce-scatter, in float32
     or wider, in backward. `blocks` are submodules: by default the items of the outermost
     ModuleLists and Sequentials. The other parameters form one more block.
@@ -74,7 +75,7 @@ def fully_shard(
     """
     if not isinstance(module, Module):
         raise ValueError(f"fully_shard: module is a {kind_of(module)}, expected a Module")
-    require_communicator("fully_shard", comm)
+    given, comm = comm, _shard_group("fully_shard", comm)
     if context is not None and context.comm is not comm:
         raise ValueError(f"fully_shard: comm is {comm}, expected the context's own communicator")
     dtype = None if compute_dtype is None else as_float_dtype(compute_dtype)
@@ -82,21 +83,22 @@ def fully_shard(
     _require_no_hidden_parameters(module)
     require_ties_split("fully_shard", module)
     groups = _group_parameters(module, _default_blocks(module) if blocks is None else blocks)
-    placements = {id(p): _flat_placement(p, comm) for _, group in groups for p in group}
+    schedule = schedule_of(comm)
+    placements = {
+        id(p): _flat_placement(p, comm, schedule.replicas) for _, group in groups for p in group
+    }
     tied = [unsharded_parameters[id(p)] for p in module.parameters() if id(p) not in placements]
     for weight in tied:
         if weight.bucket.schedule.comm is not comm:
             raise ValueError(
                 f"fully_shard: {weight._describe()} is sharded over another communicator already"
             )
-    _require_same_on_all_ranks(module, groups, comm)
+    _require_same_on_all_ranks(module, groups, given.loss if isinstance(given, Mesh) else comm)
 
     calls = {id(m): ShardedCalls(m, dtype, is_root=m is module) for m in module.modules()}
     calls[id(module)].tied = tied
     for block, group in groups:
-        bucket = Bucket(
-            schedule_of(comm), dtype, reshards=reshard_after_forward, prefetches=prefetch
-        )
+        bucket = Bucket(schedule, dtype, reshards=reshard_after_forward, prefetches=prefetch)
         calls[id(block)].buckets.append(bucket)
         for parameter in group:
             weight = UnshardedParameter(parameter, parameter.shape, parameter.placement, bucket)
@@ -112,6 +114,15 @@ def fully_shard(
     if context is not None:
         context._modules.append(module)
     return module
+
+
+def _shard_group(caller: str, comm: Communicator | Mesh) -> Communicator:
+    if isinstance(comm, Mesh):
+        return comm.shards
+    require_communicator(caller, comm)
+    if comm._mesh:
+        comm._mesh._require(caller, comm, "loss", "pass the Mesh itself")
+    return comm
 
 
 def _require_no_hidden_parameters(root: Module) -> None:
@@ -179,21 +190,23 @@ def _group_parameters(
     return list(groups.values())
 
 
-def _flat_placement(parameter: Parameter, data: Communicator) -> Placement:
+def _flat_placement(
+    parameter: Parameter, data: Communicator, replicas: ReplicaGroup | None
+) -> Placement:
     before = placement_of(parameter)
     if before._is_flat:
         raise ValueError(f"fully_shard: {parameter._describe()} is a flat slice already")
     tensor, mesh = before._group, before._group._mesh
-    if tensor.size == 1 or data.size == 1:
+    if tensor.size == 1 or (data.size == 1 and not replicas):
         group = data if tensor.size == 1 else tensor
     elif mesh is not None and mesh.shards is data:
         group = mesh._replica
     else:
         raise ValueError(
             f"fully_shard: {parameter._describe()} is split by tensor parallelism, so comm must be "
-            "the `.data` of the Mesh whose `.tensor` split it"
+            "the Mesh whose `.tensor` split it, or its `.data`"
         )
-    return Placement(Partition(before.shape, before._partition.split, data.size), group)
+    return Placement(Partition(before.shape, before._partition.split, data.size), group, replicas)
 
 
 def _require_same_on_all_ranks(

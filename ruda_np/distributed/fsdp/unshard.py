@@ -154,7 +154,7 @@ class ShardedCalls:
         """The call, with its casts, its anchor and the release of its block's weights."""
         if self.compute_dtype is not None and (self.is_root or not _in_cast_call.get()):
             call = functools.partial(_call_in_dtype, self.compute_dtype, call)
-        if self.is_root and any(bucket.schedule.comm.size > 1 for bucket in scope.buckets):
+        if self.is_root and any(bucket.schedule.is_shared for bucket in scope.buckets):
             call = functools.partial(call_anchored, self.module, call)
         return functools.partial(self._call_block, call) if self.buckets else call
 

@@ -61,8 +61,8 @@ def true_config(model: Model) -> Config:
 
 
 def ranks_of(model: nn.Module) -> Communicator:
-    """All the ranks that hold a part of the model."""
-    groups = (placement_of(parameter)._group for parameter in model.parameters())
+    """All the ranks that hold a part of the model, in any replica."""
+    groups = (placement_of(parameter)._holders for parameter in model.parameters())
     return max(groups, key=lambda group: group.size)
 
 
