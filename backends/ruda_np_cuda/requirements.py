@@ -1,16 +1,21 @@
 """Import CuPy, or say in one message what this machine lacks."""
 
 import importlib
+import importlib.util
+import sys
 from typing import Any
 
 from ruda_np.backend import BackendError
 from ruda_np.common.extras import install_command
+from ruda_np_cuda import kernel_cache
 
 _CUPY_VERSION = 14
 
 
 def working_cupy() -> Any:
     """CuPy, once it has found a GPU and the libraries that the backend calls."""
+    if "cupy" not in sys.modules and importlib.util.find_spec("cupy"):
+        kernel_cache.make_writable()
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:

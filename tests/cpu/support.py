@@ -46,9 +46,11 @@ def matrix_unit(name):
         yield
 
 
-def start_python(code, folder=ROOT, **variables):
+def start_python(code, folder=ROOT, obey_modes=False, **variables):
+    """With `obey_modes`, even root cannot write to what is read-only."""
+    limit = ["setpriv", "--bounding-set=-dac_override"] * (obey_modes and os.geteuid() == 0)
     return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(code)],
+        [*limit, sys.executable, "-c", textwrap.dedent(code)],
         cwd=folder,
         env=os.environ | variables,
         stdout=subprocess.PIPE,

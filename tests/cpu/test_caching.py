@@ -1,6 +1,7 @@
 import fcntl
 import runpy
 import shutil
+from unittest import mock
 
 import numba
 import pytest
@@ -72,6 +73,48 @@ def test_files_that_are_damaged_or_hold_an_older_kernel_are_replaced(tmp_path, m
         file.write_bytes(content)
         assert result(2) == 2
         assert file.read_bytes() != content
+
+
+def test_a_changed_byte_anywhere_is_noticed_before_anything_is_unpickled(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    (source := tmp_path / "example.py").write_text("def kernel(x):\n    return x + 1\n")
+    function = runpy.run_path(str(source))["kernel"]
+    assert jit(function)(1) == 2
+    files, paths = caching.KernelCache(function)._cache_file, [*tmp_path.rglob("*.nb[ci]")]
+    assert len(paths) == 2
+    for path in paths:
+        whole = path.read_bytes()
+        assert files._load_data(path.name)
+        with mock.patch("pickle.loads") as loads:
+            for place in (*range(70), *range(70, len(whole), 97), len(whole) - 1):
+                path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+                assert files._load_data(path.name) is None
+        loads.assert_not_called()
+        assert jit(function)(1) == 2
+        assert files._load_data(path.name)
+        assert f"{path} is damaged" in caplog.text
+
+
+@pytest.mark.parametrize(("chosen", "has_home"), [("", True), ("", False), ("shared", True)])
+def test_a_read_only_cache_is_used_and_new_kernels_go_elsewhere(tmp_path, chosen, has_home):
+    (package := tmp_path / "package").mkdir()
+    (package / "example.py").write_text(KERNEL.format(constant=1))
+    home = tmp_path / "home"
+    home.mkdir() if has_home else home.touch()
+    places = {"NUMBA_CACHE_DIR": chosen and str(tmp_path / chosen), "XDG_CACHE_HOME": str(home)}
+
+    def run(argument):
+        code = CALL.format(argument=argument)
+        return output_of(start_python(code, package, obey_modes=True, **places))
+
+    assert NOTICE in run(3)
+    for folder in {package, *(path.parent for path in tmp_path.rglob("*.nbc"))}:
+        folder.chmod(0o555)
+    output = run("3), print('loaded', flush=True), kernel(0.25")
+    assert output.startswith(f"loaded\n{NOTICE}")
+    assert (NOTICE in run("3), kernel(0.25")) != has_home
 
 
 @pytest.mark.parametrize("has_home", [True, False])

@@ -1,13 +1,18 @@
 """The disk cache of compiled kernels.
 
-Numba's own watches one source file, and lets two processes overwrite each other's entries. This
-one is keyed on the text of every module that a kernel is built from, and is locked while it fills.
+Numba's own watches one source file, lets two processes overwrite each other's entries, runs any
+bytes that it finds, and passes over a folder that it cannot write. This one is keyed on the text of
+every module that a kernel is built from, is locked while it fills, has checksums, and reads those
+folders too.
 """
 
 import fcntl
 import functools
 import hashlib
 import importlib
+import logging
+import os
+import pickle
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite.binding import add_symbol
-from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
+from numba.core import caching, config
 
 from ruda_np.backend import portable
 
@@ -26,6 +31,7 @@ _FOLDERS = {
 }
 _IMPORT = re.compile(rf"^from ({'|'.join(_FOLDERS)})([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _SYMBOL = re.compile(r"ruda_np_symbol_\w+")
+_HASH_BYTES = hashlib.sha256().digest_size
 
 _providers: dict[str, tuple[str, str, tuple[Any, ...]]] = {}
 
@@ -44,7 +50,16 @@ def external_symbol(provider: Callable[..., int], *arguments: Any) -> str:
     return symbol
 
 
-class _EntryWithSymbols(CompileResultCacheImpl):  # type: ignore[misc]
+class _ReadOnly(caching.InTreeCacheLocator):  # type: ignore[misc]
+    """The last resort, where no folder can be written."""
+
+    def ensure_cache_path(self) -> None:
+        pass
+
+
+class _EntryWithSymbols(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (*caching.CompileResultCacheImpl._locator_classes, _ReadOnly)
+
     def reduce(self, compiled: Any) -> Any:
         symbols = set(_SYMBOL.findall(compiled.library.get_llvm_str()))
         return [_providers[symbol] for symbol in symbols], super().reduce(compiled)
@@ -56,46 +71,84 @@ class _EntryWithSymbols(CompileResultCacheImpl):  # type: ignore[misc]
         return super().rebuild(context, code)
 
 
-class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
+class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
     """A file that is damaged, or left over from other sources, counts as missing.
 
+    Each starts with a hash of the sources and Numba's version, and then one of its other bytes.
+    Those are neither unpickled nor run unless both hold.
+
     Numba writes the index first and reuses the names of data files. So after an interrupted save
-    the index points at an older kernel, and each entry must say for itself what it is.
+    the index points at another kernel, and each entry must say for itself what it is.
     """
 
     def save(self, key: Any, data: Any) -> None:
-        super().save(key, (self._label(key), data))
+        super().save(key, (key, data))
 
     def load(self, key: Any) -> Any:
-        with suppress(Exception):
-            label, data = super().load(key)
-            if label == self._label(key):
-                return data
-        return None
+        entry = super().load(key)
+        return entry[1] if entry and entry[0] == key else None
 
     def _load_index(self) -> Any:
-        with suppress(Exception):  # an old index may name classes that are gone
-            return super()._load_index()
-        return {}
+        return self._load_data(self._index_name) or {}
 
-    def _label(self, key: Any) -> Any:
-        return self._version, self._source_stamp, key
+    def _save_index(self, overloads: Any) -> None:
+        self._save_data(self._index_name, overloads)
+
+    def _load_data(self, name: str) -> Any:
+        # An entry may also name classes that are gone.
+        with suppress(Exception), Path(self._data_path(name)).open("rb") as file:
+            if file.read(_HASH_BYTES) == self._origin():
+                checksum, content = file.read(_HASH_BYTES), file.read()
+                if hashlib.sha256(content).digest() == checksum:
+                    return pickle.loads(content)
+                _report_damage(file.name)
+        return None
+
+    def _save_data(self, name: str, data: Any) -> None:
+        content = self._dump(data)
+        with self._open_for_write(self._data_path(name)) as file:
+            file.writelines([self._origin(), hashlib.sha256(content).digest(), content])
+
+    def _origin(self) -> bytes:
+        return hashlib.sha256(f"{self._version} {self._source_stamp}".encode()).digest()
 
 
-class KernelCache(FunctionCache):  # type: ignore[misc]
-    """Lives beside the source or, if that is read-only, in the user's cache folder.
+@functools.cache
+def _report_damage(path: str) -> None:
+    logging.getLogger("ruda_np").warning("%s is damaged, so its kernel is compiled again", path)
 
-    Raises RuntimeError if neither can be written. `NUMBA_CACHE_DIR` names another place.
+
+class KernelCache(caching.FunctionCache):  # type: ignore[misc]
+    """Fills the first that it can write of `NUMBA_CACHE_DIR`, the source's folder and the user's.
+
+    Those of them that cannot be written are searched too. Raises RuntimeError for a function that
+    has no source file.
     """
 
     _impl_class = _EntryWithSymbols
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        name = self._impl.filename_base
-        digest = source_digest(Path(function.__code__.co_filename))
-        self._cache_file = _CheckedFiles(self.cache_path, name, digest)
-        self._lock_path = Path(self.cache_path, f"{name}.lock")
+        self._digest = source_digest(Path(function.__code__.co_filename))
+        self._cache_file = self._files_in(self.cache_path)
+        self._lock_path = Path(self.cache_path, f"{self._impl.filename_base}.lock")
+
+    @property
+    def is_writable(self) -> bool:
+        return not isinstance(self._impl.locator, _ReadOnly)
+
+    def read_only_folders(self) -> list[str]:
+        """As in a container's image, or an install that many users share."""
+        source = self._py_func, self._py_func.__code__.co_filename
+        kinds = [caching.InTreeCacheLocator, caching.UserWideCacheLocator]
+        if config.CACHE_DIR:
+            kinds.insert(0, caching.UserProvidedCacheLocator)
+        folders = {kind: kind(*source).get_cache_path() for kind in kinds}
+        return [
+            folder
+            for kind, folder in folders.items()
+            if os.access(folder, os.X_OK) and kind.from_function(*source) is None
+        ]
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -107,6 +160,10 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
         """One process compiles, and those that wait then find its result. A hit waits for none."""
         if (found := super().load_overload(signature, context)) is not None:
             return found
+        key = self._index_key(signature, context.codegen())
+        for folder in self.read_only_folders():
+            if (entry := self._files_in(folder).load(key)) is not None:
+                return self._impl.rebuild(context, entry)
         with suppress(OSError):  # some network file systems have no locks
             fcntl.lockf(self._held.enter_context(self._lock_path.open("a")), fcntl.LOCK_EX)
         return super().load_overload(signature, context)
@@ -114,6 +171,9 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # a full disk costs only the next start's time
             super().save_overload(signature, compiled)
+
+    def _files_in(self, folder: str) -> _CheckedFiles:
+        return _CheckedFiles(folder, self._impl.filename_base, self._digest)
 
 
 @functools.cache

@@ -54,7 +54,7 @@ def compile_lazily(
 ) -> Any:
     """A cached Numba dispatcher with this package's options."""
     dispatcher = _Dispatcher(function, targetoptions=_OPTIONS | options, pipeline_class=pipeline)
-    with suppress(RuntimeError, OSError):  # nowhere to write: compile in every process
+    with suppress(RuntimeError, OSError):  # no source file: compile in every process
         dispatcher._cache = KernelCache(function)
     return dispatcher
 
