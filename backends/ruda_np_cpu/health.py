@@ -10,7 +10,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from ruda_np.backend import BFLOAT16, FLOAT64, DType
 from ruda_np.backend.findings import Finding
-from ruda_np.common.launcher import local_size
+from ruda_np.common import cpus
 from ruda_np_cpu import threads
 from ruda_np_cpu.runtime.caching import KernelCache
 from ruda_np_cpu.runtime.processor import HAS_FMA
@@ -59,20 +59,18 @@ def _threads() -> Finding:
     except ValueError as error:
         return _broken("threads", error)
 
-    ranks, own, job = local_size(), threads.allowed_cpus(0), int(threads.job_cpus())
+    seats = cpus.neighbours()
+    ranks, job, variable = len(seats), cpus.usable(seats), threads.THREADS_VARIABLE
     text = f"{count} a process, {ranks} process{'es' * (ranks > 1)} on this node's {job} CPUs"
-    variable = threads.THREADS_VARIABLE
-    if own < job // ranks:
-        return Finding(
-            "threads",
-            f"{text}; the launcher pinned each to {own}, so the rest are idle",
-            "warning",
-            "use `mpirun --bind-to none`, `srun --cpus-per-task N`, or one rank for each core",
-        )
+    if idle := cpus.idleness():
+        return Finding("threads", f"{text}; {idle.problem}", "warning", idle.remedy)
     if ranks > job:
         remedy = f"start at most {job} ranks on this node"
         return Finding("threads", f"{text}, which they must share", "warning", remedy)
-    if count > min(own, job // ranks):
+    if not (share := cpus.share(seats)):
+        remedy = "bind each rank to CPUs of its own, or bind none"
+        return Finding("threads", f"{text}, but they are bound to the same ones", "warning", remedy)
+    if count > share:
         return Finding("threads", f"{text}, which they must share", "warning", f"unset {variable}")
     return Finding("threads", text + f", by {variable}" * bool(os.environ.get(variable)))
 
@@ -102,15 +100,22 @@ def _matrix_unit() -> Finding:
 
 
 def _kernel_cache() -> Finding:
-    try:
-        # Each folder of kernels has its own cache, found by the rule that finds this file's.
-        folder = Path(KernelCache(examine).cache_path)
-    except (RuntimeError, OSError):
-        return Finding(
-            "kernel cache",
-            "no folder can be written, so every process compiles its kernels again",
-            "warning",
-            "set NUMBA_CACHE_DIR to a folder that you can write",
-        )
+    # Each folder of kernels has its own cache, found by the rule that finds this file's.
+    cache = KernelCache(examine)
+    read_only = " and ".join(map(_place, cache.read_only_folders()))
+    if cache.is_writable:
+        also = f"; {read_only} are read too" * bool(read_only)
+        return Finding("kernel cache", _place(cache.cache_path) + also)
+    which = f"the kernels that are not in {read_only}" if read_only else "its kernels"
+    return Finding(
+        "kernel cache",
+        f"no folder can be written, so every process compiles {which} again",
+        "warning",
+        "set NUMBA_CACHE_DIR to a folder that you can write",
+    )
+
+
+def _place(cache_path: str) -> str:
+    folder = Path(cache_path)
     where = "the __pycache__ folders" if folder.name == "__pycache__" else "the folders"
-    return Finding("kernel cache", f"{where} under {folder.parent}")
+    return f"{where} under {folder.parent}"

@@ -16,6 +16,7 @@ from rich.progress import (
 from ruda_np import nn
 from ruda_np.comm import Mesh, world
 from ruda_np.comm.console import console, interject, is_root, is_terminal, say
+from ruda_np.common import cpus
 from ruda_np.data.batches import Rows
 from ruda_np.data.datasets import Dataset
 from ruda_np.training.metrics import BUILT_IN, DIGEST, Metrics
@@ -126,10 +127,12 @@ def banner(
         if isinstance(data, Rows)
         else ""
     )
+    idle = cpus.idleness() if first.device == "cpu" else None
     return (
         f"Model: {sum(sizes.values()):,} parameters{trained}, {first.dtype}, on {first.device}, "
         f"{ranks}\n"
         + (f"Cores: {hardware}\n" if hardware else "")
+        + (f"Warning: {idle.problem}; {idle.remedy}.\n" if idle else "")
         + f"Data:  {data.describe()}"
         + ("" if held_out is None else f", and {held_out.shape[0]:,} held out")
         + f"\nSteps: {steps:,} of {batch_size} {rows}{epochs}"

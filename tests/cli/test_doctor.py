@@ -13,6 +13,7 @@ from ruda_np.backend.findings import Finding
 from ruda_np.cli._doctor import devices, mpi, self_check, software
 from ruda_np.cli._doctor.report import DoctorReport
 from ruda_np.comm import Communicator, world
+from ruda_np.common import cpus
 from ruda_np_cpu import health, threads
 from tests.cli.support import run_cli
 from tests.support.mpi import environment, launcher, mpirun, run_on_ranks
@@ -97,11 +98,11 @@ def test_a_foreign_launcher_on_the_path_is_found_by_trying_it(programs):
     assert "each rank believes that it is alone" in found.text
 
 
-@pytest.mark.skipif(threads.job_cpus() < 2, reason="one CPU cannot be left idle")
+@pytest.mark.skipif(cpus.usable(cpus.neighbours()) < 2, reason="one CPU cannot be left idle")
 def test_a_rank_that_its_launcher_pinned():
     script = "from ruda_np_cpu import health; print(*next(health.examine()))"
-    out = mpirun(1, "-c", script, **PINNED).stdout
-    assert "the launcher pinned each to 1, so the rest are idle warning" in out
+    out = mpirun(1, "-c", script, RUDA_NP_NUM_THREADS="", **PINNED).stdout
+    assert re.search(r"bound the job to \d of the .* so the rest are idle warning", out)
     assert "--bind-to none" in out
 
 

@@ -12,13 +12,13 @@ from unittest import mock
 
 import numpy as np
 
+from ruda_np.common.cpus import own_seat
 from ruda_np_cpu.runtime import Rows
 from ruda_np_cpu.runtime.launch import RangeKernel
 from ruda_np_cpu.runtime.pool import WORKERS
-from ruda_np_cpu.threads import allowed_cpus
 from tests.cpu.support import threads
 
-THREADS = max(allowed_cpus(0) + 1 | 1, 5)
+THREADS = max(len(own_seat().cpus) + 1 | 1, 5)
 """More than there are cores, and odd."""
 
 _CUTS = (0.15, 0.5, 0.6)
