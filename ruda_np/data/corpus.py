@@ -1,6 +1,7 @@
 """A corpus: documents as tokens, in files that are written once and then memory-mapped."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,6 +41,8 @@ class Corpus:
     """Whether each of its files is also one to evaluate on."""
     notes: tuple[str, ...] = ()
     """What was passed over."""
+    stamp: str | None = None
+    """That of its files in the cache, which have been checked."""
 
 
 @dataclass
@@ -102,3 +105,15 @@ def map_corpus(folder: Path, name: str) -> tuple[Corpus, Tally]:
     tokens, starts = mapped("tokens", dtype, count), mapped("starts", _OFFSET, documents)
     ignored = mapped("ignored", bool, count) if examples else None
     return Corpus(name, tokens, starts, digest, ignored), Tally(**tally)
+
+
+def matches_digest(corpus: Corpus) -> bool:
+    """Hashes it again as `write_corpus` did, which vouches for files that have no checksums."""
+    starts, ignored = corpus.document_starts, corpus.ignored
+    hashes = [hashlib.sha256(corpus.tokens.data), hashlib.sha256(starts.data)]
+    if ignored is not None:
+        hashes.append(hashlib.sha256())
+        for start, stop in itertools.pairwise(itertools.chain(starts, [len(ignored)])):
+            if (mask := ignored[start:stop]).any():
+                hashes[2].update(start.astype(_OFFSET).tobytes() + mask.tobytes())
+    return hashlib.sha256(b"".join(each.digest() for each in hashes)).hexdigest() == corpus.digest

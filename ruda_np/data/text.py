@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ruda_np.comm import Communicator, world
+from ruda_np.comm.sameness import name_rank, node_names
 from ruda_np.common.checks import (
     DATE,
     ENCODING,
@@ -32,6 +33,7 @@ from ruda_np.models import Tokenizer
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _HELD_OUT = 0.05
+_EVERY_NODE = "name it by its full path, in a folder that all nodes share or each has a copy of"
 _logger = logging.getLogger("ruda_np")
 
 
@@ -145,31 +147,58 @@ class Source:
         held_out: Sequence[str] = (),
         for_evaluation: bool = False,
     ) -> Corpus:
-        """Rank 0 tokenises. The others find its cache, or fill their own if they share none."""
-        comm = self.comm
-        for is_my_turn in (comm.rank == 0, comm.rank > 0):
+        """Rank 0 goes first, then one rank of each other node, and then the rest.
+
+        So a cache is made, or checked, once for all the ranks that share it.
+        """
+        comm, checked, warnings = self.comm, set[str](), list[str]()
+        nodes = node_names(comm)
+        own_turn = 0 if comm.rank == 0 else 1 if nodes.index(nodes[comm.rank]) == comm.rank else 2
+        where = f"on {name_rank(comm.rank, nodes)}, " if comm.rank else ""
+
+        def read() -> Corpus:
+            try:
+                return open_corpus(
+                    patterns,
+                    self.tokenizer,
+                    self.reading,
+                    cache_dir=self.cache_dir,
+                    outside=self.outside,
+                    held_out=held_out,
+                    for_evaluation=for_evaluation,
+                    checked=checked,
+                    warn=warnings.append if comm.rank else _logger.warning,
+                )
+            except FileNotFoundError as error:
+                way_out = f", though rank 0 has it; {_EVERY_NODE}" if comm.rank else ""
+                raise FileNotFoundError(f"`{argument}`: {where}{error}{way_out}") from None
+            except ValueError as error:
+                if comm.rank:
+                    raise ValueError(f"{where}{error}") from None
+                raise
+
+        stamp = None
+        for turn in range(3):
             # Tokenising takes as long as the text is, so it is no sign of a rank that hangs.
             time_limit, comm.time_limit = comm.time_limit, None
             try:
                 with comm.shared_errors():
-                    if is_my_turn:
-                        corpus = open_corpus(
-                            patterns,
-                            self.tokenizer,
-                            self.reading,
-                            cache_dir=self.cache_dir,
-                            outside=self.outside,
-                            held_out=held_out,
-                            for_evaluation=for_evaluation,
-                        )
-            except FileNotFoundError as error:
-                raise FileNotFoundError(f"`{argument}`: {error}") from None
+                    if turn == own_turn:
+                        stamp = (corpus := read()).stamp
             finally:
                 comm.time_limit = time_limit
-        if len(set(comm.all_gather_values(corpus.digest))) > 1:
-            raise ValueError(
-                f"{corpus.name} is not the same text on all ranks; copy it to every node"
-            )
+            checked.update(filter(None, comm.all_gather_values(stamp)))
+        reports = comm.all_gather_values([corpus.digest, warnings])
+        told = set[str]()
+        for rank, (digest, theirs) in enumerate(reports):
+            for warning in (each for each in theirs if comm.rank == 0 and each not in told):
+                _logger.warning("on %s, %s", name_rank(rank, nodes), warning)
+                told.add(warning)
+            if digest != reports[0][0]:
+                raise ValueError(
+                    f"`{argument}`: {corpus.name} is not the same text on {name_rank(rank, nodes)} "
+                    f"as on rank 0; {_EVERY_NODE}"
+                )
         for note in corpus.notes if comm.rank == 0 else ():
             _logger.warning("%s", note)
         return corpus
