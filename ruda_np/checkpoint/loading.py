@@ -17,6 +17,7 @@ from ruda_np.checkpoint.errors import CheckpointError
 from ruda_np.checkpoint.manifest import FILE_NAME, Manifest, StoredState, array_key, read_manifest
 from ruda_np.checkpoint.shards import ShardReader, require_present
 from ruda_np.comm import Communicator, Placement
+from ruda_np.comm.shared_files import digests_of, require_same_files
 from ruda_np.common.checks import listing
 from ruda_np.nn import Module
 from ruda_np.optim import Optimizer, ParameterState
@@ -39,6 +40,7 @@ def load(
     If the checkpoint is damaged or does not fit, all ranks raise and nothing changes.
     """
     comm, folder = contents.communicator("checkpoint.load", comm), Path(folder)
+    require_same_files(folder, lambda path: digests_of(path, [FILE_NAME]), comm, CheckpointError)
     with comm.shared_errors():
         tensors = contents.named_tensors(model)
         manifest = _fitting_manifest(folder, tensors, comm, base_id)

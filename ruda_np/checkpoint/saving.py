@@ -19,6 +19,7 @@ from ruda_np.checkpoint.errors import CheckpointError
 from ruda_np.checkpoint.manifest import Manifest, StoredOptimizer, StoredState, TensorRecord
 from ruda_np.checkpoint.shards import DTYPE_NAMES, Shard, require_present, write_shard
 from ruda_np.comm import Communicator
+from ruda_np.comm.shared_files import require_shared
 from ruda_np.common import files
 from ruda_np.common.checks import kind_of
 from ruda_np.nn import Module
@@ -48,6 +49,7 @@ def save(
         manifest, arrays, own_parts = _collect(model, optimizer, comm, extra, base_id)
     with ExitStack() as stack:
         generation = comm.run_on_root(lambda: stack.enter_context(_claimed(folder)))
+        require_shared(folder, comm, CheckpointError, "the checkpoint's folder")
         path = folder / manifests.shard_name(generation, comm.rank)
         with comm.shared_errors():
             shard = write_shard(path, arrays)
