@@ -20,6 +20,7 @@ from ruda_np.common.checks import Constraint
 from ruda_np.models.hf import loading as hugging_face
 from ruda_np.models.hf.adapter_files import ADAPTER_CONFIG, BASE_KEY
 from ruda_np.models.hf.origin import as_path
+from ruda_np.models.hf.same_files import require_same_run
 
 _SAMPLED_VALUES = 256
 _NAME = Constraint[str](
@@ -71,6 +72,7 @@ def open_model(
     With `masters`, a run in half precision gives its float32 masters. A base or a teacher does not,
     since the runs that need it hold a digest of its weights as it computed with them.
     """
+    require_same_run(as_path(name), comm)
     folder = RunFolder.find(as_path(name))
     if folder is None:
         dtype = "float32" if dtype is None else dtype

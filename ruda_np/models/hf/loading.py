@@ -31,6 +31,7 @@ from ruda_np.models.hf.origin import (
     read_files,
 )
 from ruda_np.models.hf.parts import Part, joined_source
+from ruda_np.models.hf.same_files import require_same_model
 from ruda_np.models.hf.tokenizer import NO_TOKENIZER, tokenizer_from
 from ruda_np.models.hf.tokenizer_files import TokenizerFiles
 from ruda_np.models.hf.weight_files import check_weight, open_weights
@@ -104,7 +105,12 @@ def _shared_folders(
     name: str | os.PathLike[str], comm: Communicator, *, weights: bool
 ) -> list[Path]:
     found = comm.run_on_root(lambda: list(map(str, find_folders(name, weights=weights))))
-    return list(map(Path, found))
+    folders = list(map(Path, found))
+    if comm.broadcast_value(os.fspath(name)) != os.fspath(name):  # as a node's own copy may be
+        folders[-1] = as_path(name)
+    for folder in folders:
+        require_same_model(folder, comm, weights=weights)
+    return folders
 
 
 def _read_config(folder: Path) -> JsonObject:

@@ -1,0 +1,46 @@
+"""Whether all ranks find the same model under a name."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from ruda_np.checkpoint.run_folder import RunFolder
+from ruda_np.comm import Communicator
+from ruda_np.comm.shared_files import digests_of, require_same_files
+from ruda_np.common.safetensors import TensorEntry
+from ruda_np.models.hf.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ruda_np.models.hf.origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES
+from ruda_np.models.hf.weight_files import open_file, open_weights
+
+_SMALL_FILES = (CONFIG_FILE, ADAPTER_CONFIG, *TOKENIZER_FILES, *OTHER_FILES)
+_OF_A_RUN = ("checkpoint/manifest.json", "settings.toml")
+_SAMPLED_VALUES = 256
+
+
+def require_same_run(folder: Path, comm: Communicator) -> None:
+    """Or that it is a run for no rank. A manifest has the checksums of its weights."""
+    run = RunFolder.find(folder)
+    require_same_files(run.path if run else folder, lambda path: digests_of(path, _OF_A_RUN), comm)
+
+
+def require_same_model(folder: Path, comm: Communicator, *, weights: bool) -> None:
+    """Weights are compared by the start of each tensor, which any training changes."""
+
+    def digests(path: Path) -> dict[str, str]:
+        return digests_of(path, _SMALL_FILES) | (_sampled_weights(path) if weights else {})
+
+    require_same_files(folder, digests, comm)
+
+
+def _sampled_weights(folder: Path) -> dict[str, str]:
+    tensors, samples = list[TensorEntry](), dict[str, list[bytes]]()
+    # The loader says what is wrong with a file.
+    with suppress(OSError, ValueError):
+        tensors += open_weights(folder).values()
+    with suppress(OSError, ValueError):
+        tensors += open_file(folder / ADAPTER_WEIGHTS).values()
+    for tensor in tensors:
+        with suppress(ValueError):
+            values = tensor.read(0, min(tensor.size, _SAMPLED_VALUES)).tobytes()
+            samples.setdefault(str(tensor.file.path.relative_to(folder)), []).append(values)
+    return {name: hashlib.sha256(b"".join(each)).hexdigest() for name, each in samples.items()}
