@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ruda_np.comm.communicator import Communicator, require_communicator
+from ruda_np.comm.sameness import require_same
 from ruda_np.ops import checks as check
 
 _AXES = ("replicate", "data", "context", "tensor")
@@ -51,7 +52,9 @@ class Mesh:
     ) -> None:
         require_communicator("Mesh", comm)
         self.world = comm
-        self._sizes = _sizes(comm.size, replicate, data, context, tensor)
+        with comm.shared_errors():
+            self._sizes = _sizes(comm.size, replicate, data, context, tensor)
+        require_same(dict(reversed(self._sizes.items())), comm, "pass the same sizes", "Mesh")
         self._groups: dict[tuple[str, ...], Communicator] = {}
         self.replicate, self.data, self.context, self.tensor = map(self._group, _AXES)
         self.batch = self._group("replicate", "data")
