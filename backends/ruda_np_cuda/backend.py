@@ -11,6 +11,7 @@ from ruda_np.backend.dlpack import CUDA_DEVICE_TYPES
 from ruda_np.backend.findings import Finding
 from ruda_np.backend.portable.elementwise import copy_into
 from ruda_np.backend.transport import MpiTransport, Transport, local_rank
+from ruda_np.common.memory import MemoryLimit
 from ruda_np_cuda.findings import examine
 from ruda_np_cuda.requirements import working_cupy
 from ruda_np_cuda.self_check import check_products
@@ -112,6 +113,14 @@ class CudaBackend(Backend):
         # The pool keeps what is freed, so its size only falls when someone empties it.
         self._peak_bytes = max(self._peak_bytes, self.xp.get_default_memory_pool().total_bytes())
         return self._peak_bytes
+
+    def _memory_limits(self) -> Iterable[MemoryLimit]:
+        self.gpu.use()
+        if limit := self.xp.get_default_memory_pool().get_limit():
+            yield MemoryLimit(limit, "CuPy's memory pool is limited to", None)
+        # The parts of a GPU that MIG has divided have one address, and each its own memory.
+        pool = f"{self.gpu.pci_bus_id} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+        yield MemoryLimit(self.gpu.mem_info[1], f"GPU {self.gpu.id} has", pool)
 
     def examine(self) -> Iterable[Finding]:
         return examine(self.xp, has_kernels=bool(self.tuned_package), allow_tf32=self.allow_tf32)

@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from ruda_np.backend.dtypes import FLOAT32, DType, DTypeLike, is_half
 from ruda_np.backend.findings import Finding
+from ruda_np.common.memory import MemoryLimit, host_limits
 
 Array: TypeAlias = Any
 """An array of some backend: NumPy's, CuPy's or a third party's."""
@@ -90,6 +91,10 @@ class Backend(ABC):
     @abstractmethod
     def peak_memory_bytes(self) -> int:
         """The most memory that this process has held on the device."""
+
+    def _memory_limits(self) -> Iterable[MemoryLimit]:
+        """What no run on this device can exceed, as far as that is known."""
+        return host_limits() if self.device == "cpu" else ()
 
     def examine(self) -> Iterable[Finding]:
         """What `ruda-np doctor` shows of this backend: its hardware, and what is set up badly."""

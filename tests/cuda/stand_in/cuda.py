@@ -33,6 +33,10 @@ class Device:
     def pci_bus_id(self):
         return f"0000:{self.id:02x}:00.0"
 
+    @property
+    def mem_info(self):
+        return 79 << 30, 80 << 30
+
     def use(self):
         assert 0 <= self.id < DEVICE_COUNT
         _thread.device = self.id
@@ -45,6 +49,9 @@ class Device:
 class MemoryPool:
     def total_bytes(self):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def get_limit(self):
+        return 0
 
     def free_all_blocks(self):
         pass
