@@ -1,0 +1,80 @@
+"""What all ranks of a run must have in common, beyond the trainer's own arguments."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ruda_np
+from ruda_np import models, nn, optim
+from ruda_np.comm import Communicator
+from ruda_np.comm.sameness import require_same
+from ruda_np.data.datasets import spread
+from ruda_np.models.configs import fields_in_use
+
+_SAMPLED_STEPS = 256
+
+
+def require_same_version(comm: Communicator) -> None:
+    if comm.size > 1:
+        way_out = "install one version on every node, or in a folder that they share"
+        require_same({"the version of ruda-np": _version()}, comm, way_out)
+
+
+def require_same_training(
+    model: nn.Module,
+    optimizer: optim.Optimizer,
+    schedule: Callable[[int], float] | None,
+    steps: int,
+    comm: Communicator,
+) -> None:
+    """Each rank updates its own slices, so nothing else would notice other options or rates."""
+    if comm.size == 1:
+        return
+    with comm.shared_errors():
+        values = _of_model(model) | _of_optimizer(optimizer)
+    if schedule:
+        sampled = sorted({*spread(steps, _SAMPLED_STEPS), steps - 1})
+        own = [_rate(schedule, step) for step in sampled]
+        for step, rate, roots in zip(sampled, own, comm.broadcast_value(own), strict=True):
+            # Two machines' cosines may differ in the last bit.
+            is_close = math.isclose(rate, roots, rel_tol=1e-9)
+            values[f"schedule({step})"] = roots if is_close else rate
+    require_same(values, comm, "build it alike on every rank", "Trainer")
+
+
+@functools.cache
+def _version() -> str:
+    """With a digest of the sources, as all commits between two releases have one number."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(ruda_np.__file__).parent.rglob("[!.]*.py")):
+        digest.update(path.read_bytes())
+    return f"{ruda_np.__version__}, source {digest.hexdigest()[:8]}"
+
+
+def _of_model(model: nn.Module) -> dict[str, Any]:
+    if not isinstance(model, models.Decoder | models.Encoder):
+        return {}
+    return {f"the model's {name}": repr(x) for name, x in fields_in_use(model.config).items()}
+
+
+def _of_optimizer(optimizer: optim.Optimizer) -> dict[str, Any]:
+    configuration = optimizer._configuration()
+    groups = configuration.pop("groups")
+    values = {"the number of the optimizer's groups": len(groups)}
+    for number, group in enumerate(groups):
+        size = {"number of parameters": len(group["parameters"])}
+        own = {"rule": group["rule"], "lr_ratio": group["lr_ratio"], **size, **group["options"]}
+        values |= {f"the {name} of the optimizer's group {number}": x for name, x in own.items()}
+    configuration["skip_nonfinite"] = optimizer.skip_nonfinite
+    configuration["gradient_scale"] = float(optimizer.gradient_scale)
+    return values | {f"the optimizer's {name}": x for name, x in configuration.items()}
+
+
+def _rate(schedule: Callable[[int], float], step: int) -> float:
+    try:
+        return float(schedule(step))
+    except Exception:  # it may depend on what earlier steps will have found
+        return math.nan
