@@ -13,6 +13,7 @@ from ruda_np import nn, optim
 from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import FLOAT16, backend_for, exact_mode, is_exact
 from ruda_np.comm import Mesh
+from ruda_np.comm.shared_files import require_shared
 from ruda_np.common.checks import FLAG, Constraint, integer, number, optional
 from ruda_np.data.datasets import as_dataset
 from ruda_np.models.hf.origin import as_path
@@ -21,6 +22,7 @@ from ruda_np.training.accumulation import Accumulation
 from ruda_np.training.evaluation import evaluate
 from ruda_np.training.frozen import FrozenModel, require_as_loaded
 from ruda_np.training.metrics import DIGEST, Metrics, as_numbers
+from ruda_np.training.preflight import agreement, room
 from ruda_np.training.preparation import checked_mesh, prepare, read_weights, require_agreement
 from ruda_np.training.progress import StepDisplay, banner
 from ruda_np.training.recording import Recorder, TrainingFailed, describe_run, version_of
@@ -111,6 +113,7 @@ class Trainer:
     ) -> None:
         self.mesh, who = checked_mesh("Trainer", mesh), "Trainer"
         comm, seed = self.mesh.world, get_random_state().seed
+        agreement.require_same_version(comm)
         with comm.shared_errors():
             self.model = _MODULE(who, "model", model)
             self._loss = _function("loss(model, batch)")(who, "loss", loss)
@@ -162,9 +165,11 @@ class Trainer:
             self._recorder = Recorder(
                 out, state, comm, resume=resume, overwrite=overwrite, tensorboard=tensorboard
             )
+            require_shared(as_path(out), comm, name="`out`")
         self.optimizer = prepare(model, optimizer, self.mesh)
         rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         require_agreement({"the optimizer's lr": rates}, comm)
+        agreement.require_same_training(model, self.optimizer, schedule, self.steps, comm)
         first = self.optimizer.parameters[0]
         with comm.shared_errors():
             self._backend = backend_for(first.device)
@@ -173,6 +178,17 @@ class Trainer:
         if self._is_exact:
             used = [model, *([frozen.model] if frozen else [])]
             self._terms = exactness.terms_of(used, self.optimizer, self.mesh, self._rows_at_once())
+        room.require_memory_to_train(
+            model,
+            frozen,
+            self.optimizer,
+            loss,
+            self._data,
+            self.mesh,
+            **shared,
+            micro_batch_size=self._micro_batch_size,
+            exact=self._is_exact,
+        )
         if self._recorder:
             if frozen and frozen.model is model:
                 require_as_loaded(frozen, comm)
@@ -180,6 +196,8 @@ class Trainer:
             self._last = self._recorder.restore(
                 model, self.optimizer, self._data, name, self._terms
             )
+            path, left = self._recorder.folder.path, range(self.saved_step, self.steps)
+            room.require_disk(path, model, frozen, self.optimizer, comm, left, self._save_every)
         for each in (model, frozen.model) if frozen else (model,):
             read_weights(each, comm)
         self.step, self._stopping = self.saved_step, False
