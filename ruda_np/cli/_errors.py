@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 20
 _ARGUMENT = re.compile(
     r"`(out|resume|overwrite|data|eval_data|text_field|cache_dir|seq_len|steps|batch_size|seed|lr"
     r"|chat_template|data_format|encoding|exact|micro_batch_size|tensor_parallel"
-    r"|context_parallel)(?:=True)?`"
+    r"|context_parallel|replicas|recompute|dtype)(?:=True)?`"
 )
 
 

@@ -115,5 +115,5 @@ def matches_digest(corpus: Corpus) -> bool:
         hashes.append(hashlib.sha256())
         for start, stop in itertools.pairwise(itertools.chain(starts, [len(ignored)])):
             if (mask := ignored[start:stop]).any():
-                hashes[2].update(start.astype(_OFFSET).tobytes() + mask.tobytes())
+                hashes[2].update(np.array(start, _OFFSET).tobytes() + mask.tobytes())
     return hashlib.sha256(b"".join(each.digest() for each in hashes)).hexdigest() == corpus.digest

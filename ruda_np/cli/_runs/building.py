@@ -9,7 +9,7 @@ from ruda_np.cli._runs import opening
 from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.distillation import build_distillation
 from ruda_np.cli._runs.dpo_settings import DpoSettings
-from ruda_np.cli._runs.objective import Objective, ReadData, pretrained, untrained
+from ruda_np.cli._runs.objective import Objective, ReadData, RequireRoom, pretrained, untrained
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.train_settings import AdapterSettings, TrainSettings
@@ -18,11 +18,15 @@ from ruda_np.common.checks import one_of
 
 
 def build_objective(
-    settings: RunSettings, mesh: Mesh, resumed: Path | None, read_data: ReadData
+    settings: RunSettings,
+    mesh: Mesh,
+    resumed: Path | None,
+    read_data: ReadData,
+    require_room: RequireRoom,
 ) -> Objective:
     """Whole models whose weights are not read yet. `resumed` is the folder of a resume."""
     if isinstance(settings, DistillSettings):
-        return build_distillation(settings, mesh, resumed, read_data)
+        return build_distillation(settings, mesh, resumed, read_data, require_room)
     comm = mesh.world
     if isinstance(settings, DpoSettings):
         return _preference_tuning(settings, comm)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ruda_np import models, training
+from ruda_np.autograd.seeds import get_random_state, set_random_state
 from ruda_np.cli._runs import distill_stages
 from ruda_np.cli._runs.distill_settings import DistillSettings
-from ruda_np.cli._runs.objective import Objective, ReadData, pretrained, untrained
+from ruda_np.cli._runs.objective import Objective, ReadData, RequireRoom, pretrained, untrained
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.comm import Mesh
 from ruda_np.models import students
@@ -22,7 +23,11 @@ _RELATIVE_LR = {"muon": 0.005, "adamw": 0.0015}
 
 
 def build_distillation(
-    settings: DistillSettings, mesh: Mesh, resumed: Path | None, read_data: ReadData
+    settings: DistillSettings,
+    mesh: Mesh,
+    resumed: Path | None,
+    read_data: ReadData,
+    require_room: RequireRoom,
 ) -> Objective:
     comm = mesh.world
     frozen = pretrained(settings.teacher, settings, comm)
@@ -34,18 +39,22 @@ def build_distillation(
         _require_same_vocabulary(student, teacher)
     else:
         students.check_student_mixer(None, "--mixer", settings.mixer)
-        layers = _layers(settings, teacher, mesh, read_data)
+        layers, is_open = _layers(settings, teacher)
+        if is_open or settings.align_steps:
+            trial = _stand_in(settings, frozen, layers)
+            require_room(trial, None)
+            require_room(trial, read_data(teacher))
+            del trial
+        if is_open:
+            share = settings.replace_share or _SHARE
+            layers = distill_stages.choose(teacher, share, read_data(teacher), settings, mesh)
         listed = settings.replace_layers or ",".join(map(str, layers))
         chosen = {"replace_layers": listed, "align_steps": settings.align_steps}
         with blaming("replace_layers"):
             student = models.build_student(teacher, layers, mixer=settings.mixer)
 
     if not settings.student and not settings.train_all:
-        # Not a thaw of the mixers: one may hold constants in frozen parameters.
-        new = (student.blocks[n].mixer for n in students.replaced_layers(student, teacher))
-        trained = {parameter for mixer in new for parameter in mixer.parameters()}
-        for parameter in student.parameters():
-            parameter.requires_grad &= parameter in trained
+        _freeze_all_but_new(student, teacher)
     if settings.align_steps:
         # Dropout, which the teacher runs without, would drown the little divergence that is left.
         student.train().model.eval()
@@ -72,9 +81,30 @@ def build_distillation(
     return Objective(*parts, chosen)
 
 
-def _layers(
-    settings: DistillSettings, teacher: models.Decoder, mesh: Mesh, read_data: ReadData
-) -> list[int]:
+def _freeze_all_but_new(student: models.Decoder, teacher: models.Decoder) -> None:
+    # Not a thaw of the mixers: one may hold constants in frozen parameters.
+    new = (student.blocks[n].mixer for n in students.replaced_layers(student, teacher))
+    trained = {parameter for mixer in new for parameter in mixer.parameters()}
+    for parameter in student.parameters():
+        parameter.requires_grad &= parameter in trained
+
+
+def _stand_in(
+    settings: DistillSettings, frozen: training.FrozenModel, layers: list[int]
+) -> Objective:
+    """Models of the run's sizes, whose weights are never made. It uses up no seeds."""
+    random_state = get_random_state()
+    teacher = students.frozen_copy(frozen.model)
+    with blaming("replace_layers"):
+        student = models.build_student(teacher, layers, mixer=settings.mixer)
+    set_random_state(random_state)
+    if not settings.train_all:
+        _freeze_all_but_new(student, teacher)
+    return Objective(student, frozen=frozen._replace(model=teacher))
+
+
+def _layers(settings: DistillSettings, teacher: models.Decoder) -> tuple[list[int], bool]:
+    """Those to replace, and whether they are yet to be chosen. Then these are the last ones."""
     with blaming("teacher"):
         candidates = students.attention_layers(teacher.config)
     share = settings.replace_share or _SHARE
@@ -87,10 +117,8 @@ def _layers(
                 f"--replace-share {share} is {count} of the teacher's {len(candidates)} attention "
                 f"layers, but --replace-layers names {len(set(layers))}; leave one out"
             )
-        return layers
-    if count == len(candidates):
-        return candidates
-    return distill_stages.choose(teacher, share, read_data(teacher), settings, mesh)
+        return layers, False
+    return candidates[-count:], count < len(candidates)
 
 
 def _require_same_vocabulary(student: models.Decoder, teacher: models.Decoder) -> None:

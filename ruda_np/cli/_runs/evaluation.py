@@ -10,7 +10,7 @@ import numpy as np
 from ruda_np import models, training
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import VERSION, RunState
-from ruda_np.cli._runs import opening
+from ruda_np.cli._runs import opening, preflight
 from ruda_np.cli._runs.reading import longest_row, source_for
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
@@ -19,6 +19,7 @@ from ruda_np.data.batches import IGNORED, Rows
 from ruda_np.data.corpus import Corpus
 from ruda_np.data.dividing import default_length, split, whole
 from ruda_np.data.text import Source
+from ruda_np.training.preflight.room import require_memory_to_evaluate
 from ruda_np.training.preparation import read_weights
 
 _logger = logging.getLogger("ruda_np")
@@ -35,7 +36,10 @@ class Evaluation:
     """All ranks build it together, which checks all input. `flags` are settings, or None."""
 
     def __init__(self, name: str, flags: Mapping[str, Any], comm: Communicator) -> None:
-        given = RunSettings.check_flags(flags)
+        preflight.require_same_command("eval", comm)
+        with comm.shared_errors():
+            given = RunSettings.check_flags(flags)
+        preflight.require_same_settings({"model": name, **given}, comm)
         hardware = RunSettings(**given)
         self._mesh = opening.build_mesh(comm, hardware)
         opened = opening.open_decoder(name, hardware, comm)
@@ -76,6 +80,8 @@ class Evaluation:
         self._rows_at_once = -(-settings.batch_size // self._mesh.batch.size)
         with blaming("tensor_parallel"):
             models.parallelize(model, self._mesh)
+        rows = min(self._rows_at_once, self.rows // self._mesh.batch.size)
+        require_memory_to_evaluate(model, self._mesh, rows * (self._windows.row_tokens or 0))
         read_weights(model, comm)
 
     def run(self, on_progress: Callable[[int], None]) -> Score:

@@ -26,6 +26,10 @@ class Objective(NamedTuple):
         return list(dict.fromkeys([self.model, self.frozen.model if self.frozen else self.model]))
 
 
+RequireRoom: TypeAlias = Callable[[Objective, training.Dataset | None], None]
+"""Refuses an objective that cannot fit, and leaves its models divided."""
+
+
 def untrained(
     name: str, settings: RunSettings, comm: Communicator, *, needs_tokenizer: bool = True
 ) -> models.Decoder:

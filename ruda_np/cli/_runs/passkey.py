@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ruda_np import models
-from ruda_np.cli._runs import opening
+from ruda_np.cli._runs import opening, preflight
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.comm import Communicator
 from ruda_np.training.passkey import Recall, check_lengths, draw_keys, passkey_recall
+from ruda_np.training.preflight.room import require_memory_to_evaluate
 from ruda_np.training.preparation import read_weights
 
 
@@ -25,7 +26,12 @@ class PasskeyTest:
         depths: Sequence[float],
         trials: int,
     ) -> None:
-        settings = RunSettings(**RunSettings.check_flags(flags))
+        own = {"lengths": lengths, "depths": depths, "trials": trials}
+        preflight.require_same_command("eval --passkey", comm, **own)
+        with comm.shared_errors():
+            given = RunSettings.check_flags(flags)
+        preflight.require_same_settings({"model": name, **given}, comm)
+        settings = RunSettings(**given)
         self._lengths, self._depths = lengths, depths
         self.trials, self.seed = trials, settings.seed
         self.prompts = len(lengths) * len(depths) * trials
@@ -35,6 +41,7 @@ class PasskeyTest:
             check_lengths(model, lengths, draw_keys(trials, self.seed))
         with blaming("tensor_parallel"):
             models.parallelize(model, self._mesh)
+        require_memory_to_evaluate(model, self._mesh)
         read_weights(model, comm)
 
     def run(self, on_progress: Callable[[int], None]) -> list[Recall]:

@@ -13,17 +13,17 @@ from ruda_np.autograd import manual_seed
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import VERSION, RunState
 from ruda_np.cli._errors import CommandError, InputError, bad_input, in_flags
-from ruda_np.cli._runs import opening
+from ruda_np.cli._runs import opening, preflight
 from ruda_np.cli._runs.building import build_objective, with_balance_weight
 from ruda_np.cli._runs.objective import Objective
 from ruda_np.cli._runs.optimizers import build_optimizer, build_schedule
 from ruda_np.cli._runs.reading import RunData, with_commits
-from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.settings_file import gather_settings
 from ruda_np.comm import Communicator, Mesh, world
 from ruda_np.comm.console import say, stream
-from ruda_np.models.parallelize import is_divided
+from ruda_np.comm.shared_files import require_shared
+from ruda_np.models.hf.same_files import require_same_run
 from ruda_np.models.runs import needed_models
 
 _SAMPLE_TEMPERATURE = 0.7
@@ -40,23 +40,28 @@ def run(
     overwrite: bool,
     stop_after: int | None,
 ) -> None:
-    if resume and overwrite:
-        raise InputError("--resume does not go with --overwrite; leave one out")
     with bad_input():
-        comm = world()
+        comm, modes = world(), {"resume": resume, "overwrite": overwrite, "stop_after": stop_after}
+        preflight.require_same_command(kind.command, comm, out=str(out), **modes)
+        if resume and overwrite:
+            raise InputError("--resume does not go with --overwrite; leave one out")
         # Before models are fetched and text is read, which can take long.
         with RunFolder(out) as folder:
             comm.run_on_root(lambda: folder.claim(resume=resume, overwrite=overwrite))
+        require_shared(out, comm, name="`out`")
+        if resume:
+            require_same_run(out, comm)
         with comm.shared_errors():
             given = _given(kind, flags, config, folder, comm.size, resume=resume)
             run_format = RunState.read(folder).version if resume else VERSION
+        preflight.require_same_settings(given, comm)
         if not resume:
             given |= with_commits(given, comm)
         settings = kind.resolve(given)
         if resume and settings.chat_template:  # the run has its own copy
             settings = replace(settings, chat_template=str(folder.path))
         data = RunData(settings, comm, folder.contents, run_format, has_length="seq_len" in given)
-        mesh, objective = _objective(settings, data, folder.path if resume else None, comm)
+        mesh, objective = _objective(settings, data, folder.path, comm, resume=resume)
         given |= data.decided()
         is_chat = data.training.corpus.has_conversations
         if not resume:
@@ -120,7 +125,7 @@ def _given(
 
 
 def _objective(
-    settings: RunSettings, data: RunData, resumed: Path | None, comm: Communicator
+    settings: RunSettings, data: RunData, out: Path, comm: Communicator, *, resume: bool
 ) -> tuple[Mesh, Objective]:
     if settings.exact and settings.device != "cpu":
         raise ValueError(
@@ -129,7 +134,12 @@ def _objective(
     opening.require_device(settings.device, comm)
     mesh = opening.build_mesh(comm, settings)
     manual_seed(settings.seed)
-    objective = build_objective(settings, mesh, resumed, data.read)
+
+    def require_room(objective: Objective, rows: training.Dataset | None) -> None:
+        preflight.require_room(objective, settings, mesh, None if resume else out, rows)
+
+    objective = build_objective(settings, mesh, out if resume else None, data.read, require_room)
+    require_room(objective, None)
     for decoder in objective.decoders:
         data.read(decoder)
     data.keep_template(objective.model)
@@ -151,11 +161,6 @@ def _trainer(
     **place: Any,
 ) -> training.Trainer:
     model = objective.model
-    with blaming("tensor_parallel"):
-        for decoder in objective.decoders:
-            if not is_divided(decoder):  # as alignment leaves it
-                models.parallelize(decoder, mesh)
-    model.recompute = settings.recompute
 
     def stop_if_due(trainer: training.Trainer, _: object) -> None:
         if trainer.step == stop_after:
