@@ -14,7 +14,7 @@ from ruda_np.models.hf.weight_files import open_file, open_weights
 
 _SMALL_FILES = (CONFIG_FILE, ADAPTER_CONFIG, *TOKENIZER_FILES, *OTHER_FILES)
 _OF_A_RUN = ("checkpoint/manifest.json", "settings.toml")
-_SAMPLED_VALUES = 256
+_SAMPLED_BYTES = 512
 
 
 def require_same_run(folder: Path, comm: Communicator) -> None:
@@ -40,7 +40,7 @@ def _sampled_weights(folder: Path) -> dict[str, str]:
     with suppress(OSError, ValueError):
         tensors += open_file(folder / ADAPTER_WEIGHTS).values()
     for tensor in tensors:
-        with suppress(ValueError):
-            values = tensor.read(0, min(tensor.size, _SAMPLED_VALUES)).tobytes()
-            samples.setdefault(str(tensor.file.path.relative_to(folder)), []).append(values)
+        sample = bytearray(min(_SAMPLED_BYTES, tensor.file.size - tensor.offset))
+        tensor.file.read_into(tensor.offset, memoryview(sample))
+        samples.setdefault(str(tensor.file.path.relative_to(folder)), []).append(bytes(sample))
     return {name: hashlib.sha256(b"".join(each)).hexdigest() for name, each in samples.items()}
