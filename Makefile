@@ -30,8 +30,9 @@ VERDICT = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu \
 .PHONY: demo test test-mpich test-install test-peers test-cuda test-arm test-sweeps lint bench
 .PHONY: gpu-verdict test-gpu bench-gpu
 
+# Open MPI would pin each rank to one core. MPICH takes the flag too.
 demo: $(VENV)/.base
-	$(MPIRUN) -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(MPIRUN) --bind-to none -n 2 $(BIN)/ruda-np train --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.base
 	$(PYTEST) $(PARALLEL) --ignore tests/peers --ignore tests/cuda --ignore tests/install \

@@ -3,7 +3,7 @@
 The losses are the same on any number of ranks, up to rounding. With an argument, that many ranks
 also split each layer between them.
 
-mpirun -n 2 python examples/mpi/fsdp_muon.py [TENSOR_RANKS]
+mpirun --bind-to none -n 2 python examples/mpi/fsdp_muon.py [TENSOR_RANKS]
 """
 
 import sys

@@ -3,7 +3,7 @@
 Each rank samples a group of replies to each of its questions. Those that beat their group's mean
 are made likelier, so no value model is needed.
 
-mpirun -n 2 python examples/mpi/grpo.py [STEPS]
+mpirun --bind-to none -n 2 python examples/mpi/grpo.py [STEPS]
 
 For a pretrained model, let `new_model` return `models.load(name)`, write your own `draw_problem`
 and `reward`, raise NEW_TOKENS, and lower LR to about 1e-6. While it samples, each rank holds the

@@ -2,7 +2,7 @@
 
 It learns noisy points on a circle in 16 dimensions. Kingma and Welling, arXiv:1312.6114.
 
-mpirun -n 2 python examples/mpi/numpy_vae.py
+mpirun --bind-to none -n 2 python examples/mpi/numpy_vae.py
 """
 
 import numpy as np

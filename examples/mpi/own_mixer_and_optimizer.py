@@ -1,6 +1,6 @@
 """A token mixer and an optimizer of your own, trained on any number of ranks.
 
-mpirun -n 2 python examples/mpi/own_mixer_and_optimizer.py [FOLDER] [STEPS]
+mpirun --bind-to none -n 2 python examples/mpi/own_mixer_and_optimizer.py [FOLDER] [STEPS]
 
 Run it again, on other ranks or with more steps, and it goes on from its checkpoint.
 """

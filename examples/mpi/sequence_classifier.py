@@ -1,6 +1,6 @@
 """A fully sharded transformer that finds the most frequent digit of a padded sequence.
 
-mpirun -n 2 python examples/mpi/sequence_classifier.py
+mpirun --bind-to none -n 2 python examples/mpi/sequence_classifier.py
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """A student head learns a teacher's distribution, while no rank holds a whole row of logits.
 
-mpirun -n 3 python examples/mpi/vocab_parallel_kl.py
+mpirun --bind-to none -n 3 python examples/mpi/vocab_parallel_kl.py
 """
 
 import numpy as np

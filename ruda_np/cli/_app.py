@@ -97,5 +97,5 @@ def _root(
 ) -> None:
     """Train neural networks on NumPy or CuPy, in one process or under mpirun.
 
-    To start: mpirun -n 2 ruda-np train --out runs/first
+    To start: mpirun --bind-to none -n 2 ruda-np train --out runs/first
     """

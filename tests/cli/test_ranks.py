@@ -125,7 +125,7 @@ def stop_by_one_rank(comm, *arguments, out):
     with mock.patch.object(Trainer, "_train_step", signal_the_last_rank):
         stopped = run_cli(*arguments, "--out", out)
     assert stopped.code == 128 + signal.SIGTERM
-    resuming = f"mpirun -n {comm.size} ruda-np train --out {out} --resume\n"
+    resuming = f"mpirun --bind-to none -n {comm.size} ruda-np train --out {out} --resume\n"
     assert stopped.out.endswith(resuming) == (comm.rank == 0)
 
 

@@ -75,3 +75,10 @@ def test_the_manual_shows_every_command():
 def test_a_wrong_line_is_found(line, whole):
     with pytest.raises((AssertionError, typer.TyperException)):
         parse(line.split(), whole)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=repr)
+def test_no_mpirun_line_leaves_cores_idle(page):
+    for block in page.blocks("sh", "bash"):
+        for line in re.findall(r"^mpirun .*", block.text.replace("\\\n", " "), re.MULTILINE):
+            assert re.search("--bind-to|--map-by|--device cuda", line), "add --bind-to none"

@@ -104,4 +104,5 @@ def _launcher(library: ProgramResult) -> Iterator[Finding]:
     if is_open_mpi and os.geteuid() == 0 and not _ALLOW_ROOT.items() <= os.environ.items():
         remedy = "start it with `mpirun --allow-run-as-root`"
         yield Finding("launcher", "refuses to run as root", "warning", remedy)
-    yield Finding("across ranks", "not checked", "absent", "run: mpirun -n 2 ruda-np doctor")
+    remedy = "run: mpirun --bind-to none -n 2 ruda-np doctor"
+    yield Finding("across ranks", "not checked", "absent", remedy)

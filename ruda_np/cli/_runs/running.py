@@ -77,7 +77,7 @@ def run(
         if stop_after and stop_after <= trainer.step:
             raise ValueError(f"--stop-after is {stop_after}, but the run is at step {trainer.step}")
     was_finished = trainer.step == trainer.steps
-    launcher = ["mpirun", "-n", str(comm.size)] if comm.size > 1 else []
+    launcher = ["mpirun", "--bind-to", "none", "-n", str(comm.size)] if comm.size > 1 else []
     resuming = shlex.join([*launcher, "ruda-np", kind.command, "--out", str(out), "--resume"])
     how_to_resume = f"To go on, on any number of ranks: {resuming}"
     _train(trainer, how_to_resume)
