@@ -29,6 +29,30 @@ def sync(path: Path) -> None:
             raise
 
 
+def link(source: str | Path, target: str | Path) -> None:
+    """A second name for a file that never changes, or a copy where there are no hard links."""
+    try:
+        os.link(source, target)
+    except OSError:  # file systems refuse it with all kinds of error numbers
+        with Path(source).open("rb") as old, new_file(Path(target)) as new:
+            shutil.copyfileobj(old, new, 1 << 20)
+
+
+class Log:
+    """A file that grows by unbuffered writes, so that an error belongs to the write that met it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, path.open("a+b", buffering=0)
+
+    def append(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """A file that must not exist yet, and is on the disk when the block ends."""
