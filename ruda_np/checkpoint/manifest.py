@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ruda_np.backend import Shape, as_dtype
-from ruda_np.checkpoint.errors import CheckpointError
+from ruda_np.checkpoint.errors import CheckpointError, remedy
 from ruda_np.checkpoint.shards import DTYPE_NAMES, Shard
 from ruda_np.comm import Partition
 from ruda_np.common import checks
@@ -101,7 +101,8 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return _manifest(JsonObject.parse(path.read_bytes(), str(path)))
     except ValueError as error:
-        raise CheckpointError(str(error)) from None
+        is_damaged = str(error).startswith((f"{path} is damaged", f"{path} is not valid JSON"))
+        raise CheckpointError(f"{error}; {remedy(path)}" if is_damaged else str(error)) from None
     except RecursionError:
         raise CheckpointError(f"{path} is damaged: it is nested too deeply") from None
 

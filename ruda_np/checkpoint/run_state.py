@@ -1,16 +1,24 @@
 """What a run keeps in its checkpoint's `extra`. docs/training.md defines the format."""
 
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from ruda_np.checkpoint.manifest import read_manifest
 from ruda_np.checkpoint.run_folder import RunFolder
-from ruda_np.common.checks import number
+from ruda_np.common.checks import brief, number
+
+_logger = logging.getLogger("ruda_np")
 
 SCRIPT = "script"
 
 VERSION = 2
 """It also stands for what settings mean: the tokens, batches, adapters and digests they give."""
+
+_ABSENT: dict[str, Any] = {
+    **dict.fromkeys(("data_shape", "lora_scales", "built_rates", "eval_loss", "unlogged")),
+    "is_finished": True,
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,12 @@ class RunState:
     exact: ExactTerms | None = None
     version: int = VERSION
     """A run keeps the one that it began with."""
+    eval_loss: float | None = None
+    """The held-out loss, if this step has one."""
+    unlogged: dict[str, Any] | None = None
+    """The step's metrics, if metrics.jsonl lacks them."""
+    is_finished: bool = True
+    """False if the step's evaluation and `on_step` were still to come."""
 
     def to_json(self) -> dict[str, Any]:
         values = asdict(self)
@@ -53,10 +67,15 @@ class RunState:
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
         if not folder.has_checkpoint:
-            raise ValueError(f"{folder.manifest_file} is missing; the run has not saved yet")
+            cause = folder.way_out() or (
+                "the run has not saved yet"
+                if folder.checkpoint == folder.latest
+                else "none is kept"
+            )
+            raise ValueError(f"{folder.manifest_file} is missing; {cause}")
         manifest = read_manifest(folder.checkpoint)
         extra = manifest.extra if isinstance(manifest.extra, dict) else {}
-        match {"data_shape": None, "lora_scales": None, "built_rates": None, **extra}:
+        match _ABSENT | extra:
             case {"version": version, "command": str()} if version not in (1, VERSION):
                 raise ValueError(
                     f"{folder.path} is a run of version {version!r:.40}, expected 1 or "
@@ -72,9 +91,13 @@ class RunState:
                 "data_shape": list() | None as shape,
                 "lora_scales": dict() | None as scales,
                 "built_rates": list() | None as rates,
+                "eval_loss": float() | int() | None as eval_loss,
+                "unlogged": {"step": int()} | None as unlogged,
+                "is_finished": bool(is_finished),
             } if step > 0:
                 later = shape, scales, manifest.base_id, rates, _exact_terms(extra, folder)
-                return cls(command, settings, step, digest, frozen, *later, version)
+                ending = eval_loss, unlogged and dict(unlogged), is_finished
+                return cls(command, settings, step, digest, frozen, *later, version, *ending)
         raise ValueError(
             f"{folder.manifest_file} was not written by `ruda-np train`, a like command or a "
             "Trainer"
@@ -92,12 +115,30 @@ class RunState:
             owner = "a script" if self.command == SCRIPT else self.command
             raise ValueError(f"{folder.path} is a run of {owner}; resume it with {way}")
 
+    def tell_of_edits(self, folder: RunFolder) -> None:
+        """settings.toml is the user's to edit, so it has no checksum. But no change goes unsaid."""
+        found = {name.replace("-", "_"): value for name, value in folder.read_settings().items()}
+        changes = [
+            f"{name} is {_shown(found.get(name))}, was {_shown(self.settings.get(name))}"
+            for name in self.settings | found
+            if found.get(name) != self.settings.get(name)
+        ]
+        if changes:
+            _logger.warning(
+                "%s differs from the settings of step %d, and counts: %s",
+                *(folder.settings_file, self.step, "; ".join(changes)),
+            )
+
     def require_same_frozen_model(self, name: str, digest: str | None) -> None:
         if digest != self.frozen_digest:
             raise ValueError(
                 f"{name} has other weights than when the run was trained with it; restore them, "
                 "or start a new run"
             )
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else brief(value)
 
 
 def _exact_terms(extra: dict[str, Any], folder: RunFolder) -> ExactTerms | None:

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ruda_np.backend import Array, as_dtype, to_host
-from ruda_np.checkpoint.errors import CheckpointError
+from ruda_np.checkpoint.errors import CheckpointError, remedy
 from ruda_np.common import safetensors
 from ruda_np.common.files import new_file
 
 BLOCK_BYTES = 1 << 20
 DTYPE_NAMES = [dtype.name for dtype, code in safetensors.CODES.items() if "F8" not in code]
-_REMEDY = "restore it from a copy of the checkpoint"
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def write_shard(path: Path, arrays: Mapping[str, Array]) -> Shard:
 def require_present(folder: Path, shard: Shard) -> None:
     path = folder / shard.file
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing; {_REMEDY}")
+        raise CheckpointError(f"{path} is missing; {remedy(path)}")
     if (size := path.stat().st_size) != shard.bytes:
         raise _damaged(path, f"it has {size} bytes, expected {shard.bytes}")
 
@@ -64,7 +63,7 @@ class ShardReader:
         except CheckpointError:
             raise
         except ValueError as error:
-            raise CheckpointError(f"{error}; {_REMEDY}") from None
+            raise CheckpointError(f"{error}; {remedy(self.path)}") from None
 
     def entry(self, key: str, dtype: str, count: int) -> safetensors.TensorEntry:
         entry = self._entries.get(key)
@@ -96,4 +95,4 @@ class ShardReader:
 
 
 def _damaged(path: Path, how: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {how}; {_REMEDY}")
+    return CheckpointError(f"{path} is damaged: {how}; {remedy(path)}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ruda_np import nn
 from ruda_np.backend import DTypeLike
+from ruda_np.checkpoint import checksums
 from ruda_np.checkpoint.loading import load_deferred
 from ruda_np.checkpoint.manifest import Manifest, read_manifest
 from ruda_np.checkpoint.run_folder import RunFolder
@@ -116,6 +117,7 @@ def architecture_folder(folder: RunFolder, base_id: str | None = None) -> Path:
             f"{folder.path} is a run of a model that no config describes; build the model as the "
             f"script did, and call checkpoint.load({str(folder.checkpoint)!r}, model{base})"
         )
+    checksums.verify(folder.architecture)
     return folder.architecture
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from ruda_np import nn
+from ruda_np.checkpoint import checksums
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.common.checks import brief, listing
 from ruda_np.common.json_files import JsonObject
@@ -34,6 +35,7 @@ def require_described(model: nn.Module, folder: RunFolder) -> None:
     """A resume leaves model/ as it is, and `models.load` goes by that."""
     if not folder.architecture.is_dir():
         return
+    checksums.verify(folder.architecture)
     way_out = "build the model as it was, or start a new run"
     try:
         now = fields_in_use(describing_config(model))

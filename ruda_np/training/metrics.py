@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.common.checks import brief
+from ruda_np.common.files import Log
 from ruda_np.models.hf.origin import as_path
 
 Metrics: TypeAlias = dict[str, Any]
@@ -26,27 +27,18 @@ BUILT_IN = (
 )
 
 
-class MetricsLog:
+class MetricsLog(Log):
     """Appends to the file, after cutting off what came after `step`."""
 
     def __init__(self, path: Path, step: int) -> None:
         kept, _ = last_kept(path, step)
-        self._file = path.open("a+b", buffering=0)
+        super().__init__(path)
         self._file.truncate(kept)
         if kept and os.pread(self._file.fileno(), 1, kept - 1) != b"\n":
-            self._file.write(b"\n")
+            self.append(b"\n")
 
     def write(self, metrics: Metrics) -> None:
-        line = memoryview(json.dumps(finite_or_null(metrics)).encode() + b"\n")
-        while line:
-            line = line[self._file.write(line) :]
-
-    def sync(self) -> None:
-        """Call before a checkpoint, which must not outlast the lines of its steps."""
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+        self.append(json.dumps(finite_or_null(metrics)).encode() + b"\n")
 
 
 def finite_or_null(metrics: Metrics) -> Metrics:

@@ -4,10 +4,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
-
-import numpy as np
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
 
 from ruda_np import nn, optim
 from ruda_np.autograd.seeds import get_random_state
@@ -25,15 +23,18 @@ from ruda_np.training.metrics import DIGEST, Metrics, as_numbers
 from ruda_np.training.preflight import agreement, room
 from ruda_np.training.preparation import checked_mesh, prepare, read_weights, require_agreement
 from ruda_np.training.progress import StepDisplay, banner
-from ruda_np.training.recording import Recorder, TrainingFailed, describe_run, version_of
+from ruda_np.training.recording import Recorder, TrainingFailed, describe_run, folder_of, version_of
 from ruda_np.training.rescue import rescuing
-from ruda_np.training.signals import Interrupted, SignalRequests
-
-_SAVE_SECONDS = 1800
+from ruda_np.training.saving import Saver
 
 _MODULE = Constraint[nn.Module]("an nn.Module", lambda value: isinstance(value, nn.Module))
 _FROZEN = Constraint[FrozenModel]("what load_frozen gave", lambda x: isinstance(x, FrozenModel))
 _TABLE = Constraint[Mapping[str, Any]]("a dict", lambda value: isinstance(value, Mapping))
+_KEPT = Constraint[int | str](
+    'a step or "best"',
+    lambda value: value == "best" if isinstance(value, str) else integer(1).accepts(value),
+    lambda value: value if isinstance(value, str) else int(value),
+)
 
 
 def _function(form: str) -> Constraint[Callable[..., Any]]:
@@ -66,11 +67,13 @@ class Trainer:
     an error in either, `run` saves the step if it can, and raises the error.
 
     `out` is the run's folder, which gets a checkpoint at the end, on a signal, and every
-    `save_every` steps or else every half hour. `resume` goes on from its checkpoint if it has one,
-    on any ranks, and `overwrite` replaces its run. `settings` are recorded there, and `command`
-    names the `ruda-np` command that they are for. A resume needs the same `frozen` model; if that
-    is the one being trained, checkpoints leave its frozen weights out, which must be as loaded.
-    With `tensorboard`, the folder also gets the metrics as event files.
+    `save_every` steps or else as often as 2% of the time allows. It keeps `keep_checkpoints`
+    earlier ones, and with `keep_best` that of the least held-out loss. `resume` goes on from its
+    checkpoint if it has one, on any ranks, `resume_from` from that of a step or from the "best",
+    and `overwrite` replaces its run. `settings` are recorded there, and `command` names the
+    `ruda-np` command that they are for. A resume needs the same `frozen` model; if that is the one
+    being trained, checkpoints leave its frozen weights out, which must be as loaded. With
+    `tensorboard`, the folder also gets the metrics as event files.
     """
 
     model: nn.Module
@@ -103,6 +106,9 @@ class Trainer:
         resume: bool = False,
         overwrite: bool = False,
         save_every: int = 0,
+        keep_checkpoints: int = 2,
+        keep_best: bool = False,
+        resume_from: int | Literal["best"] | None = None,
         settings: Mapping[str, Any] | None = None,
         command: str | None = None,
         frozen: FrozenModel | None = None,
@@ -136,8 +142,16 @@ class Trainer:
             frozen = optional(_FROZEN)(who, "frozen", frozen)
             settings = optional(_TABLE)(who, "settings", settings) or {}
             tensorboard = FLAG(who, "tensorboard", tensorboard)
+            keeping: dict[str, Any] = {
+                "keep_checkpoints": integer(0)(who, "keep_checkpoints", keep_checkpoints),
+                "keep_best": FLAG(who, "keep_best", keep_best),
+            }
+            start = optional(_KEPT)(who, "resume_from", resume_from)
+            resume = resume or start is not None
             if out is None and (resume or overwrite or save_every or tensorboard):
                 raise ValueError("`resume`, `overwrite`, `save_every` and `tensorboard` need `out`")
+            if keep_best and (out is None or eval_data is None):
+                raise ValueError("`keep_best` needs `out` and `eval_data`")
             if eval_data is None and (eval_first or eval_rows or eval_every):
                 raise ValueError("`eval_first`, `eval_rows` and `eval_every` need `eval_data`")
             self._data = as_dataset(data)
@@ -147,15 +161,17 @@ class Trainer:
             summary = self._summary() | {
                 "out": None if out is None else str(as_path(out)),
                 "resume": bool(resume),
+                "resume_from": start,
                 "tensorboard": tensorboard,
                 "overwrite": bool(overwrite),
                 "the frozen model's digest": frozen.digest if frozen else None,
             }
-        require_agreement(shared | summary, comm)
+        require_agreement(shared | summary | keeping, comm)
 
         self._recorder, self._last = None, Metrics()
         if out is not None:
-            if resume and version_of(out, comm) == 1:
+            folder = folder_of(out, start, comm)
+            if resume and version_of(folder, comm) == 1:
                 self._data = self._data._as_in_format_1()
                 self._eval_data = self._eval_data and self._eval_data._as_in_format_1()
             with comm.shared_errors():
@@ -163,7 +179,13 @@ class Trainer:
                 values = {**settings, **shared, "dtype": dtype}
                 state = describe_run(command, values, model, self._data, frozen)
             self._recorder = Recorder(
-                out, state, comm, resume=resume, overwrite=overwrite, tensorboard=tensorboard
+                folder,
+                state,
+                comm,
+                resume=resume,
+                overwrite=overwrite,
+                tensorboard=tensorboard,
+                **keeping,
             )
             require_shared(as_path(out), comm, name="`out`")
         self.optimizer = prepare(model, optimizer, self.mesh)
@@ -214,53 +236,51 @@ class Trainer:
     def run(self) -> Metrics:
         """Train to the last step, or until `stop`, and return the metrics of the last step done.
 
-        With `out`, SIGINT and SIGTERM make it save and raise `Interrupted`, and SIGUSR1 makes it
-        save and go on. A loss that is not finite, or a full disk, raises `TrainingFailed`.
+        With `out`, a signal to stop or a closed pipe makes it save and raise `Interrupted`, and
+        SIGUSR1 makes it save and go on. A loss that is not finite, a full disk or a log that
+        cannot be written raises `TrainingFailed`.
         """
         with self._own_mode():
             return self._run()
 
     def _run(self) -> Metrics:
         display = StepDisplay(self.step, self.steps, self._loss_name, shown=self._progress)
-        display.say(self._banner())
-        requests, recorder = SignalRequests(display.announce_stop), self._recorder
-        self._stopping, signal_number, before = False, 0, {}
-        with ExitStack() as stack:
-            if recorder:
-                stack.enter_context(requests)
-                stack.callback(recorder.close)
-            stack.enter_context(display)
-            if recorder and self.step:
-                recorder.open(self.model, self.step)
-            elif not self.step and self._eval_first:
-                found = self._evaluate()
-                display.show({"step": 0, **found})
-                before = {f"initial_{name}": value for name, value in found.items()}
-            elif not self.step and self._eval_data is not None:
-                # Bad held-out data shows now, and not after hours.
-                rows = self._rows_at_once() * self.mesh.batch.size
-                self.evaluate(rows=min(rows, self._eval_rows or rows))
+        recorder, comm = self._recorder, self.mesh.world
+        saver = Saver(recorder, comm, display, self._require_finite, by_clock=not self._save_every)
+        self._stopping, before = False, {}
 
-            while self.step < self.steps and not (signal_number or self._stopping):
-                metrics, signal_number, save = self._measured_step(requests)
-                metrics = self._completed(metrics | before, display)
-                if recorder:
-                    if self.step == 1:  # only a run that works may replace an earlier one
-                        self._require_finite(metrics)
-                        recorder.open(self.model, 0)
-                    recorder.write(metrics)
-                self._require_finite(metrics)
-                ends = signal_number or self._stopping
-                if recorder and (ends or save or self._is_due(self._save_every)):
-                    recorder.save(self.model, self.optimizer, self.step)
-                    if save:
-                        display.note(f"Saved step {self.step}")
-                self._last, before = metrics, {}
-                display.show(metrics, is_last=self._stopping and self._is_exact)
-        if signal_number and self.step < self.steps:
-            display.say(f"Saved step {self.step}.")
-            raise Interrupted(128 + signal_number)
+        def finish(metrics: Metrics) -> None:
+            metrics = self._completed(metrics, saver)
+            saver.record(metrics, is_due=self._stopping or self._is_due(self._save_every))
+            self._last = metrics
+            display.show(metrics, is_last=self._stopping and self._is_exact)
+            if self.step < self.steps:
+                saver.stop_if_asked(self.step)
+
+        with saver:
+            display.say(self._banner())
+            with display:
+                if recorder and self.step:
+                    recorder.open(self.step)
+                    if recorder.unfinished:
+                        finish(dict(recorder.unfinished))
+                elif not self.step:
+                    before = self._before_the_first_step(display)
+                while self.step < self.steps and not self._stopping:
+                    finish(self._measured_step(saver) | before)
+                    before = {}
         return self._last
+
+    def _before_the_first_step(self, display: StepDisplay) -> Metrics:
+        if self._eval_first:
+            found = self._evaluate()
+            display.show({"step": 0, **found})
+            return {f"initial_{name}": value for name, value in found.items()}
+        if self._eval_data is not None:
+            # Bad held-out data shows now, and not after hours.
+            rows = self._rows_at_once() * self.mesh.batch.size
+            self.evaluate(rows=min(rows, self._eval_rows or rows))
+        return {}
 
     def stop(self) -> None:
         """From `on_step`, on any rank: make this step the last of `run`, and save it."""
@@ -301,20 +321,17 @@ class Trainer:
             return None
         return number(at_least=0)("Trainer", f"schedule({step})", self._schedule(step))
 
-    def _measured_step(self, requests: SignalRequests) -> tuple[Metrics, int, bool]:
-        """The step's metrics, the signal that told any rank to stop, and whether to save."""
+    def _measured_step(self, saver: Saver) -> Metrics:
         started = time.perf_counter()
         metrics = self._train_step()
         self._backend.synchronize()
         own = [time.perf_counter() - started, self._backend.peak_memory_bytes()]
-        own += [requests.stop, requests.take_save() or self._is_unsaved_for_long()]
-        largest = self.mesh.world.all_reduce(np.array(own, float), "max")
-        seconds, memory, signal_number, save = largest.tolist()
+        seconds, memory = saver.agree(*own)
         tokens = self._data.row_tokens
         rate = self._batch_size * (tokens or 1) / seconds
         metrics["tokens_per_second" if tokens else "rows_per_second"] = rate
         metrics["peak_memory_bytes"] = int(memory)
-        return metrics, int(signal_number), bool(save)
+        return metrics
 
     def _train_step(self) -> Metrics:
         step, optimizer, ranks = self.step, self.optimizer, self.mesh.batch
@@ -346,33 +363,32 @@ class Trainer:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _completed(self, metrics: Metrics, display: StepDisplay) -> Metrics:
+    def _completed(self, metrics: Metrics, saver: Saver) -> Metrics:
         """With those of an evaluation, if one is due, and those that `on_step` adds."""
         evaluates = self._eval_data is not None and self._is_due(self._eval_every)
         if not (evaluates or self._on_step):
             return metrics
-        with rescuing(self.mesh.world, lambda: self._rescue(metrics, display)) as meet:
+
+        def between_batches(_: int) -> None:
+            meet()
+            saver.agree()
+            saver.pause(metrics)
+
+        def rescue() -> None:
+            if saver.rescue(metrics):
+                self._last = metrics
+
+        if evaluates:
+            saver.pause(metrics)
+        with rescuing(self.mesh.world, rescue) as meet:
             if evaluates:
-                metrics |= self._evaluate(lambda _: meet())
+                metrics = metrics | self._evaluate(between_batches)
             completed = dict(metrics)
             if self._on_step:
                 self._on_step(self, completed)
                 completed = as_numbers(completed) | {"step": self.step}
-        if self._on_step:
-            self._stopping = bool(self.mesh.world.all_reduce(np.array(self._stopping), "max"))
+        self._stopping = bool(saver.agree(self._stopping)[0])
         return completed
-
-    def _rescue(self, metrics: Metrics, display: StepDisplay) -> None:
-        """Keep a step after which something else failed. A first step must replace no run."""
-        if self._recorder and self.step > 1:
-            try:
-                self._recorder.write(metrics)
-                self._require_finite(metrics)
-                self._recorder.save(self.model, self.optimizer, self.step)
-                self._last = metrics
-                display.note(f"Saved step {self.step}")
-            except TrainingFailed as error:
-                display.note(f"Step {self.step} is not saved: {error}")
 
     def _evaluate(self, on_progress: Callable[[int], None] | None = None) -> Metrics:
         found = self._means(self._eval_data, self._eval_rows, on_progress)
@@ -380,11 +396,6 @@ class Trainer:
 
     def _is_due(self, every: int) -> bool:
         return self.step == self.steps or (every > 0 and self.step % every == 0)
-
-    def _is_unsaved_for_long(self) -> bool:
-        if not self._recorder or self._save_every:
-            return False
-        return time.monotonic() - self._recorder.saved_time > _SAVE_SECONDS
 
     def _require_finite(self, metrics: Metrics) -> None:
         for name in ("loss", "grad_norm", "eval_loss"):

@@ -118,6 +118,7 @@ def test_a_float32_lora_run_finds_its_bfloat16_base_run_unchanged(folders, tmp_p
 @pytest.mark.parametrize("flags", [(), ("--adapter",)])
 def test_a_lora_run_is_exported_with_its_own_template_and_end_tokens(flags, folders, tmp_path):
     run = shutil.copytree(folders / "lora", tmp_path / "run")
+    (run / "model/SHA256SUMS").unlink()
     (run / "model/chat_template.jinja").write_text("{{ messages }}")
     edit_config(run / "model", "generation_config.json", eos_token_id=[256, 10])
     succeed("export", "--model", run, "--out", tmp_path / "out", *flags)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from ruda_np.training import signals, trainer
+from ruda_np.training import signals
 from ruda_np.training.metrics import MetricsLog
 from tests.checkpoint.support import flip, room_for
 from tests.cli.support import BRIEF, column, refusal, run_cli, snapshot, succeed, weights
@@ -67,7 +67,7 @@ def test_a_second_ctrl_c_stops_at_once_and_says_what_is_left(
     tmp_path, new_model, signal_at, monkeypatch, capfd
 ):
     monkeypatch.setattr(signals, "_REPEAT_SECONDS", -1)
-    signal_at({3: signal.SIGINT, 4: signal.SIGINT})
+    signal_at({4: signal.SIGINT, 5: signal.SIGINT})
     flags = (*new_model, *BRIEF, "--steps", 9, "--save-every", 2)
     stopped = run_cli("train", "--out", tmp_path, *flags)
     assert "Saving at the end of this step" in capfd.readouterr().out
@@ -79,19 +79,12 @@ def test_after_a_crash_the_steps_since_sigusr1_are_done_again_once(tmp_path, new
     signal_at({2: signal.SIGUSR1, 5: signal.SIGUSR2})
     before = signal.signal(signal.SIGUSR2, lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        run_cli("train", "--out", tmp_path, *new_model, *BRIEF, "--steps", 6)
+        run_cli("train", "--out", tmp_path, *new_model, *BRIEF, "--steps", 6, "--save-every", 6)
     signal.signal(signal.SIGUSR2, before)
     losses = column(tmp_path, "loss")
     assert "resuming after step 2" in succeed("train", "--out", tmp_path, "--resume")
     assert column(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
     assert column(tmp_path, "loss")[:4] == losses
-
-
-def test_without_save_every_a_long_run_is_saved_by_the_clock(tmp_path, new_model, monkeypatch):
-    monkeypatch.setattr(trainer, "_SAVE_SECONDS", 0)
-    flags = ("--out", tmp_path, *new_model, *BRIEF, "--steps", 3, "--overwrite")
-    assert "Saved step 2" in run_cli("train", *flags).err
-    assert "Saved step 2" not in run_cli("train", *flags, "--save-every", 5).err
 
 
 def test_a_finished_run_can_be_extended_but_not_changed(tmp_path, new_model, trained, documents):

@@ -82,7 +82,7 @@ def test_a_signal_saves_and_ends_the_script_which_then_resumes(tmp_path):
         return trainer(model, loss, out=tmp_path / out, resume=True, **options).run()
 
     def interrupt(trainer, metrics):
-        if trainer.step == 1:
+        if trainer.step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.raises(SystemExit) as stop:
