@@ -17,6 +17,7 @@ _OCCASIONAL = (DIGEST, "eval_loss", "initial_eval_loss")
 _WITHOUT_EFFECT = (
     *("data", "cache_dir", "model", "teacher"),  # their digests count instead
     *("save_every", "eval_every", "prompt", "sample_tokens", "recompute"),
+    *("keep_checkpoints", "keep_best"),
 )
 
 

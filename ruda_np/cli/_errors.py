@@ -10,12 +10,13 @@ from ruda_np.backend import BackendError
 from ruda_np.comm import CommunicationError, world
 from ruda_np.comm.console import is_root, printable
 from ruda_np.comm.faults import abort_job
+from ruda_np.comm.lost_output import guarding_output
 
 _PATIENCE_SECONDS = 20
 _ARGUMENT = re.compile(
     r"`(out|resume|overwrite|data|eval_data|text_field|cache_dir|seq_len|steps|batch_size|seed|lr"
     r"|chat_template|data_format|encoding|exact|micro_batch_size|tensor_parallel"
-    r"|context_parallel|replicas|recompute|dtype)(?:=True)?`"
+    r"|resume_from|context_parallel|replicas|recompute|dtype)(?:=True)?`"
 )
 
 
@@ -50,11 +51,13 @@ def _describe(error: Exception) -> str:
 
 def in_flags(message: str) -> str:
     """The library's message, with flags in place of the arguments that have one."""
+    message = re.sub(r"`resume_from=(\w+)`", r"--resume-from \1", message)
     return _ARGUMENT.sub(lambda found: "--" + found[1].replace("_", "-"), message)
 
 
 def say_error(message: str) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+    with guarding_output():  # the exit status must tell what the message cannot
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def fail_together(message: str | None = None) -> None:

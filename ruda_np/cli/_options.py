@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,13 @@ def _name(text: str) -> str:
 
 def _path(text: str | Path) -> Path:
     return Path(_name(str(text)))
+
+
+def _step_or_best(text: str) -> int | str:
+    """A kept checkpoint's folder is named step-N, so that serves too."""
+    if not (found := re.fullmatch("best|(?:step-)?0*([1-9][0-9]{0,17})", text)):
+        raise typer.BadParameter(f"it is {text!r}, expected a step or best")
+    return int(found[1]) if found[1] else text
 
 
 def _some_mass(top_p: float | None) -> float | None:
@@ -72,6 +80,15 @@ Config = Annotated[
 ]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Go on from the checkpoint in --out, on any rank count.")
+]
+ResumeFrom = Annotated[
+    str | None,
+    typer.Option(
+        metavar="STEP",
+        help="Resume from the kept checkpoint of that step, or from the best. The later steps "
+        "move to a folder inside --out.",
+        parser=_step_or_best,
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
 StopAfter = Annotated[

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ruda_np.cli._flags import with_flags
-from ruda_np.cli._options import Config, Out, Overwrite, Resume, StopAfter
+from ruda_np.cli._options import Config, Out, Overwrite, Resume, ResumeFrom, StopAfter
 from ruda_np.cli._runs.dpo_settings import DpoSettings
 
 _OTHERWISE = {
@@ -25,6 +25,7 @@ def command(
     out: Out,
     config: Config = None,
     resume: Resume = False,
+    resume_from: ResumeFrom = None,
     overwrite: Overwrite = False,
     stop_after: StopAfter = None,
     **flags: Any,
@@ -36,4 +37,13 @@ def command(
     """
     from ruda_np.cli._runs.running import run
 
-    run(DpoSettings, flags, out, config, resume=resume, overwrite=overwrite, stop_after=stop_after)
+    run(
+        DpoSettings,
+        flags,
+        out,
+        config,
+        resume=resume,
+        resume_from=resume_from,
+        overwrite=overwrite,
+        stop_after=stop_after,
+    )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ruda_np.cli._flags import with_flags
-from ruda_np.cli._options import Config, Out, Overwrite, Resume, StopAfter
+from ruda_np.cli._options import Config, Out, Overwrite, Resume, ResumeFrom, StopAfter
 from ruda_np.cli._runs.train_settings import TrainSettings
 
 
@@ -12,6 +12,7 @@ def command(
     out: Out,
     config: Config = None,
     resume: Resume = False,
+    resume_from: ResumeFrom = None,
     overwrite: Overwrite = False,
     stop_after: StopAfter = None,
     **flags: Any,
@@ -26,5 +27,12 @@ def command(
     from ruda_np.cli._runs.running import run
 
     run(
-        TrainSettings, flags, out, config, resume=resume, overwrite=overwrite, stop_after=stop_after
+        TrainSettings,
+        flags,
+        out,
+        config,
+        resume=resume,
+        resume_from=resume_from,
+        overwrite=overwrite,
+        stop_after=stop_after,
     )

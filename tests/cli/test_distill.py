@@ -139,7 +139,7 @@ def interrupt(teacher, run, calls):
     assert (outcome.code, outcome.err) == (128 + signal.SIGTERM, "")
     if comm.rank == 0:
         assert "Stopped before the first step" in outcome.out
-        assert ("Aligning" in outcome.out) == (calls > 4)
+        assert ("Aligning" in outcome.out) == ("skips the choosing" in outcome.out) == (calls > 4)
 
 
 def test_a_signal_in_the_first_stages_ends_all_ranks_and_loses_nothing(tmp_path, teacher, trained):

@@ -5,6 +5,7 @@ format_1_bfloat16/ is such a run on one rank, from before Muon had an iteration 
 format_1_moe/ is one with experts, from before they were balanced and decayed.
 format_1_files/ has a command's and a script's, on files that version 2 reads otherwise.
 format_2/ has runs of version 2: on text, on conversations, and of DPO.
+format_2_kept/ has one with kept checkpoints and checksums, for test_run_files.py.
 """
 
 import json

@@ -10,6 +10,7 @@ from ruda_np import models, training
 from tests.cli.support import TINY, column, succeed
 from tests.support.templates import TEMPLATES, save_tokenizer
 from tests.training.support import as_lines, write
+from tests.training.test_stopping import check_a_full_log
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Be kind.", " What is {{ 2 }} < 3?\n", "\nYes: 日本語 🙂 ", "Why?", "Because."]
@@ -138,6 +139,26 @@ def test_transformers_starts_stops_and_chats_with_a_new_model_as_we_do(tmp_path)
         text = tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0])
         start = "User: a\nAssistant: yes" if prompt else "<|endoftext|>Zebra"
         assert text == f"{start}<|endoftext|>"
+
+
+def test_an_event_file_that_cannot_be_written_saves_the_run(tmp_path):
+    check_a_full_log(tmp_path, "events", tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == [1, 2, 3, 4]
+
+
+def test_tensorboard_follows_a_run_back_to_an_earlier_step(tmp_path):
+    run = ("train", "--out", tmp_path)
+    succeed(*run, *TINY, "--steps", 4, "--save-every", 1, "--tensorboard")
+    earlier = column(tmp_path, "loss")
+    succeed(*run, "--resume-from", 2, "--lr", 0.1)
+    assert column(tmp_path, "loss") != earlier
+    for folder, losses in [
+        (tmp_path, column(tmp_path, "loss")),
+        (tmp_path / "abandoned-1", earlier),
+    ]:
+        events = EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+        assert [event.value for event in events] == pytest.approx(losses)
 
 
 def test_tensorboard_forgets_the_steps_that_a_resume_takes_again(tmp_path):

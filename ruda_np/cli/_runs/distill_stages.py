@@ -22,6 +22,7 @@ from ruda_np.training.progress import Bar
 from ruda_np.training.signals import SignalRequests
 
 _LINE_SECONDS = 30
+_STOPPED = "Stopped before the first step. Nothing was saved, and --out is as it was."
 
 
 def choose(
@@ -60,7 +61,9 @@ def align(
     count, steps = len(replaced_layers(student, teacher)), settings.align_steps
     assert steps
     say(f"Aligning: {count} new layer(s) learn their attention's output, in {steps:,} steps each")
-    with _stage(settings, mesh) as options:
+    layers = ",".join(map(str, replaced_layers(student, teacher)))
+    shortcut = "" if settings.replace_layers else f" --replace-layers {layers} skips the choosing."
+    with _stage(settings, mesh, shortcut) as options:
         found = align_layers(student, teacher, data, steps=steps, **options)
     for layer, (before, after) in found.items():
         say(f"  layer {layer:2}  relative squared error {before:.3f} -> {after:.3f}")
@@ -68,14 +71,14 @@ def align(
 
 
 @contextmanager
-def _stage(settings: DistillSettings, mesh: Mesh) -> Iterator[dict[str, Any]]:
+def _stage(settings: DistillSettings, mesh: Mesh, shortcut: str = "") -> Iterator[dict[str, Any]]:
     """Gives the arguments that both stages take. A signal to any rank stops them all together."""
     requests, bar, last_line = SignalRequests(lambda: None), Bar(0, 100), time.monotonic()
 
     def on_progress(share: float) -> None:
         nonlocal last_line
         if number := int(mesh.world.all_reduce(np.array(requests.stop), "max")):
-            say("Stopped before the first step. Nothing was saved, and --out is as it was.")
+            say(_STOPPED + shortcut)
             raise typer.Exit(128 + number)
         bar.update(int(100 * share))
         if not bar.is_drawn and time.monotonic() > last_line + _LINE_SECONDS:

@@ -22,14 +22,17 @@ from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.cli._runs.settings_file import gather_settings
 from ruda_np.comm import Communicator, Mesh, world
 from ruda_np.comm.console import say, stream
+from ruda_np.comm.lost_output import guarding_output
 from ruda_np.comm.shared_files import require_shared
 from ruda_np.models.hf.same_files import require_same_run
 from ruda_np.models.runs import needed_models
+from ruda_np.training.recording import folder_of
 
 _SAMPLE_TEMPERATURE = 0.7
 _GREETING = "Hello!"
 
 
+@guarding_output()
 def run(
     kind: type[RunSettings],
     flags: dict[str, Any],
@@ -37,16 +40,20 @@ def run(
     config: Path | None,
     *,
     resume: bool,
+    resume_from: int | str | None,
     overwrite: bool,
     stop_after: int | None,
 ) -> None:
     with bad_input():
         comm, modes = world(), {"resume": resume, "overwrite": overwrite, "stop_after": stop_after}
-        preflight.require_same_command(kind.command, comm, out=str(out), **modes)
-        if resume and overwrite:
-            raise InputError("--resume does not go with --overwrite; leave one out")
+        preflight.require_same_command(
+            kind.command, comm, out=str(out), resume_from=resume_from, **modes
+        )
+        if (resume := resume or bool(resume_from)) and overwrite:
+            named = "--resume-from" if resume_from else "--resume"
+            raise InputError(f"{named} does not go with --overwrite; leave one out")
         # Before models are fetched and text is read, which can take long.
-        with RunFolder(out) as folder:
+        with folder_of(out, resume_from, comm) as folder:
             comm.run_on_root(lambda: folder.claim(resume=resume, overwrite=overwrite))
         require_shared(out, comm, name="`out`")
         if resume:
@@ -71,6 +78,7 @@ def run(
         settings = kind.resolve(given)
         settings = settings if resume else with_balance_weight(settings, objective.model)
         place = {"out": folder.path, "resume": resume, "overwrite": overwrite}
+        place["resume_from"] = resume_from
         trainer = _trainer(settings, objective, data, mesh, stop_after, **place)
         # This checks what the end will need, and generates nothing yet.
         _sample(trainer.model, settings, is_chat)
@@ -111,6 +119,7 @@ def _given(
         state.require_command(kind.command, folder)
         earlier = opening.saved_settings(state, folder)
         assert earlier
+        state.tell_of_edits(folder)
         given = gather_settings(kind, flags, config, folder.settings_file, ranks)
         kind.resolve(given).require_continues(earlier)
         return given
@@ -183,6 +192,8 @@ def _trainer(
         eval_first=settings.is_pretrained,
         on_step=stop_if_due if stop_after else None,
         save_every=settings.save_every,
+        keep_checkpoints=settings.keep_checkpoints,
+        keep_best=settings.keep_best,
         settings=asdict(settings),
         command=settings.command,
         frozen=objective.frozen,
@@ -215,7 +226,8 @@ def _train(trainer: training.Trainer, how_to_resume: str) -> None:
     try:
         trainer.run()
     except training.Interrupted as stop:
-        say(how_to_resume)
+        if trainer.saved_step:
+            say(how_to_resume)
         raise typer.Exit(stop.code) from None  # type: ignore[arg-type]
     except training.TrainingFailed as error:
         raise CommandError(f"{in_flags(str(error))}. {what_is_left()}") from error

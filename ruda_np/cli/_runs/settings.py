@@ -222,7 +222,16 @@ class RunSettings:
     )
 
     save_every: int = declare(
-        0, "Output", "Steps between checkpoints; 0 saves every half hour.", COUNT_OR_ZERO
+        0,
+        "Output",
+        "Steps between checkpoints; 0 saves as often as 2% of the time allows.",
+        COUNT_OR_ZERO,
+    )
+    keep_checkpoints: int = declare(
+        2, "Output", "Earlier checkpoints to keep, in kept/ of --out.", COUNT_OR_ZERO
+    )
+    keep_best: bool = declare(
+        False, "Output", "Also keep the checkpoint of the least held-out loss, as kept/best."
     )
     eval_every: int = declare(
         0,

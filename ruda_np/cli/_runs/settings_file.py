@@ -17,7 +17,7 @@ from ruda_np.models.chat_templates import BUILT_IN
 
 _MODELS = ("model", "teacher", "student", "tokenizer", "chat_template")
 _COMMIT = re.compile("@[0-9a-f]{40}")
-_COMMAND_LINE_ONLY = ("out", "config", "resume", "overwrite", "stop_after")
+_COMMAND_LINE_ONLY = ("out", "config", "resume", "resume_from", "overwrite", "stop_after")
 
 
 def gather_settings(
