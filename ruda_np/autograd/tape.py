@@ -77,6 +77,7 @@ class Tape:
         self._counts_for: object = self._identity
         """The owner of the slots whose uses are counted. A replay repeats uses, and counts none."""
         self._consumed = False
+        self._failure_hooks: tuple[Callable[[], None], ...] = ()
 
     def __enter__(self) -> Self:
         self._require_unconsumed()
@@ -145,8 +146,13 @@ class Tape:
                 root._slot.add(backend_of(seed), seed, False)
             # Popping an entry frees what its node saved.
             entries = self._entries
-            while entries:
-                entries.pop().backward()
+            try:
+                while entries:
+                    entries.pop().backward()
+            except BaseException:
+                for hook in self._failure_hooks:
+                    hook()
+                raise
 
     def _made(self, value: Tensor) -> bool:
         """Whether a node on this tape produced the value."""
@@ -177,6 +183,10 @@ class Tape:
     def _register_backward_hook(self, hook: Callable[[], None]) -> None:
         """Call this when the backward pass comes back to the present point, whatever its root."""
         self._entries.append(Hook(hook))
+
+    def _register_failure_hook(self, hook: Callable[[], None]) -> None:
+        """Call this if the backward pass raises."""
+        self._failure_hooks += (hook,)
 
     def _register_unsharded(self, array: Array, all_gather: Callable[[], Array]) -> None:
         """Release this array and its views from nodes, and all-gather it before their backward."""

@@ -134,9 +134,12 @@ class ProcessGroup:
                 for wide, share in zip(wides, shares, strict=True)
             ]
 
+        watchdog = Watchdog(call, self.time_limit, self._log)
+
         def finish() -> list[Array]:
-            for wait in waits:
-                wait()
+            with watchdog:
+                for wait in waits:
+                    wait()
             return [backend.cast(*pair) for pair in zip(shares, dtypes, strict=True)]
 
         return finish

@@ -197,7 +197,9 @@ def failed_pass():
 
     release = Bucket.release
     with (
-        mock.patch.object(Bucket, "start_reduce_scatter", lambda x: started.append(x) or start(x)),
+        mock.patch.object(
+            Bucket, "start_reduce_scatter", lambda x, **how: started.append(x) or start(x, **how)
+        ),
         mock.patch.object(Bucket, "release", fail_after_one_start),
         contextlib.suppress(KeyboardInterrupt),
     ):

@@ -25,6 +25,7 @@ from ruda_np.comm.placement import Placement, UnshardedBase
 
 if TYPE_CHECKING:
     from ruda_np.distributed.fsdp.schedule import FSDPSchedule
+    from ruda_np.distributed.fsdp.voting import Routine
 
 _ALIGNMENT = 8
 
@@ -150,6 +151,8 @@ class Bucket:
         """All the open `gathered` blocks. In a call, read-only arrays would recompile kernels."""
         self.successors: dict[object, Bucket | None] = {}
         """The bucket that was gathered after this one last time, by how this one was reached."""
+        self.routines: dict[object, Routine] = {}
+        """Those that begin with this bucket. They keep theirs alive, on all ranks alike."""
 
     @property
     def has_gradients(self) -> bool:
@@ -205,7 +208,7 @@ class Bucket:
 
         return finish
 
-    def start_reduce_scatter(self) -> Callable[[bool], None]:
+    def start_reduce_scatter(self, *, is_asked_for: bool) -> Callable[[bool], None]:
         """Start to sum the whole gradients over ranks, by one reduce-scatter.
 
         Call the result to finish it, with whether to add the sums to the slices' gradients.
@@ -214,9 +217,11 @@ class Bucket:
         comm, backend = self.schedule.comm, self.backend()
         large, small = _by_size(backend, self.trained)
         weights = large + small
+        if len(weights) == 1:
+            large, small = weights, []
         present = [weight.unreduced is not None for weight in weights]
-        # A lone weight needs no flag: some rank has its gradient, or none would have asked.
-        flags = present if len(weights) > 1 else []
+        # A lone weight needs no flag if a rank has asked for this, and so has its gradient.
+        flags = [] if len(weights) == 1 and is_asked_for else present
         parts = [_pack(backend, comm.size, [weight], []) for weight in large]
         if small or flags:
             parts.append(_pack(backend, comm.size, small, flags))

@@ -65,6 +65,8 @@ class Replicas(ReplicaGroup):
     def __init__(self, mesh: Mesh, buckets: Mapping[int, Bucket]) -> None:
         super().__init__(mesh)
         self.comm, self._buckets = mesh.replicate, buckets
+        self.crossings = {mesh.replicate, mesh.batch, mesh.loss, mesh.world}
+        """The groups that have ranks of every replica."""
         self.passes_to_skip = 0
         self._is_in_backward = False
         self._terms: dict[Bucket, _Slices] = {}

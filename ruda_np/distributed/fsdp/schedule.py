@@ -1,8 +1,8 @@
 """The FSDP schedule: keeps all-gathers and reduce-scatters in step, whatever the ranks do.
 
-Ranks may take different paths through a model. So before each collective they vote, on the host,
-on which bucket to move next, and all of them join in: a rank that does not need a gather drops
-it, and one without gradients adds zeros. A rank that has finished its pass goes on joining the
+Ranks may take different paths through a model. So `Voting` says which bucket moves next, and all of
+them join in: a rank that does not need a gather drops it, and one without gradients adds zeros. A
+rank that has finished its pass, or has come to a collective of the model's own, goes on joining the
 others' collectives until all have.
 
 In exact mode a bucket is reduced once in a backward pass, so that each micro-batch's gradient joins
@@ -20,22 +20,20 @@ from typing import NoReturn
 from ruda_np.autograd import Tape, current_tape, is_replaying
 from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import is_exact
-from ruda_np.comm import CommunicationError, Communicator
+from ruda_np.comm import Communicator, Mesh
 from ruda_np.distributed.fsdp.buckets import Bucket, release
+from ruda_np.distributed.fsdp.paths import has_one_path
+from ruda_np.distributed.fsdp.prefetching import Prefetcher
 from ruda_np.distributed.fsdp.replicas import Replicas
-
-# The lowest request wins a vote. The numbering serves a forward pass in the order of the buckets
-# and a backward pass in the opposite order, so that ranks whose paths have parted meet again.
-_IDLE = 2**62
-
-
-def _request(bucket: Bucket, *, backward: bool, reduce: bool = False) -> int:
-    return -2 * bucket.number - (1 if reduce else 2) if backward or reduce else bucket.number
-
-
-def _decode(request: int) -> tuple[int, bool]:
-    """The bucket's number, and whether it is to be reduced."""
-    return (request, False) if request >= 0 else ((-request - 1) // 2, request % 2 == 1)
+from ruda_np.distributed.fsdp.voting import (
+    IDLE,
+    IN_CONTEXT_GROUP,
+    IN_SHARD_GROUP,
+    Move,
+    Voting,
+    request,
+)
+from ruda_np.nn import Module
 
 
 class FSDPSchedule:
@@ -55,18 +53,26 @@ class FSDPSchedule:
         """In exact mode, the buckets whose first use the tape's backward pass has yet to reach."""
         self._is_draining = False
         self._has_rows = True
-        self._is_voting = False
-        self._last_gather: tuple[Bucket, object] | None = None
-        self._prefetch: tuple[Bucket, Callable[[bool], None]] | None = None
+        self._is_communicating = False
+        self._has_met = self._one_path = self._has_failed = False
+        self._voting, self._prefetcher = Voting(self._buckets), Prefetcher()
         self._reduction: Callable[[bool], None] | None = None
         self.replicas: Replicas | None = None
-        self._meeting_places = {comm}
-        watched = {comm}
-        if (mesh := comm._mesh) and mesh.shards is comm and mesh.replicate.size > 1:
+        self._meeting_places = weakref.WeakSet[Communicator]()
+        self._meet_in(comm)
+
+    def serve(self, mesh: Mesh) -> None:
+        """Take in the other groups of a mesh whose `shards` this schedule is for."""
+        self._meet_in(mesh.context)
+        if mesh.replicate.size > 1 and not self.replicas:
             self.replicas = Replicas(mesh, self._buckets)
-            self._meeting_places |= {mesh.loss, mesh.world}
-            watched = {*self._meeting_places, mesh.replicate, mesh.batch}
-        for group in watched:
+            self._meet_in(mesh.loss, mesh.world)
+            for group in self.replicas.crossings:
+                group._watchers[id(self)] = self
+
+    def _meet_in(self, *groups: Communicator) -> None:
+        for group in groups:
+            self._meeting_places.add(group)
             group._watchers[id(self)] = self
 
     @property
@@ -93,7 +99,7 @@ class FSDPSchedule:
         if self.comm.size == 1:
             bucket.unshard_locally()
         else:
-            self._vote_until(_request(bucket, backward=self._backward_passes > 0))
+            self._join_until(request(bucket, backward=self._backward_passes > 0))
 
     def hook_block(self, tape: Tape, buckets: list[Bucket]) -> None:
         """Before a block's call."""
@@ -125,7 +131,7 @@ class FSDPSchedule:
             elif not bucket.has_gradients:
                 bucket.drop_gradients()
             else:
-                self._vote_until(_request(bucket, backward=True, reduce=True))
+                self._join_until(request(bucket, backward=True, reduce=True))
 
     def ensure_post_backward(self, tape: Tape) -> None:
         """Make sure that gradients get reduced on a tape that uses a weight outside any call."""
@@ -137,25 +143,37 @@ class FSDPSchedule:
         self.last_hooked = tape._identity
 
     @contextmanager
-    def forward_pass(self) -> Iterator[None]:
-        """A stretch in which ranks may differ. Its backward pass is such a stretch too."""
-        tape = current_tape()
+    def forward_pass(self, called: Module | None) -> Iterator[None]:
+        """A stretch in which ranks may differ. Its backward pass is such a stretch too.
+
+        `called` is the module whose call it is, if it is one.
+        """
+        tape, one_path = current_tape(), False
         if not self._forward_tapes:
             self._forget_failed_pass()
+            # It matters only before a model's own collectives, and takes a walk to find out.
+            one_path = self._has_met and called is not None and has_one_path(called)
+            self._one_path = one_path
         if tape in self._forward_tapes:
             tape = None
         if tape:
             is_first = tape not in self._hooked_tapes
             self._hooked_tapes.add(tape)
+            tape._register_failure_hook(self._note_failure)
             tape._register_backward_hook(functools.partial(self._end_backward, is_first))
         self._forward_tapes.append(tape)
         try:
             yield
+        except BaseException:
+            if len(self._forward_tapes) == 1:
+                self._voting.forget_pass()
+            raise
         finally:
             self._forward_tapes.remove(tape)
             if tape:
                 has_rows = get_random_state().rows != range(0)
-                tape._register_backward_hook(functools.partial(self._begin_backward, has_rows))
+                begin = functools.partial(self._begin_backward, has_rows, one_path)
+                tape._register_backward_hook(begin)
         if not self._forward_tapes:
             self._end_pass()
 
@@ -163,8 +181,8 @@ class FSDPSchedule:
     def _in_pass(self) -> bool:
         return bool(self._forward_tapes or self._backward_passes)
 
-    def _begin_backward(self, has_rows: bool) -> None:
-        self._has_rows = has_rows
+    def _begin_backward(self, has_rows: bool, one_path: bool) -> None:
+        self._has_rows, self._one_path, self._has_failed = has_rows, one_path, False
         self._backward_passes += 1
         if self.replicas:
             self.replicas.begin_backward()
@@ -197,24 +215,30 @@ class FSDPSchedule:
 
     def _drain(self, buckets: Iterable[Bucket]) -> None:
         """Once all ranks are here, what is still awaited is on other tapes."""
-        self._vote_until(_IDLE)
+        self._join_until(IDLE)
         self._is_draining = True
         try:
             self.post_backward(buckets)
-            self._vote_until(_IDLE)
+            self._join_until(IDLE)
         finally:
             self._is_draining, self._has_rows = False, True
 
     def _end_pass(self) -> None:
         if self.voters.size > 1:
-            self._vote_until(_IDLE)
-            self._learn_successor(None)
-            self._stop_prefetching()
+            self._join_until(IDLE)
+            self._voting.forget_pass()
+            self._prefetcher.learn_successor(None)
+            self._prefetcher.stop()
+
+    def _note_failure(self) -> None:
+        """What is left of the pass may yet be reduced, and must reach no gradient then."""
+        self._has_failed = self._backward_passes > 0
 
     def _forget_failed_pass(self) -> None:
-        self._stop_prefetching()
+        self._voting.forget_pass()
+        self._prefetcher.stop()
         if self._backward_passes:
-            self._backward_passes = 0
+            self._backward_passes, self._has_failed = 0, False
             self._end_reduction(keep=False)
             for bucket in self._buckets.values():
                 bucket.drop_gradients()
@@ -223,11 +247,14 @@ class FSDPSchedule:
 
     def before_collective(self, group: Communicator) -> None:
         """Before a collective of the model's own, join those of the ranks that are behind."""
-        if self._is_voting:
+        if self._is_communicating:
             return
         if self._in_pass and self.voters.size > 1 and group in self._meeting_places:
-            self._vote_until(_IDLE)
-        if self.replicas and group is not self.comm:
+            self._has_met = True
+            if not self._voting.is_in_step or self._has_failed:
+                fewer = IN_SHARD_GROUP if group is self.comm else IN_CONTEXT_GROUP
+                self._join_until(IDLE if group.size >= self.voters.size else fewer)
+        if self.replicas and not self._has_failed and group in self.replicas.crossings:
             with self._own_collectives():
                 self.replicas.catch_up()
 
@@ -238,48 +265,42 @@ class FSDPSchedule:
 
     @contextmanager
     def _own_collectives(self) -> Iterator[None]:
-        before, self._is_voting = self._is_voting, True
+        before, self._is_communicating = self._is_communicating, True
         try:
             yield
         finally:
-            self._is_voting = before
+            self._is_communicating = before
 
-    def _vote_until(self, wanted: int) -> None:
-        """Run the collective that wins each vote, until it is the one that this rank wants."""
-        self._is_voting = True
-        try:
-            while True:
-                winner, all_in_pass = self.voters._vote(wanted, self._in_pass)
-                if winner == _IDLE:
-                    return
-                number, reduce = _decode(winner)
-                if number not in self._buckets:
-                    raise CommunicationError(
-                        "the ranks are out of step: all of them must call a sharded module, and "
-                        "backward, equally often. RUDA_NP_DEBUG_COLLECTIVES=1 shows where they part"
-                    )
-                bucket = self._buckets[number]
-                if reduce:
-                    self._run_reduce_scatter(bucket)
+    def _join_until(self, wanted: int) -> None:
+        """Run each collective that comes next, until it is the one that this rank wants."""
+        # Between two passes that are open at once, a script's own code runs.
+        is_alone = len(self._forward_tapes) + self._backward_passes == 1
+        with self._own_collectives():
+            for move in self._voting.moves_until(
+                self.voters, wanted, in_pass=self._in_pass, has_one_path=self._one_path and is_alone
+            ):
+                if move.reduces:
+                    self._run_reduce_scatter(move)
                 else:
-                    self._run_all_gather(bucket, keep=winner == wanted)
-                    if bucket.prefetches and all_in_pass:
-                        self._prefetch_after(bucket, winner)
-                if winner == wanted:
-                    return
-        finally:
-            self._is_voting = False
+                    self._prefetcher.gather(move.bucket, keep=move.request == wanted)
+                    if move.bucket.prefetches and move.all_in_pass:
+                        self._prefetcher.start_after(move.bucket, move.request)
 
-    def _run_reduce_scatter(self, bucket: Bucket) -> None:
-        """A device may go on reducing one bucket during the backward pass of the next."""
+    def _run_reduce_scatter(self, move: Move) -> None:
+        """One bucket's reduction may go on during the backward pass of the next."""
+        bucket = move.bucket
         self._end_reduction()
+        if self._has_failed:
+            bucket.drop_gradients()
+        if not bucket.trained:  # it was frozen after the routine was learned
+            return
         if is_exact():
             if not self._has_rows:  # its path may be one that no rows take
                 bucket.drop_gradients()
             is_awaited = any(bucket in awaited for awaited in self._awaited.values())
             bucket.reduce_in_rank_order(is_ready=self._is_draining or not is_awaited)
             return
-        self._reduction = bucket.start_reduce_scatter()
+        self._reduction = bucket.start_reduce_scatter(is_asked_for=not move.is_routine)
         if not self._backward_passes:
             self._end_reduction()
         self._send_to_replicas()
@@ -287,39 +308,7 @@ class FSDPSchedule:
     def _end_reduction(self, *, keep: bool = True) -> None:
         finish, self._reduction = self._reduction, None
         if finish:
-            finish(keep)
-
-    def _run_all_gather(self, bucket: Bucket, *, keep: bool) -> None:
-        if self._prefetch and self._prefetch[0] is bucket:
-            finish = self._prefetch[1]
-        else:
-            self._drop_prefetch()
-            finish = bucket.start_all_gather()
-        self._prefetch = None
-        finish(keep)
-
-    def _prefetch_after(self, bucket: Bucket, request: int) -> None:
-        """All ranks have joined the same gathers, so all of them make the same guess."""
-        route = (request, self._last_gather and self._last_gather[0].number)
-        self._learn_successor(bucket)
-        self._last_gather = (bucket, route)
-        if successor := bucket.successors.get(route):
-            self._prefetch = (successor, successor.start_all_gather())
-
-    def _learn_successor(self, successor: Bucket | None) -> None:
-        if self._last_gather:
-            bucket, route = self._last_gather
-            bucket.successors[route] = successor
-
-    def _drop_prefetch(self) -> None:
-        if self._prefetch:
-            self._prefetch[1](False)
-            self._prefetch = None
-
-    def _stop_prefetching(self) -> None:
-        """Weights may change between passes, so nothing fetched in one serves the next."""
-        self._drop_prefetch()
-        self._last_gather = None
+            finish(keep and not self._has_failed)
 
 
 def schedule_of(comm: Communicator) -> FSDPSchedule:

@@ -84,6 +84,8 @@ def fully_shard(
     require_ties_split("fully_shard", module)
     groups = _group_parameters(module, _default_blocks(module) if blocks is None else blocks)
     schedule = schedule_of(comm)
+    if isinstance(given, Mesh):
+        schedule.serve(given)
     placements = {
         id(p): _flat_placement(p, comm, schedule.replicas) for _, group in groups for p in group
     }

@@ -145,7 +145,7 @@ class ShardedCalls:
                 if self.is_root or self.buckets or self.compute_dtype is not None:
                     call = self._within(scope, call)
                 return call(*args, **kwargs)
-        with _opened(self.module, all_sharded=tape is not None) as (scope, returned):
+        with _opened(self.module, is_call=True) as (scope, returned):
             result = self._within(scope, call)(*args, **kwargs)
             returned += _buckets_in(result)
             return result
@@ -177,17 +177,17 @@ class ShardedCalls:
 
 
 @contextmanager
-def _opened(module: Module, *, all_sharded: bool = False) -> Iterator[tuple[_Scope, list[Bucket]]]:
+def _opened(module: Module, *, is_call: bool = False) -> Iterator[tuple[_Scope, list[Bucket]]]:
     """Swap whole weights in. Gives the scope, and a list for the buckets that must stay."""
     scope = _Scope(set(), [], [], tape := current_tape())
-    scope.take_in(module, all_sharded)
+    scope.take_in(module, all_sharded=is_call and tape is not None)
     scope.buckets = buckets = list({weight.bucket: None for _, _, weight in scope.sites})
     kept: list[Bucket] = []
     with ExitStack() as stack:
         swapped = stack.enter_context(scope.swapped())
         if not is_replaying():
             for schedule in dict.fromkeys(bucket.schedule for bucket in buckets):
-                stack.enter_context(schedule.forward_pass())
+                stack.enter_context(schedule.forward_pass(module if is_call else None))
             stack.callback(_release_after_forward, {weight.bucket for *_, weight in swapped}, kept)
         if tape and buckets:
             if tape._wanted is not None:
