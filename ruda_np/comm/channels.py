@@ -17,7 +17,7 @@ import numpy as np
 from ruda_np.backend import get_backend
 from ruda_np.backend.transport import MpiTransport, Transport
 from ruda_np.comm.faults import CommunicationError
-from ruda_np.comm.watchdog import CollectiveLog
+from ruda_np.comm.watchdog import CollectiveLog, prepare_roll_call
 
 _GROUPS_BETWEEN_COLLECTIONS = 64
 
@@ -43,6 +43,7 @@ class Channels:
             self._free_duplicates()
             raise
         self.log = CollectiveLog(self.host.mpi_comm)
+        prepare_roll_call(self.host.mpi_comm)
         self.transports: dict[str, Transport] = {}
         _in_use.add(self.name)
         weakref.finalize(owner, self._drop).atexit = False

@@ -1,12 +1,15 @@
 """Ending the whole job when one rank fails, and passing errors between ranks."""
 
 import contextlib
+import faulthandler
 import io
 import os
 import sys
 import time
 from types import TracebackType
 from typing import Any, NoReturn
+
+_ABORT_SECONDS = 5.0
 
 
 class CommunicationError(RuntimeError):
@@ -18,6 +21,9 @@ def abort_job(message: str) -> NoReturn:
     from mpi4py import MPI
 
     try:
+        # A launcher that is cut off may block the output or the abort. This timer needs no GIL.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        faulthandler.dump_traceback_later(_ABORT_SECONDS, file=nowhere, exit=True)
         sys.stderr.write(message)
         sys.stderr.flush()
         sys.stdout.flush()

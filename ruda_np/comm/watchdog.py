@@ -1,6 +1,7 @@
 """Ending the job when a collective waits too long, or for a rank that will never join it."""
 
 import atexit
+import functools
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ruda_np.comm.faults import abort_job
+from ruda_np.comm.roll_call import RollCall
 
 _POLL_SECONDS = 0.25
 _EXIT_SECONDS = 2.0
@@ -103,9 +105,7 @@ class Watchdog:
     def __enter__(self) -> None:
         self.since = time.monotonic()
         _waits.add(self)
-        if _monitor.ident is None:
-            _monitor.start()
-            atexit.register(_announce_exit, os.getpid())
+        _start_watching()
 
     def __exit__(self, *_: object) -> None:
         _waits.discard(self)
@@ -115,41 +115,68 @@ class Watchdog:
         if has_ended:
             _queued.append((self, has_ended))
 
-    def abort_reason(self, *, may_call_mpi: bool) -> str | None:
-        waited = time.monotonic() - self.since
-        if self.seconds is not None and waited > self.seconds:
-            return (
-                f"waited more than {self.seconds:g} s in {self.what}, which ends the job. Another "
-                "rank is slow, has stopped or is in another collective. RUDA_NP_COLLECTIVE_TIMEOUT "
-                "sets the limit in seconds, and RUDA_NP_DEBUG_COLLECTIVES=1 finds mismatches"
-            )
-        if self.log and may_call_mpi and waited > _POLL_SECONDS:
-            with _polling:
-                is_open = self.log.is_open
-                deadlock = self.log.find_deadlock(self.number, self.what) if is_open else None
-            return deadlock and f"{deadlock}, which ends the job"
-        return None
+    def is_overdue(self) -> bool:
+        return self.seconds is not None and time.monotonic() - self.since > self.seconds
+
+    def find_deadlock(self) -> str | None:
+        if not self.log or time.monotonic() - self.since < _POLL_SECONDS:
+            return None
+        with _polling:
+            return self.log.find_deadlock(self.number, self.what) if self.log.is_open else None
 
 
-def _monitor_waits() -> None:
+def prepare_roll_call(mpi_comm: Any) -> None:
+    """All ranks of a new group call this. The first group that is the whole job gets one."""
     from mpi4py import MPI
 
+    global _roll_call
+    if not _roll_call and mpi_comm.Compare(MPI.COMM_WORLD) == MPI.CONGRUENT:
+        _roll_call = RollCall(mpi_comm, lambda: next((str(w.what) for w in _pending()), None))
+
+
+def _pending() -> list[Watchdog]:
+    """The collectives that this rank waits in or has queued, oldest first."""
+    queued = [wait for wait, _ in _queued.copy()]
+    return sorted([*_waits.copy(), *queued], key=lambda wait: wait.since)
+
+
+def _enforce_time_limits(rank: int, may_call_mpi: bool) -> None:
+    """It calls MPI only to abort, since any other call may block once a host is lost."""
+    while True:
+        time.sleep(_POLL_SECONDS)
+        while _queued and _queued[0][1]():
+            _queued.popleft()
+        roll_call = _roll_call if may_call_mpi else None
+        if late := next(filter(Watchdog.is_overdue, _pending()), None):
+            cause = (
+                f"rank {rank} waited more than {late.seconds:g} s in {late.what}, which ends the "
+                "job (RUDA_NP_COLLECTIVE_TIMEOUT sets the limit)"
+            )
+            if not roll_call:
+                abort_job(f"ruda_np: {cause}. Another rank is slow, lost or out of step\n")
+            roll_call.start(cause)
+        if roll_call and (verdict := roll_call.verdict()):
+            abort_job(f"ruda_np: {verdict}\n")
+
+
+def _look_for_deadlocks(rank: int) -> None:
     while True:
         time.sleep(_POLL_SECONDS)
         for wait in tuple(_waits):
-            _abort_for(wait.abort_reason(may_call_mpi=MPI.Query_thread() == MPI.THREAD_MULTIPLE))
-        while _queued and _queued[0][1]():
-            _queued.popleft()
-        if _queued:
-            # The main thread has gone on, perhaps as far as MPI_Finalize.
-            _abort_for(_queued[0][0].abort_reason(may_call_mpi=False))
+            if deadlock := wait.find_deadlock():
+                abort_job(f"ruda_np: rank {rank} {deadlock}, which ends the job\n")
 
 
-def _abort_for(reason: str | None) -> None:
+@functools.cache
+def _start_watching() -> None:
     from mpi4py import MPI
 
-    if reason:
-        abort_job(f"ruda_np: rank {MPI.COMM_WORLD.Get_rank()} {reason}\n")
+    rank, may_call_mpi = MPI.COMM_WORLD.Get_rank(), MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    thread = functools.partial(threading.Thread, name="ruda_np watchdog", daemon=True)
+    thread(target=_enforce_time_limits, args=(rank, may_call_mpi)).start()
+    if may_call_mpi:
+        thread(target=_look_for_deadlocks, args=(rank,)).start()
+    atexit.register(_announce_exit, os.getpid())
 
 
 def _announce_exit(process: int) -> None:
@@ -176,4 +203,4 @@ _polling = threading.Lock()
 _waits: set[Watchdog] = set()
 _queued: deque[tuple[Watchdog, Callable[[], bool]]] = deque()
 """Oldest first, as a device runs them."""
-_monitor = threading.Thread(target=_monitor_waits, name="ruda_np watchdog", daemon=True)
+_roll_call: RollCall | None = None

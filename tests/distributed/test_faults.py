@@ -1,5 +1,6 @@
 """A job whose ranks cannot go on ends, and says why."""
 
+import socket
 import subprocess
 import sys
 
@@ -74,7 +75,38 @@ def test_a_long_wait_ends_the_job_and_names_the_collective():
     script = (
         f"comm.time_limit = 0.5\n{LAST_RANK}time.sleep(100)\ncomm.all_reduce([1.0, 2.0], 'max')"
     )
-    assert "rank 0 waited more than 0.5 s in all_reduce(max) of float64[2]" in failed_job(script)
+    stderr = failed_job(script)
+    assert "rank 0 waited more than 0.5 s in all_reduce(max) of float64[2]" in stderr
+    assert f"Slow or stuck outside any collective: rank 1 on {socket.gethostname()}" in stderr
+
+
+def test_a_long_wait_names_the_frozen_rank_that_another_waits_for():
+    stderr = failed_job(
+        "import ctypes\n"
+        "first, last = comm.split(comm.rank // 2), comm.split(min(comm.rank, 1))\n"
+        f"first.time_limit = 0.5\n{LAST_RANK}ctypes.PyDLL(None).sleep(100)  # with the GIL\n"
+        "last.barrier(); first.barrier(); print('went on')",
+        ranks=3,
+    )
+    assert "rank 0 waited more than 0.5 s in barrier" in stderr
+    assert f"no answer from rank 2 on {socket.gethostname()}. Other ranks there do" in stderr
+
+
+def test_a_rank_ends_though_its_launcher_blocks_it():
+    script = (
+        "import ctypes\n"
+        "class Blocked:\n"
+        "    def write(self, _): ctypes.PyDLL(None).sleep(100)  # with the GIL, as Abort does\n"
+        f"{LAST_RANK}sys.stderr = Blocked(); 1 / 0\n"
+        "time.sleep(60); print('went on')"
+    )
+    failed_job(script)
+
+
+def test_a_script_may_finalize_mpi_itself():
+    script = "from mpi4py import MPI; comm.barrier(); MPI.Finalize(); time.sleep(1); print('done')"
+    done = mpirun(2, "-c", START + script)
+    assert (done.stdout.count("done"), done.stderr) == (2, "")
 
 
 def test_a_launcher_of_another_mpi_is_refused():
