@@ -29,7 +29,7 @@ _PACKAGES = {
     "wirefilter": "vde-wirefilter",
 }
 _UNSHARE = ("unshare", "--net", "--uts", "--ipc", "--pid", "--fork", "--mount-proc")
-_SSH = "ssh -q -F none -o BatchMode=yes -o IdentityAgent=none -o StrictHostKeyChecking=no"
+_SSH = "exec ssh -F none -o IdentityAgent=none -o StrictHostKeyChecking=no -o LogLevel=error"
 
 _JOB_VARIABLES = {
     # Only TCP, on the hosts' links.
@@ -88,7 +88,10 @@ class Cluster:
         variables: Mapping[str, str] | None = None,
         **streams: Any,
     ) -> "subprocess.Popen[str]":
-        """Start `python ARGUMENTS` under mpirun, with a rank on each of these hosts."""
+        """Start `python ARGUMENTS` under mpirun, with a rank on each of these hosts.
+
+        Among the environment's `variables`, SSH_OPTIONS holds options for ssh.
+        """
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, **OPEN_MPI, **_JOB_VARIABLES, "PYTHONPATH": path}
         environment |= variables or {}
@@ -97,6 +100,7 @@ class Cluster:
             options = ["-launcher", "ssh", "-launcher-exec", agent, "-hosts", ",".join(hosts)]
         else:
             options = ["--mca", "plm_rsh_agent", agent, "--host", ",".join(hosts)]
+            options += ["--map-by", "node"]
             options += [word for name in environment for word in ("-x", name)]
         job = [self.mpirun, *options, "-n", len(hosts), sys.executable, *python_arguments]
         return self._spawn(launch_from, job, env=environment, **streams)
@@ -172,7 +176,7 @@ class Cluster:
         )
         (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         (folder / "passwd").write_text(f"root:*:0:0::{folder}:/bin/sh\n")
-        (folder / "ssh").write_text(f'#!/bin/sh\nexec {_SSH} -i {folder}/key "$@"\n')
+        (folder / "ssh").write_text(f'#!/bin/sh\n{_SSH} -i {folder}/key $SSH_OPTIONS "$@"\n')
         (folder / "ssh").chmod(0o700)
         (folder / ".ssh").mkdir(0o700)
         for command in (["ssh-keygen", "-N", "", "-f", "key"], ["dropbearkey", "-f", "host_key"]):

@@ -3,6 +3,8 @@
 import pytest
 
 from bench.cluster import Cluster, obstacle
+from tests.cli.support import succeed
+from tests.hosts.jobs import TRAIN
 from tests.support.mpi import launcher
 
 
@@ -13,3 +15,13 @@ def cluster():
         pytest.skip(reason)
     with Cluster(4, launcher()) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def alone(tmp_path_factory):
+    """The run in one process. It also fills the caches, so that no rank is long in starting."""
+    if reason := obstacle():
+        pytest.skip(reason)
+    run = tmp_path_factory.mktemp("alone")
+    succeed(*TRAIN, "--out", run)
+    return run
