@@ -28,7 +28,7 @@ VERDICT = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu \
 	$(if $(OUT),--out '$(OUT)') $(if $(WHEELS),--wheels '$(WHEELS)') $(OPTIONS)
 
 .PHONY: demo test test-mpich test-install test-peers test-cuda test-arm test-sweeps lint bench
-.PHONY: gpu-verdict test-gpu bench-gpu
+.PHONY: test-hosts gpu-verdict test-gpu bench-gpu
 
 # Open MPI would pin each rank to one core. MPICH takes the flag too.
 demo: $(VENV)/.base
@@ -36,11 +36,16 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.base
 	$(PYTEST) $(PARALLEL) --ignore tests/peers --ignore tests/cuda --ignore tests/install \
-		--ignore tests/sweeps
+		--ignore tests/sweeps --ignore tests/hosts
 
 # The tests that use several ranks, on the MPICH wheel, whichever MPI the system has.
 test-mpich: $(MPICH)/bin/mpirun
 	MPIRUN=$< MPI4PY_LIBMPI=$(MPICH)/lib/libmpi.so.12 $(PYTEST) $(PARALLEL) $(MULTI_RANK_TESTS)
+
+# Jobs across network namespaces, on both MPIs. If the hosts cannot be made, -rs says why.
+test-hosts: $(MPICH)/bin/mpirun
+	$(PYTEST) $(PARALLEL) -rs tests/hosts
+	MPIRUN=$< MPI4PY_LIBMPI=$(MPICH)/lib/libmpi.so.12 $(PYTEST) $(PARALLEL) -rs tests/hosts
 
 test-install: $(VENV)/.base
 	$(PYTEST) tests/install
