@@ -5,13 +5,16 @@ call it together, once. Without it, device arrays are staged through host memory
 transport has a `close()`, all ranks call that together when the communicator is freed.
 """
 
+import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from ruda_np.backend.dtypes import DType
+from ruda_np.backend.progress import kept_moving
 from ruda_np.backend.protocol import Array, Backend, HostArray
 from ruda_np.common.launcher import local_rank as local_rank
 
@@ -55,6 +58,9 @@ class MpiTransport(Transport):
     piece_bytes = 2**30
     """Longer messages go in pieces, because many MPI libraries count in 32 bits."""
 
+    _overlaps = False
+    """Whether what has been started goes on while the caller computes."""
+
     def __init__(self, mpi_comm: Any, backend: Backend) -> None:
         from mpi4py import MPI
 
@@ -74,6 +80,8 @@ class MpiTransport(Transport):
                 for root, block in enumerate(buffer.reshape(self.size, -1))
                 for piece in self._byte_pieces(block)
             ]
+        if self._overlaps:
+            return kept_moving(requests)
         return lambda: self._mpi.Request.Waitall(requests)
 
     def all_reduce(self, buffer: Array, op: Reduction) -> None:
@@ -91,6 +99,23 @@ class MpiTransport(Transport):
             self._exchange({to: blocks[to]}, {source: out if distance == 1 else received})
             out += blocks[self.rank] if distance == 1 else received
 
+    def start_reduce_scatter(self, blocks: Array, out: Array) -> Wait:
+        """To overlap, all pairs exchange at once, into a second buffer as large as `blocks`."""
+        if not self._overlaps:
+            return super().start_reduce_scatter(blocks, out)
+        blocks = blocks.reshape(self.size, out.size)
+        sources = [(self.rank - distance) % self.size for distance in range(1, self.size)]
+        received = [out, *self.backend.empty((self.size - 2, out.size), out.dtype)]
+        outgoing = {to: blocks[to] for to in reversed(sources)}
+        wait = kept_moving(self._post(outgoing, dict(zip(sources, received, strict=True))))
+
+        def finish() -> None:
+            wait()
+            for term in (blocks[self.rank], *received[1:]):  # in `reduce_scatter`'s order
+                np.add(out, term, out=out)
+
+        return finish
+
     def all_to_all(
         self, send: Array, send_counts: Sequence[int], out: Array, receive_counts: Sequence[int]
     ) -> None:
@@ -103,15 +128,24 @@ class MpiTransport(Transport):
         for piece in self._byte_pieces(buffer):
             self.mpi_comm.Bcast(piece, root)
 
+    @functools.cached_property
+    def _spans_hosts(self) -> bool:
+        """The first use is a collective."""
+        name = zlib.crc32(self._mpi.Get_processor_name().encode())
+        self.all_reduce(extremes := np.array([name, -name], np.int64), "max")
+        return bool(extremes.sum())
+
     def _exchange(self, outgoing: dict[int, Array], incoming: dict[int, Array]) -> None:
+        self._mpi.Request.Waitall(self._post(outgoing, incoming))
+
+    def _post(self, outgoing: dict[int, Array], incoming: dict[int, Array]) -> list[Any]:
         self.backend.synchronize()
-        requests = [
+        return [
             start(piece, peer, tag=0)
             for start, arrays in ((self.mpi_comm.Irecv, incoming), (self.mpi_comm.Isend, outgoing))
             for peer, array in arrays.items()
             for piece in self._byte_pieces(array)
         ]
-        self._mpi.Request.Waitall(requests)
 
     def _pieces(self, array: Array) -> Iterator[Array]:
         step = self.piece_bytes // array.dtype.itemsize
@@ -160,6 +194,16 @@ class StagedTransport(Transport):
         self.host.reduce_scatter(self.download(blocks), staged)
         self.upload(staged, out)
 
+    def start_reduce_scatter(self, blocks: Array, out: Array) -> Wait:
+        staged = self.host_buffer(out.size, out.dtype)
+        wait = self.host.start_reduce_scatter(self.download(blocks), staged)
+
+        def finish() -> None:
+            wait()
+            self.upload(staged, out)
+
+        return finish
+
     def all_to_all(
         self, send: Array, send_counts: Sequence[int], out: Array, receive_counts: Sequence[int]
     ) -> None:
@@ -175,11 +219,15 @@ class StagedTransport(Transport):
 
 def transport_for(backend: Backend, host: MpiTransport) -> Transport:
     """The transport of a backend's arrays among the ranks of `host`. All of them must call it."""
-    if make := getattr(backend, "make_transport", None):
+    make = getattr(backend, "make_transport", None)
+    is_direct = backend.device == "cpu" and not make
+    # Within one host a message is a copy by the processor, which nothing can hide.
+    overlaps = host._spans_hosts
+    host = MpiTransport(host.mpi_comm, backend if is_direct else host.backend)
+    host._overlaps = overlaps
+    if make:
         return make(host)
-    if backend.device == "cpu":
-        return MpiTransport(host.mpi_comm, backend)
-    return StagedTransport(backend, host)
+    return host if is_direct else StagedTransport(backend, host)
 
 
 def _segments(flat: Array, counts: Sequence[int]) -> dict[int, Array]:
