@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import ruda_np as rn
 from ruda_np import distributed as dist
 from ruda_np import nn, ops
 from ruda_np.backend import to_host
+from ruda_np.ops.scans.reach import Reach
 from tests.distributed.harness import Checks, total
 
 CHECKS = Checks()
@@ -233,6 +235,17 @@ def scans_of_heads_that_forget_within_a_stretch_or_never(comm):
             [150, 299, 300 % tokens], [0, 1, 2]
         ] = -np.inf
         compare(erased, comm, even_cuts(comm, tokens))
+
+
+@CHECKS.add
+def a_summary_reads_no_further_than_its_heads_remember(comm):
+    for kind in DeltaRule, KDA, Siso:
+        problem = kind(1, 400 * comm.size, decay=60)
+        with mock.patch.object(Reach, "take", autospec=True, side_effect=Reach.take) as spy:
+            solve(problem, comm, even_cuts(comm, problem.tokens))
+        blocks = {(call.args[2].start, call.args[2].stop) for call in spy.call_args_list}
+        assert blocks <= {(0, 128), (272, 400)}
+        assert blocks or comm.size == 1
 
 
 @CHECKS.add
