@@ -13,14 +13,14 @@ from ruda_np.models.hf.origin import CONFIG_FILE, OTHER_FILES, TOKENIZER_FILES
 from ruda_np.models.hf.weight_files import open_file, open_weights
 
 _SMALL_FILES = (CONFIG_FILE, ADAPTER_CONFIG, *TOKENIZER_FILES, *OTHER_FILES)
-_OF_A_RUN = ("checkpoint/manifest.json", "settings.toml")
 _SAMPLED_BYTES = 512
 
 
 def require_same_run(folder: Path, comm: Communicator) -> None:
     """Or that it is a run for no rank. A manifest has the checksums of its weights."""
-    run = RunFolder.find(folder)
-    require_same_files(run.path if run else folder, lambda path: digests_of(path, _OF_A_RUN), comm)
+    run = RunFolder.find(folder) or RunFolder(folder)
+    names = [str(path.relative_to(run.path)) for path in (run.manifest_file, run.settings_file)]
+    require_same_files(run.path, lambda path: digests_of(path, names), comm)
 
 
 def require_same_model(folder: Path, comm: Communicator, *, weights: bool) -> None:

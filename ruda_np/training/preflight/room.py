@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -86,15 +86,16 @@ def require_disk(
     comm: Communicator,
     steps: range,
     save_every: int,
-    kept: int = 1,
     *,
     warn: bool = True,
 ) -> None:
-    """For the checkpoints of the `steps` that are left. A new one is written beside those kept."""
+    """For the `steps` that are left. A checkpoint is written beside the latest one.
+
+    Earlier ones do not count, as a run gives them up when the disk is full.
+    """
     if not steps:
         return
-    periodic = (steps.stop - 1) // save_every - steps.start // save_every if save_every else 0
-    copies = min(bool(steps.start) + periodic + 1, kept + 1)
+    copies = 2 if steps.start or 0 < save_every < steps.stop else 1
     state = footprint.state_bytes(optimizer)
     saved = state if frozen and frozen.model is model else model.parameters()
     size = sum(math.prod(p.whole_shape) * (p.dtype.itemsize + state.get(p, 0)) for p in saved)
@@ -102,16 +103,15 @@ def require_disk(
     def check() -> None:
         room = _disk_room(out) if _is_wanted() else math.inf
         if copies * size > room:
-            count = f", and {copies} are there at once while one is saved" if copies > 1 else ""
-            fewer = ", lower `keep_checkpoints`" if copies > 2 else ""
+            count = ", and 2 are there at once during a save" if copies > 1 else ""
             raise ValueError(
                 f"a checkpoint takes at least {_amount(size)}{count}, but the disk of {out} has "
-                f"room for {_amount(room)}; free some{fewer}, or choose another `out`"
+                f"room for {_amount(room)}; free some, or choose another `out`"
             )
-        if warn and not save_every and (kept + 1) * size > room:
+        if warn and 2 * size > room:
             _logger.warning(
-                "the disk of %s has room for %d checkpoint(s) of %s, and a long run needs %d",
-                *(out, room // size, _amount(size), kept + 1),
+                "the disk of %s has room for one checkpoint of %s, so a second save would fail",
+                *(out, _amount(size)),
             )
 
     comm.run_on_root(check)
@@ -126,15 +126,11 @@ def _disk_room(out: Path) -> float:
     with suppress(OSError):
         disk = os.statvfs(next(path for path in (out, *out.absolute().parents) if path.exists()))
         if disk.f_blocks:  # a mount of an object store has no size
-            shards = {(s := path.stat()).st_ino: s.st_size for path in _shards(out)}
+            paths = (*out.glob("checkpoint/shard-*"), *out.glob("kept/*/shard-*"))
+            shards = {each.st_ino: each.st_size for each in map(Path.stat, paths)}
             free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
             return free * disk.f_frsize + sum(shards.values())
     return math.inf
-
-
-def _shards(out: Path) -> Iterator[Path]:
-    for pattern in ("checkpoint*/shard-*", "checkpoint*/*/shard-*"):
-        yield from out.glob(pattern)
 
 
 def _require_memory(
