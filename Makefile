@@ -23,7 +23,7 @@ FOR_PEERS := OMP_NUM_THREADS=1 JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-
 	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
 MPICH := $(abspath $(VENV))/mpich
 MULTI_RANK_TESTS := tests/distributed tests/cli/test_ranks.py tests/models/test_ranks.py \
-	tests/exact/test_ranks.py tests/training/test_stopping.py
+	tests/exact/test_ranks.py tests/training/test_stopping.py tests/preflight/test_ranks.py
 VERDICT = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu \
 	$(if $(OUT),--out '$(OUT)') $(if $(WHEELS),--wheels '$(WHEELS)') $(OPTIONS)
 

@@ -102,6 +102,8 @@ def check_flags(comm, folder):
     ]:
         refused(message, *train, *(other if comm.rank and other is not None else first))
     refused("the command is 'train' on rank 0 and 'eval'", *(evaluate if comm.rank else train))
+    generate = ("generate", *evaluate[1:], "--prompt", "a")
+    refused("some ranks run train, and others something", *(train if comm.rank else generate))
     refused("'eval' on rank 0 and 'eval --passkey'", *evaluate, *["--passkey"][: comm.rank])
     refused("--seq-len is 8 on rank 0 and 9", *evaluate, "--seq-len", 8 + comm.rank)
     refused("--trials is 1 on rank 0 and 2", *evaluate, "--passkey", "--trials", 1 + comm.rank)

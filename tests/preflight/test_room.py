@@ -77,6 +77,7 @@ def test_a_model_is_refused_before_its_weights_or_the_text_are_read(tmp_path, co
         message = refusal(*command, tmp_path / "model", "--out", tmp_path / "run")
     assert "the process needs at least" in message
     assert ("frozen weights" in message) == (command != ("train", "--model"))
+    assert ("--lora-rank" in message) == (command[0] != "distill" and "--lora-rank" not in command)
     assert not (tmp_path / "run").exists()
 
 

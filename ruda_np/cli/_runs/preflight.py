@@ -9,6 +9,7 @@ from ruda_np.cli._runs.objective import Objective
 from ruda_np.cli._runs.optimizers import build_optimizer
 from ruda_np.cli._runs.setting_fields import blaming, flag
 from ruda_np.cli._runs.settings import RunSettings
+from ruda_np.cli._runs.train_settings import AdapterSettings
 from ruda_np.comm import Communicator, Mesh
 from ruda_np.comm.sameness import require_same
 from ruda_np.models.chat_templates import BUILT_IN, JINJA_SUFFIXES
@@ -18,14 +19,13 @@ from ruda_np.training.preflight import room
 from ruda_np.training.preflight.agreement import require_same_version
 from ruda_np.training.preparation import prepare
 
-_WAY_OUT = "give every rank the same command, flags and --config file, with paths in full"
+_WAY_OUT = "give every rank the same flags and --config file, with paths in full"
 _MODELS = ("model", "teacher", "student", "tokenizer", "chat_template")
 
 
 def require_same_command(command: str, comm: Communicator, **flags: Any) -> None:
     """It must be a command's first collective, as the next ones depend on it."""
-    require_same_version(comm)
-    require_same({"the command": command}, comm, _WAY_OUT)
+    require_same_version(comm, command)
     require_same_settings(flags, comm)
 
 
@@ -73,8 +73,22 @@ def require_room(
         micro_batch_size=settings.micro_batch_size,
         seed=settings.seed,
         exact=settings.exact,
+        for_state=_for_state(settings),
     )
     if out:
         room.require_disk(
             out, model, frozen, optimizer, mesh.world, range(steps), settings.save_every, warn=False
         )
+
+
+def _for_state(settings: RunSettings) -> list[str]:
+    """The flags that would lessen gradients and optimizer state."""
+    is_tuning = isinstance(settings, AdapterSettings) and settings.is_pretrained
+    has_adapters = getattr(settings, "lora_rank", None)
+    ways = {
+        "--lora-rank": is_tuning and not has_adapters,
+        "a smaller --hidden-size, fewer --layers": getattr(settings, "hidden_size", None),
+        "no --train-all": getattr(settings, "train_all", False),
+        "--optimizer muon": settings.optimizer == "adamw" and not has_adapters,
+    }
+    return [way for way, helps in ways.items() if helps]

@@ -10,6 +10,7 @@ from typing import Any
 import ruda_np
 from ruda_np import models, nn, optim
 from ruda_np.comm import Communicator
+from ruda_np.comm.faults import describe_error
 from ruda_np.comm.sameness import require_same
 from ruda_np.data.datasets import spread
 from ruda_np.models.configs import fields_in_use
@@ -17,10 +18,21 @@ from ruda_np.models.configs import fields_in_use
 _SAMPLED_STEPS = 256
 
 
-def require_same_version(comm: Communicator) -> None:
-    if comm.size > 1:
-        way_out = "install one version on every node, or in a folder that they share"
-        require_same({"the version of ruda-np": _version()}, comm, way_out)
+def require_same_version(comm: Communicator, command: str = "a Trainer") -> None:
+    """Also the same command. It must be the first collective, as the next ones depend on both.
+
+    A rank that makes no such check, in another command or an older version, begins with
+    `shared_errors`. So this is the same collective, and holds an error for that rank to raise.
+    """
+    if comm.size == 1:
+        return
+    own = {"the version of ruda-np": _version(), "the command": command}
+    way_out = "run one command on all ranks, from one version of ruda-np"
+    objection = ValueError(f"some ranks run {command}, and others something else; {way_out}")
+    reports = comm.all_gather_values(describe_error(objection) | {"is_check": True})
+    if not all(isinstance(report, dict) and "is_check" in report for report in reports):
+        raise objection
+    require_same(own, comm, way_out)
 
 
 def require_same_training(

@@ -9,6 +9,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from ruda_np import models, nn, optim
+from ruda_np.autograd import Parameter
 from ruda_np.backend import backend_for, exact_mode
 from ruda_np.comm import Communicator, Mesh
 from ruda_np.comm.sameness import name_rank, node_names
@@ -17,7 +18,15 @@ from ruda_np.data.datasets import Dataset
 from ruda_np.training import exactness, passes
 from ruda_np.training.frozen import FrozenModel
 from ruda_np.training.preflight import footprint
-from ruda_np.training.preflight.footprint import ACTIVATIONS, GATHERED, GRADIENTS, STATE, Moment
+from ruda_np.training.preflight.footprint import (
+    ACTIVATIONS,
+    FROZEN,
+    GATHERED,
+    GRADIENTS,
+    STATE,
+    WEIGHTS,
+    Moment,
+)
 
 _VARIABLE = "RUDA_NP_CHECK_ROOM"
 _UNITS = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
@@ -37,6 +46,7 @@ def require_memory_to_train(
     micro_batch_size: int | None,
     seed: int,
     exact: bool,
+    for_state: Sequence[str] = ("freezing the weights that need no training",),
 ) -> None:
     """For models that are divided, and whose weights need not have been made or read."""
     limit = exactness.micro_batch_size(batch_size, micro_batch_size) if exact else micro_batch_size
@@ -61,21 +71,18 @@ def require_memory_to_train(
     for_activations = [] if getattr(model, "recompute", True) else ["`recompute`"]
     for_activations += ["a smaller `micro_batch_size`"] if len(rows) > 1 else []
     for_activations += ["a shorter `seq_len`", "`context_parallel` over more nodes or GPUs"]
-    for_state = ["fewer `replicas`"] if mesh.replicate.size > 1 else []
-    if not any(isinstance(layer, nn.LoRALinear) for layer in model.modules()):
-        for_state.append("fewer trained weights, as with LoRA")
-    remedies = {ACTIVATIONS: for_activations, STATE: for_state, GRADIENTS: for_state}
+    remedies = {ACTIVATIONS: for_activations, FROZEN: _for_weights(optimizer.parameters[0])}
+    for name in (STATE, GRADIENTS):
+        remedies[name] = ["fewer `replicas`"] * (mesh.replicate.size > 1) + list(for_state)
     _require_memory(moments, optimizer.parameters[0].device, mesh.world, remedies)
 
 
 def require_memory_to_evaluate(model: models.Decoder, mesh: Mesh, tokens: int = 0) -> None:
     """`tokens` are those that this rank is sure to take at once."""
-    remedies = {ACTIVATIONS: ["a smaller `batch_size`", "a shorter `seq_len`"]}
-    if (first := next(model.parameters())).dtype.itemsize > 2:
-        remedies[footprint.WEIGHTS] = ["`dtype` bfloat16"]
-    _require_memory(
-        footprint.of_evaluation(model, mesh, tokens), first.device, mesh.world, remedies
-    )
+    first, moments = next(model.parameters()), footprint.of_evaluation(model, mesh, tokens)
+    for_activations = ["a smaller `batch_size`", "a shorter `seq_len`"]
+    remedies = {ACTIVATIONS: for_activations, WEIGHTS: _for_weights(first)}
+    _require_memory(moments, first.device, mesh.world, remedies)
 
 
 def require_disk(
@@ -115,6 +122,10 @@ def require_disk(
             )
 
     comm.run_on_root(check)
+
+
+def _for_weights(parameter: Parameter) -> list[str]:
+    return ["`dtype` bfloat16"] if parameter.dtype.itemsize > 2 else []
 
 
 def _is_wanted() -> bool:
@@ -167,8 +178,8 @@ def _advice(need: Counter[str], ranks: int, remedies: dict[str, list[str]]) -> s
         GATHERED: ["fewer ranks on a node"] * (ranks > 1) + ["`tensor_parallel`"]
     }
     ways = dict.fromkeys(way for name in large for way in remedies.get(name, ()))
-    ways |= dict.fromkeys([] if large == [ACTIVATIONS] else ["more nodes or GPUs"])
-    return f"{', '.join(ways)} or more memory"
+    ways |= dict.fromkeys([] if large == [ACTIVATIONS] else ["ranks on more nodes or GPUs"])
+    return f"{', '.join(ways)}, or more memory"
 
 
 def _amount(size: float) -> str:
