@@ -207,7 +207,9 @@ class Trainer:
             loss,
             self._data,
             self.mesh,
-            **shared,
+            steps=self.steps,
+            batch_size=self._batch_size,
+            seed=seed,
             micro_batch_size=self._micro_batch_size,
             exact=self._is_exact,
         )

@@ -21,7 +21,7 @@ _SAMPLED_STEPS = 256
 def require_same_version(comm: Communicator, command: str = "a Trainer") -> None:
     """Also the same command. It must be the first collective, as the next ones depend on both.
 
-    A rank that makes no such check, in another command or an older version, begins with
+    A rank that makes no such check, as in `generate`, begins with
     `shared_errors`. So this is the same collective, and holds an error for that rank to raise.
     """
     if comm.size == 1:
