@@ -258,9 +258,9 @@ class Recorder:
                 return checkpoint.save(
                     *place, comm=comm, extra=state.to_json(), base_id=state.base_id
                 )
-            except OSError as error:
+            except (OSError, checkpoint.CheckpointError) as error:
                 # Another rank's error has only its message.
-                is_full = any(f"[Errno {n}]" in str(error) for n in (errno.ENOSPC, errno.EDQUOT))
+                is_full = any(os.strerror(n) in str(error) for n in (errno.ENOSPC, errno.EDQUOT))
                 if not (is_full and comm.run_on_root(make_room)):
                     raise
 

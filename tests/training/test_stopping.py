@@ -232,6 +232,16 @@ def on_ranks(folder):
     assert sorted(path.name for path in folder.glob("clock/kept/*")) == ["best", "step-2", "step-3"]
     assert trainer(resume_from=2, **options).run()["loss"] == expected
 
+    def touch_if_there_is_room(path, touch=Path.touch):
+        if comm.rank and len(list(folder.glob("full/kept/*"))) > 1:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        touch(path)
+
+    # The first write of a save is the one that asks whether the ranks share the folder.
+    with mock.patch.object(Path, "touch", touch_if_there_is_room):
+        trainer(out=folder / "full", save_every=1).run()
+    assert [path.name for path in folder.glob("full/kept/*")] == ["step-3"]
+
     def announce(run, _):
         if (run.step, comm.rank) == (3, 0):
             print("ready", flush=True)
