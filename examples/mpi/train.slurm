@@ -25,4 +25,4 @@ if [[ -d $out/checkpoint ]]; then
     set -- --resume "$@"
 fi
 srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    ruda-np train --out "$out" --save-every 500 "$@"
+    ruda-np train --out "$out" "$@"
