@@ -7,7 +7,8 @@ from ruda_np import models, nn, optim
 from ruda_np.backend import FLOAT16, is_half
 from ruda_np.checkpoint import contents
 from ruda_np.comm import Communicator, Mesh, placement_of, world
-from ruda_np.common.checks import brief, kind_of
+from ruda_np.comm.sameness import require_same
+from ruda_np.common.checks import kind_of
 from ruda_np.distributed import fully_shard
 
 _FLOAT16_SCALE, _FLOAT16_GROWTH_STEPS = 2.0**12, 500
@@ -26,14 +27,7 @@ def checked_mesh(caller: str, mesh: object) -> Mesh:
 
 def require_agreement(values: Mapping[str, Any], comm: Communicator) -> None:
     """Ranks that differ here would hang, or train on without a word."""
-    first, *others = comm.all_gather_values(values)
-    for rank, theirs in enumerate(others, 1):
-        for name, value in first.items():
-            if theirs[name] != value:
-                raise ValueError(
-                    f"Trainer: {name} is {brief(value)} on rank 0 and {brief(theirs[name])} on "
-                    f"rank {rank}, expected the same on all; the trainer divides the work itself"
-                )
+    require_same(values, comm, "the trainer divides the work itself", "Trainer")
 
 
 def prepare(
