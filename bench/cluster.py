@@ -17,9 +17,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from bench.process import OPEN_MPI, ROOT
+from bench.process import OPEN_MPI, ROOT, launcher
 
 LOGIN = "login"
+_SUBNET = "10.0.0"
 _PACKAGES = {
     "unshare": "util-linux",
     "ip": "iproute2",
@@ -61,9 +62,8 @@ def obstacle() -> str | None:
 class Cluster:
     """Hosts named host0, host1 and so on, joined by a bridge. Use it in a `with` block."""
 
-    def __init__(self, count: int, mpirun: str = "mpirun") -> None:
+    def __init__(self, count: int) -> None:
         self.hosts = [f"host{number}" for number in range(count)]
-        self.mpirun = mpirun
         self._numbers = {host: number for number, host in enumerate([LOGIN, *self.hosts], 1)}
         self._inits: dict[str, subprocess.Popen[str]] = {}
         self._stack = ExitStack()
@@ -96,13 +96,13 @@ class Cluster:
         environment = {**os.environ, **OPEN_MPI, **_JOB_VARIABLES, "PYTHONPATH": path}
         environment |= variables or {}
         agent = str(self._folder / "ssh")
-        if "HYDRA" in subprocess.check_output([self.mpirun, "--version"], text=True):
+        if "HYDRA" in subprocess.check_output([launcher(), "--version"], text=True):
             options = ["-launcher", "ssh", "-launcher-exec", agent, "-hosts", ",".join(hosts)]
         else:
             options = ["--mca", "plm_rsh_agent", agent, "--host", ",".join(hosts)]
             options += ["--map-by", "node"]
             options += [word for name in environment for word in ("-x", name)]
-        job = [self.mpirun, *options, "-n", len(hosts), sys.executable, *python_arguments]
+        job = [launcher(), *options, "-n", len(hosts), sys.executable, *python_arguments]
         return self._spawn(launch_from, job, env=environment, **streams)
 
     def run(
@@ -206,6 +206,7 @@ class Cluster:
             f"ip link set eth0 addrgenmode none address {self._hardware_address(host)}",
             f"ip address add {self._address(host)}/24 dev eth0",
             "ip link set eth0 up",
+            f"ip route replace {_SUBNET}.0/24 dev eth0 congctl cubic",  # Linux's default
             # With fixed neighbours, not even a failed ARP request betrays a cut.
             *(f"ip neigh add {self._neighbour(peer)}" for peer in self._numbers if peer != host),
             f"dropbear -Es -r {self._folder}/host_key -p {self._address(host)}:22 -P /dev/shm/pid",
@@ -217,7 +218,7 @@ class Cluster:
             init.communicate()
 
     def _address(self, host: str) -> str:
-        return f"10.0.0.{self._numbers[host]}"
+        return f"{_SUBNET}.{self._numbers[host]}"
 
     def _hardware_address(self, host: str, group: str = "00") -> str:
         return f"02:00:00:00:{group}:{self._numbers[host]:02x}"

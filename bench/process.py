@@ -26,6 +26,12 @@ OPEN_MPI = {
 }
 
 
+def launcher() -> str:
+    """MPIRUN, or else the environment's own mpirun, or else the system's."""
+    search_path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ.get("MPIRUN") or shutil.which("mpirun", path=search_path) or "mpirun"
+
+
 class WorkerProcess:
     """A waiting worker sleeps on its socket, so the other side has the cores to itself."""
 
@@ -46,9 +52,7 @@ class WorkerProcess:
         }
         command = [sys.executable, "-m", "bench.worker", family, name, side]
         if ranks > 1:
-            search_path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-            launcher = shutil.which("mpirun", path=search_path) or "mpirun"
-            command = [launcher, "-n", str(ranks), *command]
+            command = [launcher(), "-n", str(ranks), *command]
         with Listener(str(self.folder / "socket"), backlog=ranks) as listener:
             self._process = subprocess.Popen(
                 command, env=environment, cwd=ROOT, stdin=subprocess.DEVNULL

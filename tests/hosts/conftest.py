@@ -5,7 +5,6 @@ import pytest
 from bench.cluster import Cluster, obstacle
 from tests.cli.support import succeed
 from tests.hosts.jobs import TRAIN
-from tests.support.mpi import launcher
 
 
 @pytest.fixture
@@ -13,7 +12,7 @@ def cluster():
     """Four hosts, with no job yet."""
     if reason := obstacle():
         pytest.skip(reason)
-    with Cluster(4, launcher()) as cluster:
+    with Cluster(4) as cluster:
         yield cluster
 
 

@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 from bench.cluster import Cluster, wait_until
-from tests.support.mpi import launcher
 
 MEGABYTE = 10**6
 GATHER = f"""
@@ -35,7 +34,7 @@ def test_hosts_leave_nothing_behind(cluster):
         return socket.gethostname(), socket.if_nameindex(), Path("/etc/hosts").read_text()
 
     before = traces()
-    with Cluster(1, launcher()) as other:
+    with Cluster(1) as other:
         job = other.start(["host0"], "-c", "import time; time.sleep(99)", stderr=subprocess.DEVNULL)
         wait_until(lambda: any(name.startswith("python") for name in other.programs("host0")))
         assert cluster.programs("host0") == ["sh", "dropbear"]
