@@ -14,7 +14,7 @@ import numpy as np
 import ruda_np as rn
 from bench.cluster import Cluster, obstacle
 from bench.row import Comparison, Measurement, Run
-from bench.rows.sharding import our_training
+from bench.rows.sharding import our_training, traffic_of
 from ruda_np import distributed as dist
 from ruda_np import models
 from ruda_np.backend.transport import MpiTransport
@@ -47,6 +47,16 @@ def collectives(small: bool) -> dict[str, float | str]:
         found[f"collectives, {name}"] = world.traffic.calls.total()
         found[f"of which votes, {name}"] = world.traffic.calls["vote"]
     return found
+
+
+def replica_traffic(small: bool) -> dict[str, float | str]:
+    """Of step 3, as the replicas also compare their weights in steps 1, 2, 4, 8, …."""
+    world = dist.world()
+    *_, step = our_training(small, dist.Mesh(world, replicate=2), rows=2)
+    for _ in range(3):
+        world.traffic.clear()
+        step()
+    return traffic_of(world)
 
 
 def passes(small: bool, mesh: dist.Mesh, count: int) -> Callable[[], None]:
@@ -108,6 +118,9 @@ ROWS = [
         ranks=2,
     ),
     Measurement("routine_counts", "Collectives of that step", collectives, ranks=2),
+    Measurement(
+        "replica_counts", "Collectives of that step on 2 replicas", replica_traffic, ranks=2
+    ),
     Measurement(
         "overlap",
         f"Forward and backward on 2 hosts, {DELAY_MS} ms apart at {BYTES_A_SECOND / 1e6:g} MB/s",

@@ -63,12 +63,12 @@ def our_training(
     optimizer: optim.Optimizer = optim.AdamW(model.parameters(), LEARNING_RATE)
     if is_half:
         optimizer = optim.Fp32MasterOptimizer(optimizer)
-    ids = batch(small, rows)[mesh.data.rows(rows)]
+    ids = batch(small, rows)[mesh.batch.rows(rows)]
 
     def step() -> float:
         optimizer.zero_grad()
         with rn.Tape() as tape:
-            loss = model(ids, labels=ids).global_mean(mesh.data)
+            loss = model(ids, labels=ids).global_mean(mesh.loss)
         tape.backward(loss)
         optimizer.step()
         return loss.item()
@@ -128,9 +128,9 @@ def footprint(small: bool, tensor: int) -> dict[str, float | str]:
             comm.traffic.clear()
         step()
     traffic = {
-        f"{group} {name}": f"{calls} calls, {comm.traffic.bytes[name] / MEGABYTE:.3f} MB"
+        f"{group} {name}": text
         for group, comm in groups.items()
-        for name, calls in comm.traffic.calls.items()
+        for name, text in traffic_of(comm).items()
     }
 
     parameters = list(model.parameters())
@@ -148,6 +148,13 @@ def footprint(small: bool, tensor: int) -> dict[str, float | str]:
         "peak resident memory, MB": peak / MEGABYTE,
         "of which there before the model, MB": at_start / MEGABYTE,
         **traffic,
+    }
+
+
+def traffic_of(comm: dist.Communicator) -> dict[str, float | str]:
+    return {
+        name: f"{calls} calls, {comm.traffic.bytes[name] / MEGABYTE:.3f} MB"
+        for name, calls in comm.traffic.calls.items()
     }
 
 

@@ -26,11 +26,11 @@ BLOCKS = 4
 NO_LOOPBACK = "NCCL did not connect"
 
 
-def sharded_model(device, **options):
+def sharded_model(device, replicas=1, **options):
     rn.manual_seed(0)
     config = dataclasses.replace(LLAMA, layer_types=LLAMA.layer_types[:1] * BLOCKS)
     model = models.Decoder(config, dtype="float64", device=device).train()
-    return dist.fully_shard(model, dist.world(), **options)
+    return dist.fully_shard(model, dist.Mesh(dist.world(), replicate=replicas), **options)
 
 
 def backward_pass(model):
@@ -111,7 +111,7 @@ def two_ranks():
             print(f"{NO_LOOPBACK}: {error}", flush=True)
             raise
         assert transport_in_use() == "NcclTransport"
-        for options in ({}, {"reshard_after_forward": False}):
+        for options in ({}, {"reshard_after_forward": False}, {"replicas": 2}):
             found, expected = (gradients_of_two_passes(x, **options) for x in ("cuda", "cpu"))
             assert_all_close(found, expected, 1e-10)
 

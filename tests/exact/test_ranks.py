@@ -49,11 +49,11 @@ def inputs(tmp_path_factory):
     return folder
 
 
-def run_jobs(inputs, out):
-    inputs, out = Path(inputs), Path(out)
+def run_jobs(inputs, out, replicas):
+    inputs, out, mesh = Path(inputs), Path(out), ("--replicas", replicas)
     for name, arguments in jobs(inputs, out).items():
-        succeed(*arguments, "--out", out / name)
-    succeed(*jobs(inputs, out)["bfloat16"], "--out", out / "stopped", "--stop-after", 2)
+        succeed(*arguments, *mesh, "--out", out / name)
+    succeed(*jobs(inputs, out)["bfloat16"], *mesh, "--out", out / "stopped", "--stop-after", 2)
 
 
 def weights(run):
@@ -66,9 +66,11 @@ def assert_same(run, expected):
     assert "arrays of the checkpoints" in succeed("diff", run, expected)  # the optimizer's too
 
 
-@pytest.mark.parametrize(("ranks", "threads"), [(1, 8), (2, 3), (3, 1), (8, 1)])
-def test_any_ranks_and_threads_give_the_same_bits(tmp_path, inputs, ranks, threads):
-    run_on_ranks(ranks, run_jobs, inputs, tmp_path, RUDA_NP_NUM_THREADS=str(threads))
+@pytest.mark.parametrize(
+    ("ranks", "threads", "replicas"), [(1, 8, 1), (2, 3, 1), (3, 1, 1), (8, 1, 2)]
+)
+def test_any_ranks_and_threads_give_the_same_bits(tmp_path, inputs, ranks, threads, replicas):
+    run_on_ranks(ranks, run_jobs, inputs, tmp_path, replicas, RUDA_NP_NUM_THREADS=str(threads))
     for name in jobs(inputs, tmp_path):
         assert_same(tmp_path / name, inputs / "alone" / name)
 
@@ -78,7 +80,10 @@ def test_any_ranks_and_threads_give_the_same_bits(tmp_path, inputs, ranks, threa
 
 def run_split(inputs, out, flag):
     arguments = jobs(Path(inputs), Path(out))["wide"]
-    succeed(*arguments, "--batch-size", 3, "--seq-len", 40, flag, 2, "--out", out)
+    arguments = (*arguments, "--batch-size", 3, "--seq-len", 40, flag, 2)
+    succeed(*arguments, "--out", out)
+    if dist.world().size == 4:
+        succeed(*arguments, "--replicas", 2, "--out", f"{out}-replicas")
     distill = pinned.jobs(Path(inputs), Path(inputs, "alone"))["forward_kl"][:-2]
     succeed(*distill, flag, 2, "--out", f"{out}-student")
 
@@ -88,6 +93,7 @@ def test_the_size_of_a_split_is_part_of_the_run(tmp_path, inputs, flag):
     for ranks in (2, 4):
         run_on_ranks(ranks, run_split, inputs, tmp_path / str(ranks), flag)
     assert_same(tmp_path / "4", tmp_path / "2")
+    assert_same(tmp_path / "4-replicas", tmp_path / "2")
     assert_same(tmp_path / "4-student", tmp_path / "2-student")
     outcome = run_cli("train", "--out", tmp_path / "2", "--resume", "--steps", 4)
     assert f"{flag} is 1, but the exact run to resume has 2" in outcome.err
