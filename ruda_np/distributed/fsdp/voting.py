@@ -65,6 +65,18 @@ class Routine:
 class Voting:
     """All that it learns comes of what all ranks have seen, so they all keep the same routines."""
 
+    is_in_step: bool
+    """Whether all ranks run a module of one path, and have been seen to set out together."""
+
+    _has_parted: bool
+    """Whether a vote of this pass was not unanimous."""
+
+    _routine: Routine | None
+    """That of the present run, which is being followed or learned."""
+
+    _has_strayed: bool
+    """Whether this rank has joined a move of the run that it did not want."""
+
     def __init__(self, buckets: Mapping[int, Bucket]) -> None:
         self._buckets = buckets
         self.forget_pass()
@@ -124,9 +136,7 @@ class Voting:
         self._forget_run()
 
     def _forget_run(self) -> None:
-        self.is_in_step = False
-        """Whether all ranks run a module of one path, and have been seen to set out together."""
-        self._routine: Routine | None = None
+        self._routine = None
         self._made: list[Move] = []
         self._ahead: deque[Move] = deque()
-        self._follows = self._has_strayed = False
+        self.is_in_step = self._follows = self._has_strayed = False
