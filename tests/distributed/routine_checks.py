@@ -104,7 +104,7 @@ class Quiet:
 @CHECKS.add
 def ranks_may_leave_a_routine_in_any_way(comm):
     usual = [0, 1, 2]
-    changes = [[0, 2], [0], [0, 1, 2, 3], [0, 2, 1], [0, 1, 1, 2], [0, "direct"], [], [3]]
+    changes = [[0], [0, 2], [0, 1, 2, 3], [0, 2, 1], [0, 1, 1, 2], [0, "direct"], [], [3]]
     for number, change in enumerate(changes):
         # Weights that travel alone have no neighbour's flag to say that nobody used them.
         with mock.patch.object(shard, "_MIN_OWN_BUCKET", 9 if number % 2 else 99):
