@@ -31,8 +31,12 @@ def on_cpu(*arguments):
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [((), 1e-4), (("--dtype", "bfloat16", "--tensor-parallel", 2), 1e-2)],
-    ids=["sharded", "bfloat16, tensor-parallel"],
+    [
+        ((), 1e-4),
+        (("--dtype", "bfloat16", "--tensor-parallel", 2), 1e-2),
+        (("--batch-size", 1, "--context-parallel", 2), 1e-4),
+    ],
+    ids=["sharded", "bfloat16, tensor-parallel", "context-parallel"],
 )
 def test_two_ranks_train_as_one_process_does_on_the_cpu(tmp_path, text, options, tolerance):
     on_cpu(*TRAIN, *text, *options[:2], "--out", tmp_path / "cpu")
