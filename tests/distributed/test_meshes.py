@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -95,6 +96,29 @@ def through_every_mesh(*sizes):
 @pytest.mark.parametrize(("sizes", "count"), [((8,), 20), ((7, 6), 20), ((5, 4, 3, 2, 1), 23)])
 def test_every_mesh_follows_one_process(sizes, count):
     assert f"{count} meshes" in run_on_ranks(sizes[0], through_every_mesh, *sizes).stdout
+
+
+def test_a_context_rank_keeps_its_share_of_the_activations():
+    run_on_ranks(4, check_what_is_kept)
+
+
+def check_what_is_kept():
+    def kept_for_backward(comm, name):
+        config = models.DecoderConfig(hidden_size=64, layer_types=[name])
+        model = models.parallelize(models.Decoder(config), dist.Mesh(comm, context=comm.size))
+        ids = np.zeros((1, 1024), int)
+        tracemalloc.start()
+        with rn.Tape() as tape:
+            loss = model(ids, labels=ids).loss_sum()
+        kept = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        tape.backward(loss)
+        return kept
+
+    with rn.use_backend("portable"):
+        for name in models.configs.BUILT_IN_MIXERS:
+            whole = kept_for_backward(dist.Communicator(), name)
+            assert kept_for_backward(dist.world(), name) < 1.3 / 4 * whole, name
 
 
 def test_a_rank_counts_through_the_axes_from_the_last():
