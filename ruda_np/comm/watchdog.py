@@ -13,8 +13,8 @@ from ruda_np.comm.faults import abort_job
 from ruda_np.comm.roll_call import RollCall
 
 _POLL_SECONDS = 0.25
-_EXIT_SECONDS = 2.0
-_STATUS_TAG = 1
+_EXIT_SECONDS = 1.0
+_STATUS_TAG, _LEAVING_TAG = 1, 2
 _STATUS_BYTES = 1024
 _MAX_LOGGED_CALLS = 64
 
@@ -37,6 +37,7 @@ class CollectiveLog:
         self._recent: deque[tuple[int, object]] = deque(maxlen=_MAX_LOGGED_CALLS)
         self._neighbours_wait = (0, "")
         self._last_reported = 0
+        self._next_has_left = False
         _logs.append(self)
 
     def record(self, call: object) -> None:
@@ -66,10 +67,20 @@ class CollectiveLog:
     def send_status(self, number: int, call: str = "") -> None:
         """Without a call, the status says that this rank exits."""
         self.sends = [request for request in self.sends if not request.Test()]
-        status = f"{number} {call}".encode()
-        self.sends.append(self._mpi_comm.Isend(status, self._next_rank, _STATUS_TAG))
+        self.receive_statuses()
+        if not self._next_has_left:
+            status = f"{number} {call}".encode()
+            self.sends.append(self._mpi_comm.Isend(status, self._next_rank, _STATUS_TAG))
+
+    def refuse_statuses(self) -> None:
+        """Over TCP, MPICH lets this rank leave alone, and a send to it would then never return."""
+        if self.neighbours_final_count is None:
+            self.sends.append(self._mpi_comm.Isend(b"", self._previous_rank, _LEAVING_TAG))
 
     def receive_statuses(self) -> None:
+        if self._mpi_comm.Iprobe(self._next_rank, _LEAVING_TAG):
+            self._mpi_comm.Recv(bytearray(), self._next_rank, _LEAVING_TAG)
+            self._next_has_left = True
         while self._mpi_comm.Iprobe(self._previous_rank, _STATUS_TAG):
             status = bytearray(_STATUS_BYTES)
             self._mpi_comm.Recv(status, self._previous_rank, _STATUS_TAG)
@@ -186,16 +197,26 @@ def _announce_exit(process: int) -> None:
         return
     for log in _logs:
         log.send_status(log.issued)
+    if not _meet_neighbours():
+        for log in _logs:
+            log.refuse_statuses()
+        _meet_neighbours()  # for one that set out before the refusal reached it
+
+
+def _meet_neighbours() -> bool:
+    """Taking their statuses leaves MPI no stray message to warn of."""
+    from mpi4py import MPI
+
     requests = [request for log in _logs for request in log.sends]
-    # Taking the neighbours' statuses too leaves MPI no stray message to warn of.
     deadline = time.monotonic() + _EXIT_SECONDS
     while time.monotonic() < deadline:
         for log in _logs:
             log.receive_statuses()
         counts = [log.neighbours_final_count for log in _logs]
         if MPI.Request.Testall(requests) and None not in counts:
-            return
+            return True
         time.sleep(0.002)
+    return False
 
 
 _logs: list[CollectiveLog] = []

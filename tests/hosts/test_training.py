@@ -22,3 +22,13 @@ def test_every_mesh_on_four_hosts(cluster, alone, tmp_path):
     cluster.run(cluster.hosts, *call(run_commands, *commands))
     for name in MESHES:
         assert_same_losses(tmp_path / name, alone)
+
+
+def test_a_rank_may_finish_long_after_the_others(cluster):
+    """Over TCP, MPICH lets a rank leave alone, and a message to it then blocks for ever."""
+    script = (
+        "import time; from ruda_np import distributed as dist\n"
+        "comm = dist.world(); comm.barrier()\n"
+        "if comm.rank == 0: time.sleep(4); print('finished')"
+    )
+    assert "finished" in cluster.run(cluster.hosts[:3], "-c", script, timeout=60)
