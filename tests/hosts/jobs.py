@@ -12,6 +12,7 @@ from bench.cluster import wait_until
 from ruda_np import distributed as dist
 from ruda_np.checkpoint import saving
 from ruda_np.cli import main
+from ruda_np.comm import roll_call
 from ruda_np.training import Trainer
 from tests.cli.support import TINY, column, succeed
 
@@ -44,17 +45,29 @@ def run_commands(*commands):
         succeed(*command)
 
 
-def train_with_a_pause(folder, *flags):
-    """After step 3, all ranks wait for the file `go`. They are in no collective meanwhile."""
+def pause(folder):
+    """Wait for the file `go`, in no collective."""
+    Path(folder, f"paused-{dist.world().rank}").touch()
+    wait_until(Path(folder, "go").exists)
 
-    def pause(trainer):
+
+def barriers_with_a_pause(folder):
+    with mock.patch.object(roll_call, "_MAX_RANKS_ALL_NEIGHBOURS", 2):
+        comm = dist.world()
+    comm.barrier()
+    pause(folder)
+    comm.time_limit = 1
+    comm.barrier()
+
+
+def train_with_a_pause(folder, *flags):
+    def pause_after_step_3(trainer):
         if trainer.step == 3:
-            Path(folder, f"paused-{dist.world().rank}").touch()
-            wait_until(Path(folder, "go").exists)
+            pause(folder)
         return train_step(trainer)
 
     train_step = Trainer._train_step
-    with mock.patch.object(Trainer, "_train_step", pause):
+    with mock.patch.object(Trainer, "_train_step", pause_after_step_3):
         main(list(map(str, (*TRAIN, *flags, "--out", Path(folder, "run")))))
 
 

@@ -43,7 +43,7 @@ class Job:
         except TimeoutError:
             pytest.fail(f"{left()} still run. The job printed:\n{self.output()}")
         assert self.launcher.wait() != 0
-        assert jobs.saved_step(self.run) == 2
+        assert not self.run.exists() or jobs.saved_step(self.run) == 2
         return self.output()
 
 
@@ -108,3 +108,13 @@ def test_a_launcher_on_a_login_host_ends_when_rank_0s_host_loses_power(cluster, 
     cluster.cut("host0")
     cluster.kill("host0")
     assert re.search("Remote daemon.* host0|no answer from rank 0 on host0", job.ending())
+
+
+def test_only_the_lost_rank_is_named_where_few_pairs_have_talked(cluster, tmp_path):
+    """As in a large job, where most ranks hear of each other through others."""
+    hosts = ["host0", "host0", "host1", "host1", "host2", "host3"]
+    job = Job(cluster, hosts, tmp_path, jobs.barriers_with_a_pause, launch_from="host0")
+    cluster.cut("host3")
+    named = re.findall(r"gets no answer from (.*?)\.", job.ending())
+    assert len(set(named)) == 1
+    assert re.fullmatch(r"rank \d on host3", named[0])
