@@ -79,6 +79,7 @@ class LossTerms:
 
         To accumulate gradients, pass the Z of all micro-batches and ranks as `total_weight`. The
         result is then this micro-batch's share of the mean, and the shares add up to it.
+        Every rank of a context group counts the same terms, so Z has them that many times.
         """
         require_communicator("global_mean", comm)
         mesh = comm._mesh

@@ -14,7 +14,7 @@ from ruda_np.common.checks import kind_of
 from ruda_np.models.base import Transformer
 from ruda_np.models.blocks import DecoderBlock, call_block, is_untouched, new_block_cache
 from ruda_np.models.configs import DecoderConfig
-from ruda_np.models.token_shares import TokenShare
+from ruda_np.models.token_shares import TokenShare, require_same_rows
 from ruda_np.models.tokenization import ByteTokenizer
 from ruda_np.nn.residual import add_and_normalize
 from ruda_np.ops import checks as check
@@ -221,6 +221,8 @@ class Decoder(Transformer):
                 "Decoder: joined=False is given with labels, last_only or a cache, expected it "
                 "only for the logits or the features of all tokens"
             )
+        if cache is None and self._context:
+            require_same_rows(self._context, ids=ids, cu_seqlens=edges, labels=labels)
         if cache is None and (share := TokenShare(ids.shape, self._context)).stretch:
             with share.stretch.dropout_masks():
                 part = sequence._in_stretch(share.stretch)

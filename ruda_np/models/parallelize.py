@@ -1,4 +1,4 @@
-"""One call that spreads a model over a mesh of data and tensor parallelism."""
+"""One call that spreads a model over a mesh."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,20 +15,19 @@ ModelT = TypeVar("ModelT", bound=Module)
 
 
 def parallelize(model: ModelT, mesh: dist.Mesh, **options: Any) -> ModelT:
-    """Split the model over `mesh.tensor`, then shard it over `mesh.data`, in place, and return it.
+    """Split the model over `mesh.tensor`, then shard it over the rest, in place, and return it.
 
-    Calls, names and initial weights stay as they were. The ranks of a tensor group must be given
-    the same rows. A decoder's token table and head are split by vocabulary: its loss never gathers
-    logits, and its `Features` hold this rank's rows of the head. `options` go to `fully_shard`.
+    Calls, names and initial weights stay as they were. The ranks of a tensor or context group must
+    be given the same rows, whose tokens each decoder in the model divides over `mesh.context`.
+    A decoder's token table and head are split by vocabulary: its loss never gathers logits, and its
+    `Features` hold this rank's rows of the head. `options` go to `fully_shard`.
     """
     if not isinstance(mesh, dist.Mesh):
         raise ValueError(
             f"parallelize: mesh is a {kind_of(mesh)}, expected a Mesh, such as "
             "dist.Mesh(dist.world(), tensor=2)"
         )
-    if mesh.context.size > 1:
-        for decoder in (module for module in model.modules() if isinstance(module, Decoder)):
-            decoder._context = mesh.context
+    divide_tokens(model, mesh)
     if mesh.tensor.size > 1:
         dist.tensor_parallel(model, mesh.tensor)
         if isinstance(model, Decoder):
@@ -36,6 +35,12 @@ def parallelize(model: ModelT, mesh: dist.Mesh, **options: Any) -> ModelT:
             dist.vocab_parallel_embedding(model.model.embed_tokens, mesh.tensor, layout)
             _split_head(model.lm_head, mesh.tensor, layout)
     return dist.fully_shard(model, mesh, **options)
+
+
+def divide_tokens(model: Module, mesh: dist.Mesh) -> None:
+    if mesh.context.size > 1:
+        for decoder in (module for module in model.modules() if isinstance(module, Decoder)):
+            decoder._context = mesh.context
 
 
 def is_divided(model: Decoder) -> bool:

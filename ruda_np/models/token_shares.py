@@ -1,10 +1,13 @@
 """TokenShare: the tokens of a decoder's call that one rank of a context group works on."""
 
+import zlib
 from typing import Any
+
+import numpy as np
 
 from ruda_np import losses
 from ruda_np.autograd import data_of
-from ruda_np.backend import backend_of
+from ruda_np.backend import HostArray, backend_of
 from ruda_np.comm import Communicator
 from ruda_np.ops import checks as check
 from ruda_np.ops.stretches import Stretch
@@ -26,6 +29,8 @@ class TokenShare:
 
     def cut(self, whole: Any) -> Any:
         """[B, T, ...] → [1, this rank's tokens, ...], of an array or a tensor."""
+        if not hasattr(whole, "shape"):
+            whole = check.host_array("cut", "whole", whole)
         check.shape("cut", "whole", whole, (*self._shape, *whole.shape[2:]))
         if self.stretch is None:
             return whole
@@ -48,3 +53,22 @@ class TokenShare:
         sums = Stretch(stretch.context, stretch.context.size).join(own.loss_sum().reshape(1), 0)
         terms._sum = losses.LossTerms(sums).loss_sum()
         return terms
+
+
+def require_same_rows(context: Communicator, **given: HostArray | None) -> None:
+    """Stretches of different rows would join into a text that nobody wrote, without an error."""
+    own = np.array([[_checksum(array) for array in given.values()]], np.int64)
+    found = context.all_gather(own)
+    for name, column in zip(given, found.T, strict=True):
+        if (column != column[0]).any():
+            raise ValueError(
+                f"Decoder: {name} differ between the {context.size} ranks of a context group, "
+                "expected the same whole rows on all; divide rows by mesh.batch, and give the "
+                "model's `mesh` to a Trainer and to evaluate"
+            )
+
+
+def _checksum(array: HostArray | None) -> int:
+    if array is None:
+        return -1
+    return zlib.crc32(np.concatenate([array.shape, array.ravel()], dtype=np.int64).data)

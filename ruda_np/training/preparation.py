@@ -10,6 +10,7 @@ from ruda_np.comm import Communicator, Mesh, placement_of, world
 from ruda_np.comm.sameness import require_same
 from ruda_np.common.checks import kind_of
 from ruda_np.distributed import fully_shard
+from ruda_np.models.parallelize import divide_tokens
 
 _FLOAT16_SCALE, _FLOAT16_GROWTH_STEPS = 2.0**12, 500
 
@@ -40,7 +41,8 @@ def prepare(
     if callable(optimizer) and not placements:
         models.parallelize(model, mesh)
     elif callable(optimizer) and not any(placement._is_flat for placement in placements):
-        fully_shard(model, mesh)  # the script has split its layers by itself
+        divide_tokens(model, mesh)  # the script has split its layers by itself
+        fully_shard(model, mesh)
     elif placements:
         _require_divided_over(model, mesh)
     elif isinstance(optimizer, optim.Optimizer) and mesh.world.size > 1:

@@ -7,7 +7,7 @@ import pytest
 
 import ruda_np as rn
 from ruda_np import distributed as dist
-from ruda_np import losses, models, nn, ops, training
+from ruda_np import losses, models, nn, ops, optim, training
 from ruda_np.data.batches import TextBatch
 from ruda_np.data.examples import PairBatch
 from tests.distributed.harness import (
@@ -216,3 +216,56 @@ def a_mean_over_part_of_the_ranks_is_refused(comm):
                 terms.global_mean(mesh.data)
             loss = terms.global_mean(mesh.loss)
         tape.backward(loss)
+
+
+@CHECKS.add
+def rows_that_differ_within_a_context_group_are_refused(comm):
+    if comm.size == 1:
+        return
+    model, odd = models.parallelize(tiny(), context_mesh(comm)), comm.rank == 1
+    for name, change in [
+        ("ids", {"ids": IDS[::-1]}),
+        ("ids", {"ids": IDS[:1, :1]}),
+        ("ids", {"ids": IDS.reshape(11, 2)}),
+        ("labels", {"labels": IDS}),
+        ("cu_seqlens", {"cu_seqlens": DOCUMENTS}),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} differ between .* by mesh.batch"):
+            model(**{"ids": IDS} | (change if odd else {}))
+    assert_close(model(IDS.astype("uint16") if odd else IDS.tolist()), tiny()(IDS), EXACT)
+
+    rows = np.random.default_rng(0).integers(257, size=(comm.size, 11))
+    with pytest.raises(ValueError, match="give the model's `mesh` to a Trainer and to evaluate"):
+        training.evaluate(model, lambda model, ids: model(ids, labels=ids), rows)
+
+
+@CHECKS.add
+def accumulated_terms_count_once_for_each_context_rank(comm):
+    mesh, dense = context_mesh(comm), tiny()
+    model, weight = models.parallelize(tiny(), mesh), losses.count_targets(IDS) * comm.size
+    for ids in (IDS[:1], IDS[1:]):
+        backward(lambda x=ids: model(x, labels=x).global_mean(mesh.loss, total_weight=weight))
+    backward(lambda: dense(IDS, labels=IDS).mean())
+    assert_same_gradients(model, dense)
+    share = model.token_share(IDS)
+    np.testing.assert_array_equal(share.cut(IDS.tolist()), share.cut(IDS))
+
+
+@CHECKS.add
+def a_trainer_divides_the_tokens_of_a_model_that_the_script_has_split(comm):
+    if comm.size == 4:
+        mesh, model, dense = dist.Mesh(comm, context=2, tensor=2), tiny(), tiny()
+        dist.tensor_parallel(model, mesh.tensor)
+        for each, ranks in [(model, mesh), (dense, dist.Mesh(dist.Communicator()))]:
+            training.Trainer(
+                each,
+                lambda model, ids: model(ids, labels=ids),
+                IDS,
+                lambda model: optim.SGD(model.parameters(), 0.1),
+                steps=1,
+                batch_size=2,
+                mesh=ranks,
+                progress=False,
+            ).run()
+        assert len(model.token_share(IDS).stretch) == IDS.size // 2
+        assert_close(model(IDS), dense(IDS), EXACT)

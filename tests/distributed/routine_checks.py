@@ -70,8 +70,8 @@ def built_in_models_vote_only_at_the_ends_of_a_pass(comm):
         decoder_step(dense, alone)
         assert_same_gradients(sharded, dense)
         first, _, last = (each.pop("vote") for each in calls)
-        # Before its first block, a backward pass has three collectives of the context ranks' loss.
-        assert last == 4 + 3 * (mesh.context.size > 1) < first, (mesh, first, last)
+        # Before a pass's first block, context ranks compare their rows, or have three for the loss.
+        assert last == 4 + 4 * (mesh.context.size > 1) < first, (mesh, first, last)
         assert calls[0] == calls[2], mesh
 
         # A loss of another kind on some ranks, and then fewer rows than ranks.
