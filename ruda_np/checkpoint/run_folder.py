@@ -39,6 +39,7 @@ class RunFolder:
         self.architecture = path / "model"
         self.latest = path / "checkpoint"
         self.kept = path / "kept"
+        self.stages = path / "distill-stages"
         self._parts = (self.latest, self.architecture, self.metrics_file, self.settings_file)
         self._lock: ExitStack | None = None
         self.choose(chosen)
@@ -66,7 +67,7 @@ class RunFolder:
     @property
     def contents(self) -> tuple[Path, ...]:
         """What is the run's, and so is no data to train on."""
-        return (*self._parts, self.kept, *self.path.glob(f"{ABANDONED}-*"))
+        return (*self._parts, self.kept, self.stages, *self.path.glob(f"{ABANDONED}-*"))
 
     @property
     def has_checkpoint(self) -> bool:

@@ -7,9 +7,10 @@ teacher's own inputs, so no gradient crosses a block, and a step costs a small p
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from ruda_np import losses, models, nn, ops, optim
+from ruda_np import checkpoint, losses, models, nn, ops, optim
 from ruda_np.autograd import Parameter, data_of
 from ruda_np.autograd.seeds import get_random_state
 from ruda_np.backend import FLOAT64, backend_of, is_exact, work_dtype
@@ -100,18 +101,8 @@ def align_layers(
     All ranks of `mesh` call this. A model that is still whole is first divided over it, so pass the
     same mesh to the `Trainer`. `on_progress` gets the share of the work that is done.
     """
-    who = "align_layers"
-    layers = _checked_layers(student, teacher)
-    integer(1)(who, "steps", steps), number(at_least=0)(who, "lr", lr)
-    batches = Batches(who, data, batch_size, micro_batch_size, checked_mesh(who, mesh))
-    divide(student, teacher, batches.mesh)
-    found = fit_mixers(student, teacher, batches, steps, lr, on_progress)
-    if failed := [layer for layer in layers if not math.isfinite(found[layer].after)]:
-        raise TrainingFailed(
-            f"the error of layer {failed[0]} is {found[failed[0]].after} after its alignment; "
-            "lower that stage's learning rate"
-        )
-    return found
+    options = batch_size, lr, micro_batch_size, mesh
+    return Fits.for_student(student, teacher, data, steps, *options).align(on_progress)
 
 
 def divide(student: models.Decoder, teacher: models.Decoder, mesh: Mesh) -> None:
@@ -122,43 +113,79 @@ def divide(student: models.Decoder, teacher: models.Decoder, mesh: Mesh) -> None
             models.parallelize(model, mesh, blocks=[*model.blocks, *own])
 
 
-def fit_mixers(
-    student: models.Decoder,
-    teacher: models.Decoder,
-    batches: Batches,
-    steps: int,
-    lr: float,
-    on_progress: Progress | None,
-) -> dict[int, Alignment]:
-    layers = replaced_layers(student, teacher)
-    schedule = optim.WarmupDecay(lr, steps, warmup_steps=steps // 20, decay="linear")
-    fits = {
-        layer: _Fit(
-            student.blocks[layer].mixer, teacher.blocks[layer].mixer, schedule, batches.mesh
-        )
-        for layer in layers
-    }
-    count = -(-steps // _USES_OF_A_BATCH)
-    rounds = -(-count // max(_TOKENS_HELD // batches.tokens, 1))
+class Fits:
+    """The training of all new mixers. None depends on another, so each is saved by itself."""
 
-    def report() -> None:
-        if on_progress:
-            on_progress(sum(fit.steps_done for fit in fits.values()) / (steps * len(fits)))
+    def __init__(
+        self,
+        student: models.Decoder,
+        teacher: models.Decoder,
+        batches: Batches,
+        steps: int,
+        lr: float,
+    ) -> None:
+        divide(student, teacher, batches.mesh)
+        self._student, self._teacher, self._batches, self._steps = student, teacher, batches, steps
+        schedule = optim.WarmupDecay(lr, steps, warmup_steps=steps // 20, decay="linear")
+        self.layers = {
+            n: _Fit(student.blocks[n].mixer, teacher.blocks[n].mixer, schedule, batches.mesh)
+            for n in replaced_layers(student, teacher)
+        }
 
-    with passes.eval_mode(teacher), passes.eval_mode(student):
-        for turn in range(rounds):
-            held = [batches.read(n) for n in _share(count, turn, rounds)]
-            parts = [part.batch for batch in held for part in batch]
-            teacher_states.embed(teacher, parts)
-            for layer in range(layers[-1] + 1):
-                teacher_states.advance(teacher.blocks[layer], parts, tap=layer in fits)
-                report()
-                if layer not in fits:
-                    continue
-                for step in _share(steps, turn, rounds):
-                    fits[layer].step(held[step % len(held)])
-                    report()
-    return {layer: fit.result() for layer, fit in fits.items()}
+    @classmethod
+    def for_student(
+        cls,
+        student: models.Decoder,
+        teacher: models.Decoder,
+        data: Any,
+        steps: int,
+        batch_size: int,
+        lr: float,
+        micro_batch_size: int | None,
+        mesh: Mesh | None,
+    ) -> Self:
+        who = "align_layers"
+        _check_student(student, teacher)
+        integer(1)(who, "steps", steps), number(at_least=0)(who, "lr", lr)
+        batches = Batches(who, data, batch_size, micro_batch_size, checked_mesh(who, mesh))
+        return cls(student, teacher, batches, steps, lr)
+
+    @property
+    def share_done(self) -> float:
+        done = sum(fit.steps_done for fit in self.layers.values())
+        return done / (self._steps * len(self.layers))
+
+    def align(self, on_progress: Progress | None) -> dict[int, Alignment]:
+        self.run(on_progress)
+        found = {layer: fit.result() for layer, fit in self.layers.items()}
+        if failed := [layer for layer in found if not math.isfinite(found[layer].after)]:
+            raise TrainingFailed(
+                f"the error of layer {failed[0]} is {found[failed[0]].after} after its alignment; "
+                "lower that stage's learning rate"
+            )
+        return found
+
+    def run(self, on_progress: Progress | None) -> None:
+        """Take the steps that are left."""
+        count = -(-self._steps // _USES_OF_A_BATCH)
+        rounds = -(-count // max(_TOKENS_HELD // self._batches.tokens, 1))
+        report = on_progress or (lambda _: None)
+        with passes.eval_mode(self._teacher), passes.eval_mode(self._student):
+            for turn in range(rounds):
+                self._round(_share(count, turn, rounds), _share(self._steps, turn, rounds), report)
+
+    def _round(self, batches: range, steps: range, report: Progress) -> None:
+        if not (fits := {n: fit for n, fit in self.layers.items() if fit.steps_done < steps.stop}):
+            return
+        held = list(map(self._batches.read, batches))
+        parts = [part.batch for batch in held for part in batch]
+        teacher_states.embed(self._teacher, parts)
+        for layer in range(max(fits) + 1):
+            teacher_states.advance(self._teacher.blocks[layer], parts, tap=layer in fits)
+            report(self.share_done)
+            for step in range(fits[layer].steps_done, steps.stop) if layer in fits else ():
+                fits[layer].step(held[step % len(held)])
+                report(self.share_done)
 
 
 class _Fit:
@@ -170,7 +197,7 @@ class _Fit:
         self._mixer, self._attention, self._schedule, self._mesh = mixer, attention, schedule, mesh
         self._optimizer: optim.Optimizer | None = None
         self._errors: list[float] = []
-        self.steps_done = 0
+        self.steps_done = self._steps_saved = 0
 
     def step(self, batch: Sequence[passes.MicroBatch]) -> None:
         optimizer = self._optimizer or prepare(self._mixer, self._new_optimizer(), self._mesh)
@@ -184,6 +211,24 @@ class _Fit:
             self._errors.append(accumulation.metrics()["loss"])
         self.steps_done += 1
         self._optimizer = optimizer if self.steps_done < self._schedule.total_steps else None
+
+    def save(self, folder: Path) -> None:
+        """Unless it has taken no step since its last save."""
+        if self.steps_done > self._steps_saved:
+            extra = {"steps": self.steps_done, "errors": self._errors}
+            state = self._mixer, self._optimizer
+            checkpoint.save(folder, *state, comm=self._mesh.world, extra=extra)
+            self._steps_saved = self.steps_done
+
+    def load(self, folder: Path) -> None:
+        """Before any step, as the optimizer's rates follow the mixer's first weights."""
+        comm, optimizer = self._mesh.world, None
+        extra = comm.run_on_root(lambda: checkpoint.read_extra(folder))
+        if extra["steps"] < self._schedule.total_steps:
+            optimizer = prepare(self._mixer, self._new_optimizer(), self._mesh)
+        checkpoint.load(folder, self._mixer, optimizer, comm=comm)
+        self._optimizer, self._errors = optimizer, extra["errors"]
+        self.steps_done = self._steps_saved = extra["steps"]
 
     def result(self) -> Alignment:
         errors = self._errors or [1.0]
@@ -241,7 +286,7 @@ def _share(count: int, part: int, parts: int) -> range:
     return range(count * part // parts, count * (part + 1) // parts)
 
 
-def _checked_layers(student: models.Decoder, teacher: models.Decoder) -> list[int]:
+def _check_student(student: models.Decoder, teacher: models.Decoder) -> None:
     for name, model in (("student", student), ("teacher", teacher)):
         if not isinstance(model, models.Decoder):
             raise ValueError(f"align_layers: {name} is a {kind_of(model)}, expected a Decoder")
@@ -260,4 +305,3 @@ def _checked_layers(student: models.Decoder, teacher: models.Decoder) -> list[in
                 f"align_layers: the mixer of layer {layer} has no trainable parameter; call "
                 "requires_grad_() on it"
             )
-    return layers

@@ -18,7 +18,7 @@ from ruda_np.models.configs import GATED_DELTA
 from ruda_np.models.parallelize import vocabulary_split
 from ruda_np.models.students import attention_layers, frozen_copy
 from ruda_np.training import passes, teacher_states
-from ruda_np.training.alignment import LEARNING_RATE, Batches, Progress, divide, fit_mixers
+from ruda_np.training.alignment import LEARNING_RATE, Batches, Fits, Progress, divide
 from ruda_np.training.preparation import checked_mesh
 
 _BLANK_BATCHES = 1000
@@ -59,7 +59,7 @@ def layer_damage(
         set_random_state(random_state)
     divide(trial, judge, batches.mesh)
     if steps:
-        fit_mixers(trial, judge, batches, steps, lr, lambda share: report(share / 2))
+        Fits(trial, judge, batches, steps, lr).run(lambda share: report(share / 2))
     damage = _measure(trial, judge, _probe(batches, steps), batches.mesh, report)
     del trial, judge
     gc.collect()  # sharded models hold cycles, and the real ones are about to need the memory

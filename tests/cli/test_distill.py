@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import tomllib
@@ -14,7 +15,7 @@ import ruda_np as rn
 from ruda_np import distributed as dist
 from ruda_np import models, nn, ops
 from ruda_np.cli._runs.opening import open_model
-from ruda_np.training import teacher_states
+from ruda_np.training import alignment, teacher_states
 from tests.cli.support import BRIEF, column, refusal, run_cli, snapshot, succeed, weights
 from tests.support.configs import WIDER
 from tests.support.mpi import run_on_ranks
@@ -123,31 +124,106 @@ def test_an_aligned_student_has_no_dropout(tmp_path, with_dropout, trained):
     assert column(tmp_path / "with", "loss") == column(tmp_path / "without", "loss")
 
 
-def interrupt(teacher, run, calls):
-    """The last rank alone gets a signal, at that call of the teacher's blocks."""
-    advance, comm, seen = teacher_states.advance, dist.world(), []
+STAGED = (*BRIEF, "--steps", 2, "--align-steps", 12, "--replace-share", 1.0, "--overwrite")
+
+
+def distil(run, *flags, at=0, number=signal.SIGTERM, watching=(alignment._Fit, "step")):
+    """With how often a function was called. The last rank alone gets a signal `at` that call."""
+    function, comm, seen = getattr(*watching), dist.world(), []
 
     def signalling(*arguments, **options):
         seen.append(None)
-        if len(seen) == calls and comm.rank == comm.size - 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-        advance(*arguments, **options)
+        if len(seen) == at and comm.rank == comm.size - 1:
+            os.kill(os.getpid(), number)
+        function(*arguments, **options)
 
-    with mock.patch.object(teacher_states, "advance", signalling):
-        flags = ("--teacher", teacher, *BRIEF, "--steps", 1, "--overwrite")
-        outcome = run_cli("distill", "--out", run, *flags)
-    assert (outcome.code, outcome.err) == (128 + signal.SIGTERM, "")
-    if comm.rank == 0:
-        assert "Stopped before the first step" in outcome.out
-        assert ("Aligning" in outcome.out) == ("skips the choosing" in outcome.out) == (calls > 4)
+    # Three rounds, so that a stop finds each layer in the middle of its steps.
+    with mock.patch.object(*watching, signalling), mock.patch.object(alignment, "_TOKENS_HELD", 1):
+        return run_cli("distill", "--out", run, *flags), len(seen)
 
 
-def test_a_signal_in_the_first_stages_ends_all_ranks_and_loses_nothing(tmp_path, teacher, trained):
+def stop_and_go_on(folder, teacher, *flags):
+    flags, whole, run = ("--teacher", teacher, *STAGED, *flags), folder / "whole", folder / "run"
+    assert distil(whole, *flags)[1] == 24
+    for at in (6, 15):  # the second stop finds one layer finished
+        outcome, steps = distil(run, *flags, at=at)
+        assert (outcome.code, outcome.err, steps) == (128 + signal.SIGTERM, "", at)
+        assert dist.world().rank or "the same command goes on from there" in outcome.out
+    outcome, steps = distil(run, *flags)
+    assert (outcome.code, outcome.err, steps) == (0, "", 3)
+    assert weights(run) == weights(whole)
+    assert dist.world().rank or not (run / "distill-stages").exists()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_stopped_alignment_goes_on_to_the_same_bits(tmp_path, teacher, dtype):
+    stop_and_go_on(tmp_path, teacher, "--dtype", dtype)
+
+
+def on_meshes(folder, teacher):
+    stop_and_go_on(folder := Path(folder), teacher)
+    flags = ("--teacher", teacher, *STAGED)
+    distil(folder / "moved", *flags, "--replicas", 2, at=6)
+    distil(folder / "moved", *flags, "--tensor-parallel", 2, at=6)
+
+
+def test_a_signal_to_one_rank_saves_the_alignment_for_any_mesh(tmp_path, teacher):
+    run_on_ranks(2, on_meshes, tmp_path, teacher)
+    outcome, steps = distil(tmp_path / "moved", "--teacher", teacher, *STAGED)
+    assert (outcome.err, steps) == ("", 12)
+    expected = column(tmp_path / "whole", "loss")
+    assert column(tmp_path / "moved", "loss") == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_choice_is_kept_and_an_earlier_run_is_left_as_it_was(tmp_path, teacher, trained):
     run = shutil.copytree(trained, tmp_path / "run")
     before, handler = snapshot(run), signal.getsignal(signal.SIGTERM)
-    interrupt(teacher, run, 1)
-    run_on_ranks(2, interrupt, teacher, run, 5)
+    flags = ("--teacher", teacher, *STAGED, "--replace-share", 0.5)
+    outcome, _ = distil(run, *flags, at=1, watching=(teacher_states, "advance"))
+    assert "Stopped before the first step. This stage is not saved." in outcome.out
     assert (snapshot(run), signal.getsignal(signal.SIGTERM)) == (before, handler)
+
+    first, _ = distil(run, *flags, at=2 * 12 + 5)
+    assert snapshot(run).items() > before.items()
+    again, steps = distil(run, *flags)
+    assert (again.code, steps) == (0, 7)
+    assert re.findall("  replace .*", again.out) == re.findall("  replace .*", first.out) != []
+
+
+@pytest.mark.parametrize(
+    "other", [("--seed", 1), ("--align-lr", 0.01), ("--seq-len", 8), ("--mixer", "kda")]
+)
+def test_an_alignment_serves_only_its_own_settings_and_outlasts_others(tmp_path, teacher, other):
+    flags = ("--teacher", teacher, *STAGED)
+    distil(tmp_path, *flags, at=6)
+    assert "going on" not in distil(tmp_path, *flags, *other, at=1)[0].out
+    assert distil(tmp_path, *flags, "--lr", 1e-4)[1] == 18
+
+
+def test_a_finished_alignment_outlasts_a_failed_first_step(tmp_path, teacher):
+    flags = ("--teacher", teacher, *STAGED)
+    with mock.patch("ruda_np.training.Trainer._train_step", side_effect=MemoryError):
+        assert distil(tmp_path, *flags)[0].code == 1
+    outcome, steps = distil(tmp_path, *flags, "--micro-batch-size", 1)
+    assert (outcome.code, steps) == (0, 0)
+
+
+def test_a_damaged_layer_is_aligned_again(tmp_path, teacher):
+    flags = ("--teacher", teacher, *STAGED)
+    distil(tmp_path / "whole", *flags)
+    distil(tmp_path / "run", *flags, at=6)
+    (shard,) = tmp_path.glob("run/distill-stages/*/layer-0/shard-*")
+    shard.write_bytes(shard.read_bytes()[:-8] + b"damaged!")
+    outcome, steps = distil(tmp_path / "run", *flags)
+    assert (shard.name in outcome.err, steps) == (True, 22)
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+
+
+def test_a_stage_that_cannot_be_saved_goes_on(tmp_path, teacher):
+    (tmp_path / "distill-stages").touch()
+    outcome, _ = distil(tmp_path, "--teacher", teacher, *STAGED, at=3, number=signal.SIGUSR1)
+    assert (outcome.code, "a save has failed" in outcome.err) == (0, True)
+    assert "This stage is not saved." in outcome.out
 
 
 def test_a_run_from_before_alignment_goes_on_as_it_began(tmp_path, monkeypatch):

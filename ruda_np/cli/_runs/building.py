@@ -21,12 +21,13 @@ def build_objective(
     settings: RunSettings,
     mesh: Mesh,
     resumed: Path | None,
+    stages_folder: Path,
     read_data: ReadData,
     require_room: RequireRoom,
 ) -> Objective:
     """Whole models whose weights are not read yet. `resumed` is the folder of a resume."""
     if isinstance(settings, DistillSettings):
-        return build_distillation(settings, mesh, resumed, read_data, require_room)
+        return build_distillation(settings, mesh, resumed, stages_folder, read_data, require_room)
     comm = mesh.world
     if isinstance(settings, DpoSettings):
         return _preference_tuning(settings, comm)

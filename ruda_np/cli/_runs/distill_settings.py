@@ -20,7 +20,7 @@ from ruda_np.common.checks import number
 
 _MIXER = "linear_attention"
 _ALIGN_STEPS_A_STEP = 6
-_MAX_ALIGN_STEPS = 1200  # unless more are asked for, since that stage saves nothing
+_MAX_ALIGN_STEPS = 1200
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from ruda_np import models, training
 from ruda_np.autograd.seeds import get_random_state, set_random_state
-from ruda_np.cli._runs import distill_stages
 from ruda_np.cli._runs.distill_settings import DistillSettings
+from ruda_np.cli._runs.distill_stages import Stages
 from ruda_np.cli._runs.objective import Objective, ReadData, RequireRoom, pretrained, untrained
 from ruda_np.cli._runs.setting_fields import blaming
 from ruda_np.comm import Mesh
@@ -26,12 +26,17 @@ def build_distillation(
     settings: DistillSettings,
     mesh: Mesh,
     resumed: Path | None,
+    stages_folder: Path,
     read_data: ReadData,
     require_room: RequireRoom,
 ) -> Objective:
     comm = mesh.world
     frozen = pretrained(settings.teacher, settings, comm)
     teacher, chosen = frozen.model, dict[str, Any]()
+
+    def stages() -> Stages:
+        return Stages(frozen, read_data(teacher), settings, mesh, stages_folder)
+
     if resumed:
         student = untrained(str(resumed), settings, comm)
     elif settings.student:
@@ -46,8 +51,7 @@ def build_distillation(
             require_room(trial, read_data(teacher))
             del trial
         if is_open:
-            share = settings.replace_share or _SHARE
-            layers = distill_stages.choose(teacher, share, read_data(teacher), settings, mesh)
+            layers = stages().choose(settings.replace_share or _SHARE)
         listed = settings.replace_layers or ",".join(map(str, layers))
         chosen = {"replace_layers": listed, "align_steps": settings.align_steps}
         with blaming("replace_layers"):
@@ -67,7 +71,7 @@ def build_distillation(
     parts = student, loss, "loss" if settings.cross_entropy else "divergence", frozen
     if resumed or not settings.align_steps:
         return Objective(*parts, chosen)
-    distill_stages.align(student, teacher, read_data(teacher), settings, mesh)
+    stages().align(student)
     size = weight_size([teacher.blocks[layer].mixer for layer in layers])
     lr = float(f"{_RELATIVE_LR[settings.optimizer] * size:.1e}")
     if settings.lr is None:

@@ -1,6 +1,7 @@
 """What `train`, `distill` and `dpo` do: turn their settings into a `Trainer`, and run it."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from ruda_np.checkpoint.run_state import VERSION, RunState
 from ruda_np.cli._errors import CommandError, InputError, bad_input, in_flags
 from ruda_np.cli._runs import opening, preflight
 from ruda_np.cli._runs.building import build_objective, with_balance_weight
+from ruda_np.cli._runs.distill_settings import DistillSettings
 from ruda_np.cli._runs.objective import Objective
 from ruda_np.cli._runs.optimizers import build_optimizer, build_schedule
 from ruda_np.cli._runs.reading import RunData, with_commits
@@ -68,7 +70,7 @@ def run(
         if resume and settings.chat_template:  # the run has its own copy
             settings = replace(settings, chat_template=str(folder.path))
         data = RunData(settings, comm, folder.contents, run_format, has_length="seq_len" in given)
-        mesh, objective = _objective(settings, data, folder.path, comm, resume=resume)
+        mesh, objective = _objective(settings, data, folder, comm, resume=resume)
         given |= data.decided()
         is_chat = data.training.corpus.has_conversations
         if not resume:
@@ -88,7 +90,11 @@ def run(
     launcher = ["mpirun", "--bind-to", "none", "-n", str(comm.size)] if comm.size > 1 else []
     resuming = shlex.join([*launcher, "ruda-np", kind.command, "--out", str(out), "--resume"])
     how_to_resume = f"To go on, on any number of ranks: {resuming}"
-    _train(trainer, how_to_resume)
+    try:
+        _train(trainer, how_to_resume)
+    finally:
+        if kind is DistillSettings and trainer.saved_step and comm.rank == 0:
+            shutil.rmtree(folder.stages, ignore_errors=True)
     if trainer.step < trainer.steps:
         say(f"Saved step {trainer.step}. {how_to_resume}")
         return
@@ -134,7 +140,7 @@ def _given(
 
 
 def _objective(
-    settings: RunSettings, data: RunData, out: Path, comm: Communicator, *, resume: bool
+    settings: RunSettings, data: RunData, folder: RunFolder, comm: Communicator, *, resume: bool
 ) -> tuple[Mesh, Objective]:
     if settings.exact and settings.device != "cpu":
         raise ValueError(
@@ -143,11 +149,13 @@ def _objective(
     opening.require_device(settings.device, comm)
     mesh = opening.build_mesh(comm, settings)
     manual_seed(settings.seed)
+    out = folder.path
 
     def require_room(objective: Objective, rows: training.Dataset | None) -> None:
         preflight.require_room(objective, settings, mesh, None if resume else out, rows)
 
-    objective = build_objective(settings, mesh, out if resume else None, data.read, require_room)
+    resumed = out if resume else None
+    objective = build_objective(settings, mesh, resumed, folder.stages, data.read, require_room)
     require_room(objective, None)
     for decoder in objective.decoders:
         data.read(decoder)
