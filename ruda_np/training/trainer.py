@@ -191,7 +191,9 @@ class Trainer:
         self.optimizer = prepare(model, optimizer, self.mesh)
         rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         require_agreement({"the optimizer's lr": rates}, comm)
-        agreement.require_same_training(model, self.optimizer, schedule, self.steps, comm)
+        agreement.require_same_training(model, self.optimizer, schedule, comm)
+        is_compared = comm.size == 1 or agreement.is_pure(schedule)
+        self._common_rate = None if is_compared else agreement.CommonRate(comm)
         first = self.optimizer.parameters[0]
         with comm.shared_errors():
             self._backend = backend_for(first.device)
@@ -338,6 +340,8 @@ class Trainer:
     def _train_step(self) -> Metrics:
         step, optimizer, ranks = self.step, self.optimizer, self.mesh.batch
         lr = self._rate(step)
+        if lr is not None and self._common_rate:
+            lr = self._common_rate(step, lr)
 
         def read(rows: range) -> Any:
             return self._data.training_batch(self._seed, step, self._batch_size, rows)

@@ -125,16 +125,32 @@ def check_scripts(comm):
         "weight_decay of the optimizer's group 0 is 0": adamw(weight_decay=rank),
         "clipping of the optimizer's group 0": adamw(clipping=optim.ClipByGlobalNorm(1 + rank)),
         "the optimizer's skip_nonfinite is False": adamw(skip_nonfinite=bool(rank)),
-        r"schedule\(3\)": {"schedule": optim.WarmupDecay(1, 1000, final_ratio=rank / 9)},
-        r"schedule\(999\) is 0.0 on rank 0 and 1.0": {"schedule": lambda n: rank * (n == 999)},
+        "schedule's final_ratio": {"schedule": optim.WarmupDecay(1, 1000, final_ratio=rank / 9)},
+        "schedule's peak_lr": {"schedule": (lambda n: 1) if rank else optim.WarmupDecay(1, 9)},
         "the model's rope_theta": {"config": replace(SMALL, rope_theta=9 + rank)},
     }.items():
         with pytest.raises(ValueError, match=message):
             trainer(**options)
     with pytest.raises(ValueError, match="Mesh: tensor is 1 on rank 0 and 2 on rank 1"):
         dist.Mesh(comm, tensor=1 + rank)
-    trainer(schedule=lambda step: 1 + (1e-15 * rank if step else 0))
-    trainer(schedule=[0.1].__getitem__)  # as one that on_step extends
+    check_a_scripts_schedule(comm)
+
+
+def check_a_scripts_schedule(comm):
+    """It may keep state, so it is asked only in order. Rank 0's rates count."""
+    asked, used = [], []
+
+    def schedule(step):
+        asked.append(step)
+        return 0.5**step * (1 + comm.rank * [0, 1e-15, 1, 1][step])
+
+    def on_step(_, metrics):
+        used.append(metrics["lr"])
+
+    with mock.patch.object(agreement._logger, "warning") as warning:
+        trainer(schedule=schedule, steps=4, on_step=on_step).run()
+    assert (asked, used) == ([0, 0, 1, 2, 3], [1, 0.5, 0.25, 0.125])
+    assert [call.args[1] for call in warning.call_args_list] == [2] * bool(comm.rank)
 
 
 def check_memory_of_a_node(comm, folder):

@@ -2,20 +2,22 @@
 
 import functools
 import hashlib
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import ruda_np
 from ruda_np import models, nn, optim
 from ruda_np.comm import Communicator
 from ruda_np.comm.faults import describe_error
 from ruda_np.comm.sameness import require_same
-from ruda_np.data.datasets import spread
 from ruda_np.models.configs import fields_in_use
 
-_SAMPLED_STEPS = 256
+_logger = logging.getLogger("ruda_np")
 
 
 def require_same_version(comm: Communicator, command: str = "a Trainer") -> None:
@@ -39,7 +41,6 @@ def require_same_training(
     model: nn.Module,
     optimizer: optim.Optimizer,
     schedule: Callable[[int], float] | None,
-    steps: int,
     comm: Communicator,
 ) -> None:
     """Each rank updates its own slices, so nothing else would notice other options or rates."""
@@ -47,14 +48,32 @@ def require_same_training(
         return
     with comm.shared_errors():
         values = _of_model(model) | _of_optimizer(optimizer)
-    if schedule:
-        sampled = sorted({*spread(steps, _SAMPLED_STEPS), steps - 1})
-        own = [_rate(schedule, step) for step in sampled]
-        for step, rate, roots in zip(sampled, own, comm.broadcast_value(own), strict=True):
-            # Two machines' cosines may differ in the last bit.
-            is_close = math.isclose(rate, roots, rel_tol=1e-9)
-            values[f"schedule({step})"] = roots if is_close else rate
+    if is_pure(schedule):
+        values |= {f"the schedule's {name}": str(x) for name, x in vars(schedule).items()}
     require_same(values, comm, "build it alike on every rank", "Trainer")
+
+
+def is_pure(schedule: object) -> bool:
+    """Any other may keep state, so it is never called ahead, and cannot be compared in time."""
+    return type(schedule) is optim.WarmupDecay
+
+
+class CommonRate:
+    """Rank 0's learning rate, so that a script's schedule cannot move the ranks' slices apart."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self._has_warned = comm, False
+
+    def __call__(self, step: int, own: float) -> float:
+        common = float(self._comm.broadcast(np.array(own, float), 0))
+        # Two machines' cosines may differ in the last bit.
+        if not (self._has_warned or math.isclose(own, common, rel_tol=1e-9)):
+            self._has_warned = True
+            _logger.warning(
+                "schedule(%d) is %g on rank 0 and %g on rank %d; all ranks take rank 0's rates",
+                *(step, common, own, self._comm.rank),
+            )
+        return common
 
 
 @functools.cache
@@ -83,10 +102,3 @@ def _of_optimizer(optimizer: optim.Optimizer) -> dict[str, Any]:
     configuration["skip_nonfinite"] = optimizer.skip_nonfinite
     configuration["gradient_scale"] = float(optimizer.gradient_scale)
     return values | {f"the optimizer's {name}": x for name, x in configuration.items()}
-
-
-def _rate(schedule: Callable[[int], float], step: int) -> float:
-    try:
-        return float(schedule(step))
-    except Exception:  # it may depend on what earlier steps will have found
-        return math.nan
