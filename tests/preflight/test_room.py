@@ -8,13 +8,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ruda_np import nn, optim, training
+import ruda_np as rn
+from ruda_np import models, nn, optim, training
 from ruda_np.autograd import parameter
 from ruda_np.backend import Backend
 from ruda_np.common import memory
 from ruda_np.data import text
 from tests.cli.support import BRIEF, refusal, succeed
-from tests.preflight.rank_checks import TRAIN, save_model
+from tests.preflight.rank_checks import SMALL, TRAIN, save_model
 
 V2 = "0::/job/step", "30 25 0:26 / {} rw - cgroup2 cgroup2 rw"
 V1 = "4:memory:/job/step", "40 36 0:36 / {} rw - cgroup cgroup rw,memory"
@@ -130,3 +131,28 @@ def test_a_disk_must_hold_the_checkpoints_that_are_there_at_once(tmp_path):
     with with_free(0):
         succeed(*first, "--resume")  # it is finished, and saves nothing
         succeed(*first, "--dtype", "bfloat16", "--overwrite")
+
+
+class Wrapped(nn.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def forward(self, *arguments, **options):
+        return self.inner(*arguments, **options)
+
+
+@pytest.mark.parametrize("part", ["embed_tokens", "lm_head"])
+def test_a_decoder_with_a_scripts_own_table_or_head_trains(part):
+    losses = []
+    for wrap in (Wrapped, lambda module: module):
+        rn.manual_seed(0)
+        model = models.Decoder(SMALL)
+        owner = model if part == "lm_head" else model.model
+        setattr(owner, part, wrap(getattr(owner, part)))
+        data, _ = training.load_text(None, model.tokenizer, seq_len=8)
+        optimizer = optim.AdamW(model.parameters())
+        run = training.Trainer(
+            model, training.next_token_loss, data, optimizer, steps=2, batch_size=2
+        )
+        losses.append(run.run()["loss"])
+    assert losses[0] == losses[1]

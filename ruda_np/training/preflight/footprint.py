@@ -14,6 +14,7 @@ from ruda_np.autograd import Parameter
 from ruda_np.comm import Mesh
 from ruda_np.distributed.fsdp.unshard import unsharded_parameters
 from ruda_np.models.blocks import takes_context
+from ruda_np.models.decoder import LanguageHead
 
 Moment: TypeAlias = dict[str, int]
 """Bytes that are held at once, by what they are."""
@@ -45,9 +46,8 @@ def of_training(
     gradients = {GRADIENTS: sum(p.size * p.grad_dtype.itemsize for p in dense)}
     held = weights | (state if has_state else {})
     forward = held | (gradients if accumulates else {})
-    if isinstance(model, models.Decoder):
-        head = [model.lm_head.weight] if tokens else []
-        forward[GATHERED] = _largest_block(head, (), mesh)
+    if tokens and isinstance(model, models.Decoder) and _has_its_own_ends(model):
+        forward[GATHERED] = _largest_block([model.lm_head.weight], (), mesh)
         forward[ACTIVATIONS] = _stretch(tokens, mesh) * _saved_for_a_token(model, mesh)
     gathered = {GATHERED: _largest_block(everything, dense, mesh)}
     return [weights | state | gradients, forward, held | gathered]
@@ -73,6 +73,12 @@ def state_bytes(optimizer: optim.Optimizer) -> dict[Parameter, int]:
         if member.parameter.requires_grad
     }
     return {parameter: len(each.names) * each.dtype.itemsize for parameter, each in layouts.items()}
+
+
+def _has_its_own_ends(model: models.Decoder) -> bool:
+    """A script may have put any module in their place, as for a soft prompt."""
+    table, head = model.model.embed_tokens, model.lm_head
+    return isinstance(table, nn.Embedding) and isinstance(head, LanguageHead)
 
 
 def _stored(parameters: Iterable[Parameter]) -> int:
