@@ -11,13 +11,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ruda_np.common.files import atomic_write, locked
+from ruda_np.common.files import PARTIAL_SUFFIX, atomic_write, locked
 
 EVENTS_SUFFIX = ".ruda-np"
 ABANDONED = "abandoned"
 
 _SCRIPT_HEADING = "# ruda-np: the record of a script's run"
 _MANIFEST = "manifest.json"
+_CHECKPOINT_FILES = (_MANIFEST, f"{_MANIFEST}.*{PARTIAL_SUFFIX}", "shard-*-*.safetensors")
 _KEPT_NAME = re.compile("best|step-([1-9][0-9]{0,17})")
 
 
@@ -55,6 +56,13 @@ class RunFolder:
         A run that has saved comes before a Hugging Face model in the same folder.
         """
         path = Path(name)
+        found = cls._find_as_spelt(path)
+        if not found and (path / _MANIFEST).is_file():  # through a link, or from inside the run
+            return cls._find_as_spelt(path.resolve())
+        return found
+
+    @classmethod
+    def _find_as_spelt(cls, path: Path) -> Self | None:
         own, outer = cls(path), cls(path.parent)
         if own._has_started() and (own.has_checkpoint or not (path / "config.json").exists()):
             return own
@@ -67,7 +75,8 @@ class RunFolder:
     @property
     def contents(self) -> tuple[Path, ...]:
         """What is the run's, and so is no data to train on."""
-        return (*self._parts, self.kept, self.stages, *self.path.glob(f"{ABANDONED}-*"))
+        left = (path.parent for path in self.path.glob(f"{ABANDONED}-*/{self.settings_file.name}"))
+        return (*self._parts, *self.kept_folders(), self.stages, *left)
 
     @property
     def has_checkpoint(self) -> bool:
@@ -100,8 +109,15 @@ class RunFolder:
         return None
 
     def remove_checkpoint(self, path: Path) -> None:
-        (path / _MANIFEST).unlink(missing_ok=True)
-        _remove(path)
+        """Whatever else the user has put there stays, and so does what a link points to."""
+        if path.is_symlink():
+            path.unlink()
+            return
+        for pattern in _CHECKPOINT_FILES:
+            for file in list(path.glob(pattern)):
+                file.unlink()
+        with suppress(OSError):
+            path.rmdir()
 
     def unused_place(self, stem: str) -> Path:
         places = (self.path / f"{stem}-{number}" for number in itertools.count(1))

@@ -136,6 +136,8 @@ class Recorder:
                 for name in needed_models(frozen) if frozen else ():
                     if self.folder.would_replace(name):
                         raise ValueError(f"the frozen model {name} is in `out`; choose another")
+                    if self._comm.rank == 0:
+                        _warn_if_kept(name)
                 return {}
             earlier = RunState.read(self.folder)
             self._require_continues(earlier, data.name, frozen)
@@ -306,6 +308,15 @@ class Recorder:
             raise ValueError(
                 f"{data} {problem}; restore it, or start a new run from this one's weights"
             )
+
+
+def _warn_if_kept(name: str) -> None:
+    if (run := RunFolder.find(name)) and run.checkpoint != run.latest:
+        _logger.warning(
+            "this run will always need %s, which the run in %s removes or replaces if it trains "
+            "on; to be safe, start from an export of it",
+            *(name, run.path),
+        )
 
 
 def _has_config(model: nn.Module) -> bool:

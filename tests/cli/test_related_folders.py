@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.cli.support import BRIEF, refusal, run_cli, snapshot, succeed
+from ruda_np import models
+from tests.cli.support import BRIEF, TINY, refusal, run_cli, snapshot, succeed
 
 FLAGS = (*BRIEF, "--steps", 2)
 
@@ -86,3 +87,34 @@ def test_an_adapter_on_a_run_comes_with_a_warning(tmp_path, trained):
     outcome = run_cli("export", "--model", tmp_path / "lora", "--out", tmp_path / "a", "--adapter")
     assert outcome.code == 0
     assert f"export {trained} too" in outcome.err
+
+
+@pytest.fixture
+def with_kept(tmp_path):
+    succeed("train", "--out", tmp_path / "run", *TINY, "--steps", 2, "--save-every", 1)
+    return tmp_path / "run/kept/step-1"
+
+
+def test_a_kept_checkpoint_opens_through_a_link_and_from_inside(tmp_path, with_kept, monkeypatch):
+    (tmp_path / "link").symlink_to(with_kept)
+    monkeypatch.chdir(with_kept.parent)
+    names = with_kept, tmp_path / "link", with_kept.name, tmp_path / "run"
+    tables = [models.load(name).lm_head.weight.data.tobytes() for name in names]
+    assert tables[0] == tables[1] == tables[2] != tables[3]
+
+
+def test_adapters_on_a_kept_checkpoint_get_a_warning(tmp_path, with_kept):
+    for name, model in {"kept": with_kept, "latest": tmp_path / "run"}.items():
+        done = run_cli(
+            "train", "--out", tmp_path / name, "--model", model, "--lora-rank", 2, *FLAGS
+        )
+        assert (done.code, "start from an export" in done.err) == (0, name == "kept")
+
+
+@pytest.mark.parametrize("name", ["kept", "abandoned-carts"])
+def test_the_users_data_may_lie_in_out_under_a_name_like_the_runs(tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "a.txt").write_text("some words " * 99)
+    flags = ("--out", tmp_path, "--data", tmp_path, *TINY, "--save-every", 1)
+    succeed("train", *flags, "--steps", 3)
+    succeed("train", *flags, "--steps", 4, "--resume")

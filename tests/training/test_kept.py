@@ -263,3 +263,18 @@ def test_a_run_needs_no_sync_at_all(tmp_path, monkeypatch):
     fit(tmp_path, 3, **BEST)
     fit(tmp_path, 3, resume_from=1, **BEST)
     assert kept(tmp_path) == {"step-1": 1, "step-2": 2, "best": 3}
+
+
+@pytest.mark.parametrize("how", [{"resume": True}, {"overwrite": True}, {"resume_from": 1}])
+def test_removing_a_kept_one_spares_the_users_files_and_a_links_target(tmp_path, how):
+    out, archive = tmp_path / "run", tmp_path / "archive"
+    fit(out, 4, keep_checkpoints=3)
+    (out / "kept/step-2").rename(archive)
+    (out / "kept/step-2").symlink_to(archive)
+    (out / "kept/step-3/export").mkdir()
+    (out / "kept/step-3/export/model.safetensors").write_text("mine")
+    before = contents(archive)
+    fit(out, 8, save_every=2, keep_checkpoints=1, **how)
+    assert contents(archive) == before
+    assert sorted(path.name for path in (out / "kept").iterdir()) == ["step-3", "step-6"]
+    assert list(contents(out / "kept/step-3").values()) == [b"mine"]
