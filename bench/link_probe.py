@@ -36,9 +36,9 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def round_trip(size: int, repeats: int) -> float:
-    """A message of that size from rank 0 to the last rank, and a byte back."""
-    comm, message, times = MPI.COMM_WORLD, bytearray(size), [0.0]
-    for _ in range(repeats + 1):
+    """The least time for a message of that size from rank 0 to the last, and a byte back."""
+    comm, message, times = MPI.COMM_WORLD, bytearray(size), []
+    for _ in range(repeats):
         start = time.perf_counter()
         if comm.rank == 0:
             comm.Send(message, comm.size - 1)
@@ -47,12 +47,12 @@ def round_trip(size: int, repeats: int) -> float:
             comm.Recv(message, 0)
             comm.Send(bytearray(1), 0)
         times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])  # the first opens the connection
+    return min(times)
 
 
 def link() -> dict[str, float]:
     """The rate is from the difference of two lengths, which leaves out the handshake."""
-    long, longer = (round_trip(count * LONG_MESSAGE_BYTES, 3) for count in (1, 2))
+    longer, long = (round_trip(count * LONG_MESSAGE_BYTES, 4) for count in (2, 1))
     return {"latency": round_trip(1, 21) / 2, "rate": LONG_MESSAGE_BYTES / max(longer - long, 1e-6)}
 
 
