@@ -107,6 +107,7 @@ def check_what_is_kept():
         config = models.DecoderConfig(hidden_size=64, layer_types=[name])
         model = models.parallelize(models.Decoder(config), dist.Mesh(comm, context=comm.size))
         ids = np.zeros((1, 1024), int)
+        model(ids[:, :8])  # makes the weights, and imports what is loaded late
         tracemalloc.start()
         with rn.Tape() as tape:
             loss = model(ids, labels=ids).loss_sum()

@@ -128,7 +128,9 @@ def _stretch_of(context: Group | Stretch, q: Operand, k: Operand, offset: int) -
     return stretch if stretch.context.size > 1 else None
 
 
-def _key_mask(given: Any, k: Operand) -> Array:
+def _key_mask(given: Any, k: Operand) -> Array | None:
+    if given is None:
+        return None
     if isinstance(given, list | tuple):
         given = check.host_array(_OP, "key_mask", given)
     mask = to_backend(data_of(given), backend_of(data_of(k)))
@@ -186,8 +188,7 @@ def flash_attention(
     if stretch:
         queries = keys = stretch.length
     pattern = _visible_keys(queries, keys, offset, causal, window, cu_seqlens)
-    if key_mask is not None:
-        mask = _key_mask(key_mask, k)
+    if (mask := _key_mask(key_mask, k)) is not None:
         pattern = pattern._replace(key_mask=stretch.join(mask) if stretch else mask)
     dropout = check.drop_rate(_OP, "dropout", dropout)
     first_head = check.integer(_OP, "head_offset", head_offset, minimum=0)
