@@ -170,9 +170,14 @@ def a_users_code_along_the_tokens_gets_them_all(comm):
         def forward(self, x, cu_seqlens, cache):
             return self.inner(ops.dropout(np.cumsum(x, axis=1), 0.2), cu_seqlens, cache)
 
+    class Convolution(nn.ShortConv):
+        def forward(self, x, **options):
+            return super().forward(np.cumsum(x, axis=1), **options)
+
     def build():
-        model = mixers.model_of("full_attention")
+        model = mixers.model_of("mamba2", layers=3)
         model.blocks[0].mixer = Summing(32, 2, dtype="float64")
+        model.blocks[2].mixer.conv1d.__class__ = Convolution
         model.blocks[1] = Block(model.blocks[1])
         return model
 

@@ -14,7 +14,7 @@ from ruda_np.autograd import Tensor
 from ruda_np.autograd.seeds import get_random_state, set_random_state, state_for_document
 from ruda_np.common.checks import kind_of
 from ruda_np.nn.caches import Cache, InputCache, KeyValueCache
-from ruda_np.nn.mixers.base import Mixer
+from ruda_np.nn.mixers.base import Mixer, RecurrentMixer
 from ruda_np.nn.module import Module
 from ruda_np.nn.sequences import SequenceContext
 
@@ -55,6 +55,9 @@ def _checked_call(
 def _handles_context(mixer: Any) -> bool:
     """A class's promise does not cover code that a subclass or a patch has put in its place."""
     if not getattr(mixer, "handles_context", False) or not _takes_sequence(mixer):
+        return False
+    convolution = getattr(mixer, "conv1d", None) if isinstance(mixer, RecurrentMixer) else None
+    if convolution and "context" not in _parameters(getattr(convolution, "forward", convolution)):
         return False
     for owner in (mixer, *type(mixer).__mro__):
         if "handles_context" in vars(owner):
