@@ -59,6 +59,8 @@ def balance_loss(
     """
     if counts is not None and comm is not None:
         raise ValueError("balance_loss: counts is given with comm, expected only one of them")
+    if comm is not None and comm._mesh:
+        comm._mesh._require("balance_loss", comm, "loss")
     own = expert_counts(routings)
     if counts is None:
         counts = expert_counts(routings, comm)

@@ -214,9 +214,11 @@ def preferences_whose_answers_span_ranks(comm):
 @CHECKS.add
 def a_mean_over_part_of_the_ranks_is_refused(comm):
     if comm.size > 1:
-        model = models.parallelize(tiny(), mesh := context_mesh(comm))
+        model = models.parallelize(tiny("qwen3_next"), mesh := context_mesh(comm))
         with rn.Tape() as tape:
-            terms = model(IDS, labels=IDS)
+            terms, extras = model(IDS, labels=IDS, auxiliary=True)
+            with pytest.raises(ValueError, match=r"balance_loss: .*use mesh.loss"):
+                nn.balance_loss(extras["routing"], comm=mesh.data)
             with pytest.raises(ValueError, match=r"context=\d.*pass mesh.loss"):
                 terms.global_mean(mesh.data)
             loss = terms.global_mean(mesh.loss)
