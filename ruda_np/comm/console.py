@@ -60,7 +60,7 @@ def is_root() -> bool:
 
 
 def is_terminal() -> bool:
-    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+    if not (sys.stdout and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
         return False
     if not launcher.is_open_mpi():
         return True

@@ -264,3 +264,10 @@ def test_ranks_act_together_and_save_when_their_launcher_is_told_to_stop(tmp_pat
         shown.append(job.communicate(timeout=200)[0])
     assert b"ready" in shown[-2], b"".join(shown).decode()
     assert saved_step(tmp_path / "launcher") >= 3
+
+
+def test_a_run_that_starts_with_no_output_at_all_trains_and_saves(tmp_path):
+    """Python has None for a stream that the shell has closed, as by `>&-`."""
+    with redirect_stdout(None), redirect_stderr(None):
+        trainer(out=tmp_path, steps=2, progress=True).run()
+    assert checkpoint.read_extra(tmp_path / "checkpoint")["step"] == 2
