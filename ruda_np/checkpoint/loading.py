@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,17 @@ from ruda_np.backend import HostArray, backend_for, to_backend
 from ruda_np.checkpoint import contents
 from ruda_np.checkpoint.errors import CheckpointError
 from ruda_np.checkpoint.manifest import FILE_NAME, Manifest, StoredState, array_key, read_manifest
-from ruda_np.checkpoint.shards import ShardReader, require_present
+from ruda_np.checkpoint.shards import ShardReader, hold, require_present
 from ruda_np.comm import Communicator, Placement
 from ruda_np.comm.shared_files import digests_of, require_same_files
 from ruda_np.common.checks import listing
+from ruda_np.common.safetensors import OpenFile
 from ruda_np.nn import Module
 from ruda_np.optim import Optimizer, ParameterState
+
+_ATTEMPTS = 10
+_MOST_HELD = 64
+"""Some systems allow a process just 256 open files. More shards are opened as they are read."""
 
 
 def load(
@@ -87,11 +92,11 @@ def load_deferred(
     So after `fully_shard`, a rank reads only its own slices. With `masters`, a half-precision
     weight that has a float32 master becomes that.
     """
-    folder = Path(folder)
+    manifest, held = _held_open(folder := Path(folder), comm)
     with comm.shared_errors():
         tensors = contents.named_tensors(model)
-        manifest = _fitting_manifest(folder, tensors, comm, base_id)
-        reader = Reader(folder, manifest)
+        _check_model(folder, manifest, tensors, base_id)
+        reader = Reader(folder, manifest, held)
         for name, entry in manifest.tensors.items():
             tensor = tensors[name]
             if entry.files and isinstance(tensor, Parameter):
@@ -105,6 +110,27 @@ def load_deferred(
             elif entry.files:
                 values = reader.read(name, None, entry.dtype, contents.placement(tensor))
                 tensor.data = to_backend(values, backend_for(tensor.device))
+
+
+def _held_open(folder: Path, comm: Communicator) -> tuple[Manifest, list[OpenFile]]:
+    """One save's files on all ranks, though a run that is still training may replace them."""
+    for _ in range(_ATTEMPTS):
+        with comm.shared_errors():
+            manifest, held = read_manifest(folder), None
+            try:
+                is_few = len(manifest.shards) <= _MOST_HELD
+                for shard in () if is_few else manifest.shards[comm.rank :: comm.size]:
+                    require_present(folder, shard)
+                held = [hold(folder, shard) for shard in manifest.shards if is_few]
+            except (CheckpointError, FileNotFoundError):
+                if read_manifest(folder).shards == manifest.shards:
+                    raise
+        saves = comm.all_gather_values(
+            None if held is None else [s.file for s in manifest.shards[:1]]
+        )
+        if held is not None and all(each == saves[0] for each in saves):
+            return manifest, held
+    raise CheckpointError(f"{folder} is replaced faster than it can be opened; name a kept one")
 
 
 def _unrounded(weight: FlatSource, master: FlatSource, start: int, stop: int) -> HostArray:
@@ -186,8 +212,9 @@ def _some(names: Collection[str]) -> str:
 class Reader:
     """Reads this rank's parts, from just the shards that overlap them."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder, self._manifest = folder, manifest
+    def __init__(self, folder: Path, manifest: Manifest, held: Sequence[OpenFile] = ()) -> None:
+        """`held` are the files of all the shards, or of none."""
+        self._folder, self._manifest, self._held = folder, manifest, held
         self._shards: dict[int, ShardReader] = {}
 
     def read(self, name: str, state: str | None, dtype: str, placement: Placement) -> HostArray:
@@ -222,5 +249,6 @@ class Reader:
 
     def _shard(self, index: int) -> ShardReader:
         if index not in self._shards:
-            self._shards[index] = ShardReader(self._folder, self._manifest.shards[index])
+            held = self._held[index] if self._held else None
+            self._shards[index] = ShardReader(self._folder, self._manifest.shards[index], held)
         return self._shards[index]

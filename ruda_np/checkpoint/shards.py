@@ -51,11 +51,21 @@ def require_present(folder: Path, shard: Shard) -> None:
         raise _damaged(path, f"it has {size} bytes, expected {shard.bytes}")
 
 
+def hold(folder: Path, shard: Shard) -> safetensors.OpenFile:
+    """The shard's file, which stays readable when a later save removes it."""
+    require_present(folder, shard)
+    return safetensors.OpenFile(folder / shard.file)
+
+
 class ShardReader:
     """A source of a shard's bytes, which gives out none that it has not checked."""
 
-    def __init__(self, folder: Path, shard: Shard) -> None:
-        require_present(folder, shard)
+    def __init__(
+        self, folder: Path, shard: Shard, held: safetensors.OpenFile | None = None
+    ) -> None:
+        if not held:
+            require_present(folder, shard)
+        self._held = held
         self.path, self.size, self._shard = folder / shard.file, shard.bytes, shard
         self._block_index, self._block = -1, memoryview(b"")
         try:
@@ -82,9 +92,7 @@ class ShardReader:
         if index != self._block_index:
             start = index * self._shard.block_bytes
             count = min(self._shard.block_bytes, self.size - start)
-            with self.path.open("rb") as file:
-                file.seek(start)
-                block = file.read(count)
+            block = self._read(start, count)
             if (
                 len(block) != count
                 or hashlib.sha256(block).hexdigest() != self._shard.sha256[index]
@@ -92,6 +100,14 @@ class ShardReader:
                 raise _damaged(self.path, f"bytes {start} to {start + count} fail their checksum")
             self._block_index, self._block = index, memoryview(block)
         return self._block
+
+    def _read(self, start: int, count: int) -> bytes | bytearray:
+        if self._held:
+            self._held.read_into(start, memoryview(block := bytearray(count)))
+            return block
+        with self.path.open("rb") as file:
+            file.seek(start)
+            return file.read(count)
 
 
 def _damaged(path: Path, how: str) -> CheckpointError:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from ruda_np import models
+from ruda_np.checkpoint import loading
 from tests.cli.support import BRIEF, TINY, refusal, run_cli, snapshot, succeed
 
 FLAGS = (*BRIEF, "--steps", 2)
@@ -99,7 +100,7 @@ def test_a_kept_checkpoint_opens_through_a_link_and_from_inside(tmp_path, with_k
     (tmp_path / "link").symlink_to(with_kept)
     monkeypatch.chdir(with_kept.parent)
     names = with_kept, tmp_path / "link", with_kept.name, tmp_path / "run"
-    tables = [models.load(name).lm_head.weight.data.tobytes() for name in names]
+    tables = [table(models.load(name)) for name in names]
     assert tables[0] == tables[1] == tables[2] != tables[3]
 
 
@@ -118,3 +119,35 @@ def test_the_users_data_may_lie_in_out_under_a_name_like_the_runs(tmp_path, name
     flags = ("--out", tmp_path, "--data", tmp_path, *TINY, "--save-every", 1)
     succeed("train", *flags, "--steps", 3)
     succeed("train", *flags, "--steps", 4, "--resume")
+
+
+def table(model):
+    return model.lm_head.weight.data.tobytes()
+
+
+def test_a_model_stays_readable_while_its_run_trains_on(with_kept):
+    run = with_kept.parent.parent
+    expected, unread = table(models.load(run)), models.load(run)
+    succeed("train", "--out", run, "--resume", "--steps", 3, "--keep-checkpoints", 0)
+    assert table(unread) == expected != table(models.load(run))
+
+
+def test_a_save_between_the_manifest_and_the_shards_is_no_damage(with_kept, monkeypatch):
+    run, hold = with_kept.parent.parent, loading.hold
+
+    def after_a_save(*arguments):
+        monkeypatch.undo()
+        succeed("train", "--out", run, "--resume", "--steps", 3)
+        return hold(*arguments)
+
+    monkeypatch.setattr(loading, "hold", after_a_save)
+    assert table(models.load(run)) == table(models.load(run)) != table(models.load(with_kept))
+
+
+def test_more_shards_than_can_be_held_open_are_read_and_checked(with_kept, monkeypatch):
+    expected = table(models.load(with_kept))
+    monkeypatch.setattr(loading, "_MOST_HELD", 0)
+    assert table(models.load(with_kept)) == expected
+    next(with_kept.glob("shard-*")).unlink()
+    with pytest.raises(ValueError, match="safetensors is missing"):
+        models.load(with_kept)
