@@ -73,8 +73,9 @@ class Stages:
         self._restore(place, load)
         if not damage:
             with self._running(save) as report:
-                options = self._options | {"mixer": mixer, "on_progress": report}
-                found = layer_damage(teacher, self._data, **options)
+                found = layer_damage(
+                    teacher, self._data, mixer=mixer, on_progress=report, **self._options
+                )
                 if not any(map(math.isfinite, found.values())):
                     raise CommandError(
                         "no layer's KL is finite; lower --align-lr, or check the teacher with "
