@@ -42,11 +42,13 @@ from ruda_np_cpu.runtime import (
     vsum,
     write,
 )
+from ruda_np_cpu.threads import thread_count
 from ruda_np_cpu.units import Unit, operand_tile, product_on, unit_for
 
 _COLUMNS = 64
 _KEYS = 64
 _MIN_UNIT_COLUMNS = 16
+_MAX_SUM_BYTES = 2**24
 _MIN_ITEMS = 16  # for backward, which divides a key head's work if there are fewer
 _MIN_BLOCKS_PER_PART = 8
 _NO_MASK = np.ones((0, 0), bool)
@@ -241,8 +243,13 @@ def _backward(
     dq: Rows,
     dk: Array,
     dv: Array,
+    first_part: int,
+    parts: int,
 ) -> None:
-    """An item is every n-th block of columns of a key head, with its own sums dk and dv."""
+    """An item is a part of a key head's blocks of columns, with its own sums dk and dv.
+
+    A part has one block in every `parts`, and this call takes some parts from `first_part` on.
+    """
     columns, ends = scratch((4, _COLUMNS), np.int64), scratch((2, _COLUMNS), q.dtype)
     q_rows, q_transposed = _column_tiles(q)
     g_rows, g_transposed = _column_tiles(v)
@@ -254,11 +261,11 @@ def _backward(
     )
     logsumexps, deltas = scratch(_COLUMNS, q.dtype), scratch(_COLUMNS, q.dtype)
     places, zero, step = scratch(_KEYS, q.dtype), splat(like(0, q)), lanes(scores)
-    parts = len(dk) // (k.count // plan.keys)
+    taken = len(dk) // (k.count // plan.keys)
     for item in range(start, stop):
-        key_head, part = divmod(item, parts)
+        key_head, part = divmod(item, taken)
         dkeys, dvalues = dk[item], dv[item]
-        for block in range(part, plan.blocks, parts):
+        for block in range(first_part + part, plan.blocks, parts):
             count, width = _describe(plan, seen, key_head, block, columns, ends)
             _fetch_columns(q, columns, count, q_rows[:width], q_transposed)
             _fetch_columns(grad, columns, count, g_rows[:width], g_transposed)
@@ -380,10 +387,33 @@ def flash_backward(
     plan, cost, arguments = _arguments(q, k, v, scale, pattern)
     key_heads = len(k) * plan.groups
     parts = max(1, min(_MIN_ITEMS // key_heads, plan.blocks // _MIN_BLOCKS_PER_PART))
-    sums = [backend.zeros((key_heads * parts, *x.shape[2:]), FLOAT32) for x in (k, v)]
-    outputs = Rows(y), lse.reshape(-1), Rows(grad), Rows(dq), *sums
-    _backward.run(key_heads * parts, 2 * cost * plan.blocks // parts, *arguments, *outputs)
-    for partial, total in zip(sums, (dk, dv), strict=True):
-        by_part = partial.reshape(key_heads, parts, *total.shape[2:])
-        _sum_parts.run(key_heads * plan.keys, parts * total.shape[3], by_part, Rows(total))
+    at_once = _parts_at_once(parts, key_heads, (k.size + v.size) * FLOAT32.itemsize)
+    totals: list[Array] = []
+    for first in range(0, parts, at_once):
+        taken = min(at_once, parts - first)
+        sums = [backend.zeros((key_heads, taken, *x.shape[2:]), FLOAT32) for x in (k, v)]
+        outputs = Rows(dq), *(x.reshape(key_heads * taken, *x.shape[2:]) for x in sums)
+        inputs = *arguments, Rows(y), lse.reshape(-1), Rows(grad)
+        work = 2 * cost * plan.blocks // parts
+        _backward.run(key_heads * taken, work, *inputs, *outputs, first, parts)
+        totals = sums if at_once == parts else _carried(backend, totals, sums)
+        del sums, outputs
+    for by_part, total in zip(totals, (dk, dv), strict=True):
+        _sum_parts.run(key_heads * plan.keys, by_part[0, :, 0].size, by_part, Rows(total))
     return dq, dk, dv
+
+
+def _parts_at_once(parts: int, key_heads: int, bytes_a_part: int) -> int:
+    """Each has sums as large as all keys and values, so long ones come in turns of the threads."""
+    if parts * bytes_a_part <= _MAX_SUM_BYTES:
+        return parts
+    return min(parts, thread_count() // math.gcd(thread_count(), key_heads))
+
+
+def _carried(backend: Backend, totals: list[Array], sums: list[Array]) -> list[Array]:
+    """In `_sum_parts`' order, so that the bits do not depend on the turns."""
+    totals = totals or [backend.zeros(x[:, :1].shape, FLOAT32) for x in sums]
+    for total, by_part in zip(totals, sums, strict=True):
+        for part in range(by_part.shape[1]):
+            total[:, 0] += by_part[:, part]
+    return totals
