@@ -1,5 +1,6 @@
 """ProcessGroup: how a collective is counted, compared, watched and handed to a transport."""
 
+import functools
 import math
 import os
 import weakref
@@ -71,14 +72,17 @@ class ProcessGroup:
         self.time_limit = _time_limit_from_environment()
         self.debug = os.environ.get("RUDA_NP_DEBUG_COLLECTIVES", "0") not in ("", "0")
         self._mesh: Mesh | None = None
-        self._watchers = weakref.WeakValueDictionary[int, Any]()
-        """Schedules, whose `before_collective` is given this group before each of its own."""
         self._schedule: Any = None
         """FSDP's. In a table of its own it would keep the group from ever being freed."""
         if self.size > 1:
             with Watchdog("the construction of a Communicator", self.time_limit):
                 self._channels = channels = Channels(self, mpi_comm)
             self._host, self._votes, self._log = channels.host, channels.votes, channels.log
+
+    @functools.cached_property  # made late, so that a group of one can still be pickled
+    def _watchers(self) -> "weakref.WeakValueDictionary[int, Any]":
+        """Schedules, whose `before_collective` is given this group before each of its own."""
+        return weakref.WeakValueDictionary()
 
     def _vote(self, *choices: int) -> list[int]:
         """The ranks' lowest of each choice. It is counted apart from the all-reduces of data."""

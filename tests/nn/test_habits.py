@@ -79,6 +79,7 @@ def test_containers_register_their_items_and_shard():
         np.testing.assert_array_equal(flat.grad, whole.grad.ravel())
     with pytest.raises(ValueError, match="cannot be pickled"):
         pickle.dumps(sharded)
+    assert pickle.loads(pickle.dumps(dist.Mesh(dist.Communicator()))).data.size == 1
     with pytest.raises(ValueError, match="before sharding"):
         nn.init.normal_(sharded.parts.up.weight)
 
