@@ -17,7 +17,7 @@ FOLDER = Path(__file__).with_name("records")
 TEST_PARTS = ("tests", "sanitizer", "full-card")
 BENCH_PARTS = (
     *("qwen", "gpt2", "delta", "delta-grouped", "delta-long"),
-    *("attention", "optimizers", "mamba", "norms", "elementwise"),
+    *("attention", "optimizers", "mamba", "norms", "elementwise", "delta-kda"),
 )
 PARTS = (*TEST_PARTS, *BENCH_PARTS)
 

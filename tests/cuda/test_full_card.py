@@ -117,7 +117,7 @@ def many_heads(width):
     return beyond_32_bits(size(8, 1), size(510, 18), width)
 
 
-def delta(value_shape, op=ops.chunk_gated_delta_rule):
+def delta(value_shape, op=ops.chunk_gated_delta_rule, channels=()):
     batch, heads, tokens, width = value_shape
     keys, gates = (batch, max(1, heads // 4), tokens, width), value_shape[:3]
 
@@ -125,7 +125,7 @@ def delta(value_shape, op=ops.chunk_gated_delta_rule):
         return op(query, key, value, beta=beta, log_decay=log_decay, l2norm=True).output
 
     arrays = [normal(keys, 0), normal(keys, 1), normal(value_shape, 2)]
-    gates = [uniform(gates, 3, 0, 1, BFLOAT16), uniform(gates, 4, -0.05, 0, FLOAT32)]
+    gates = [uniform(gates, 3, 0, 1, BFLOAT16), uniform(gates + channels, 4, -0.05, 0, FLOAT32)]
     return Workload(function, arrays + gates)
 
 
@@ -162,6 +162,7 @@ WORKLOADS = {
     "gated delta by tokens": lambda: delta(
         size((64, 16, 70, 128), (2, 1, 3, 16)), ops.gated_delta_rule
     ),
+    "KDA": lambda: delta(size((8, 32, 2050, 128), (2, 1, 18, 128)), channels=(128,)),
     "mamba-3": mamba,
 }
 

@@ -23,10 +23,11 @@ def test_matches_float64(op, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_strongly_decayed_state_keeps_its_gradient(dtype):
+@pytest.mark.parametrize("rule", [workloads.delta, workloads.kda])
+def test_a_strongly_decayed_state_keeps_its_gradient(rule, dtype):
     """It is near e^−28, which the float16 operand of a product cannot hold."""
     record, _ = record_and_case("chunk_gated_delta_rule", "strong decay")
-    case = Case("with a state", workloads.with_decays(workloads.delta(70, 16, 16), -28.0))
+    case = Case("with a state", workloads.with_decays(rule(70, 16, 16), -28.0))
     assert_matches_float64(record, case, dtype, device="cuda")
 
 
@@ -39,6 +40,11 @@ def test_a_strongly_decayed_state_keeps_its_gradient(dtype):
             "chunk_gated_delta_rule",
             "KDA, odd heads",
             "forward forward backward gather gather gather",
+        ),
+        (
+            "chunk_gated_delta_rule",
+            "KDA, heads of 64",
+            "prepare scan_forward scan_backward gradients",
         ),
         ("chunk_gated_delta_rule", "KDA, a step", "step forward backward gather gather"),
         ("flash_attention", "causal", "forward statistics key_gradients query_gradient"),
@@ -91,6 +97,8 @@ def test_the_stride_of_a_single_token_does_not_matter(backend):
     [
         ("chunk_gated_delta_rule", "heads of 128, grouped"),
         ("chunk_gated_delta_rule", "heads of 256"),
+        ("chunk_gated_delta_rule", "KDA, heads of 128, grouped"),
+        ("chunk_gated_delta_rule", "KDA, four slices of keys"),
         ("flash_attention", "heads of 128, grouped"),
         ("flash_attention", "heads of 256"),
     ],

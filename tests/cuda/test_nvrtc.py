@@ -141,8 +141,16 @@ def test_the_checks_fail_where_the_portable_forms_run():
         sources_of_case("mamba3_mimo", "rank 3", "bfloat16")
 
 
-def test_the_widest_heads_of_kda():
-    found = sources_of_case("chunk_gated_delta_rule", "KDA, heads of 256", "bfloat16")
+def test_kda_with_heads_of_64_spills_next_to_nothing():
+    found = sources_of_case("chunk_gated_delta_rule", "KDA, heads of 64", "bfloat16")
+    assert_compiles(found, "sm_80")
+    logs = "".join(compile_log(source, "sm_90") for source in found)
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", logs))) <= 4
+
+
+@pytest.mark.parametrize("name", ["KDA, heads of 256", "KDA, four slices of keys"])
+def test_the_widest_heads_of_kda(name):
+    found = sources_of_case("chunk_gated_delta_rule", name, "bfloat16")
     assert_compiles(found, "sm_90", may_spill=True)
 
 

@@ -87,6 +87,7 @@ WORKLOADS = {
         "fused": (SMALL_FAMILIES, [("rms_norm", "wide and odd"), ("short_conv", "8 taps")]),
         "gated delta": ((), [(DELTA, x) for x in ("ragged heads, a batch", "packed", "odd heads")]),
         "kda": ((), [(DELTA, x) for x in ("KDA, odd heads", "KDA, a step")]),
+        "kda chunks": ((), [(DELTA, x) for x in ("KDA, ragged heads, a batch", "KDA, packed")]),
         "stretches": (("gated_delta", "mamba3"), [(DELTA, "a step, ragged")]),
         "mamba": ((), [(SISO, "groups, a batch"), (SISO, "packed"), (MIMO, "rank 8, groups")]),
         "attention": ((), [(ATTENTION, x) for x in ("masked", "decoding", "queries without keys")]),
@@ -94,7 +95,7 @@ WORKLOADS = {
     },
     "thread": {
         "fused": (SMALL_FAMILIES, []),
-        "chunks": ((), [(DELTA, "small")]),
+        "chunks": ((), [(DELTA, "small"), (DELTA, "KDA, small")]),
         "stretches": (("gated_delta",), []),
         "mamba": ((), [(SISO, "small")]),
         "tokens": ((), [("gated_delta_rule", "small")]),
@@ -175,6 +176,9 @@ CHECKS = {
     "gated_delta_tokens.cu": lambda: check("gated_delta_rule", "small"),
     "gated_delta_prepare.cu": lambda: check(DELTA, "small"),
     "chunk_gradients.cuh": lambda: check(DELTA, "small"),
+    "gated_delta_gradients.cu": lambda: check(DELTA, "KDA, small"),
+    "channel_scores.cuh": lambda: check(DELTA, "KDA, small"),
+    "channel_gradients.cuh": lambda: check(DELTA, "KDA, small"),
     "chunk_fold.cu": lambda: check_family("gated_delta"),
     "mamba3_prepare.cu": lambda: check(SISO, "small"),
 }

@@ -53,8 +53,14 @@ def kda(*sizes, **options):
 
 
 def with_decays(arguments, log_decay, tokens=slice(None)):
-    arguments["log_decay"][..., tokens] = log_decay
+    arguments["log_decay"][:, :, tokens] = log_decay
     return arguments
+
+
+def with_channels(arguments, *steepest):
+    """KDA's channels take turns to decay by up to each of these."""
+    log_decay = arguments["log_decay"]
+    return arguments | {"log_decay": -10 * log_decay * np.resize(steepest, log_decay.shape[3])}
 
 
 def with_keys(arguments, key):
@@ -126,6 +132,18 @@ DELTA = {
     "strong decay": with_decays(delta(70, 16, 16, initial_state=None), -28.0),
     "erased state": with_decays(delta(150, 16, 16), -np.inf, [0, 30, 63, 64]),
     "one steep decay": with_decays(delta(70, 16, 16), -9999.0, [3]),
+    "KDA, small": kda(70, 72, 16, l2norm=True),
+    "KDA, heads of 64": kda(),
+    "KDA, heads of 128, grouped": kda(130, 128, 128, group=2, l2norm=True),
+    "KDA, four slices of keys": kda(70, 256, 8),
+    "KDA, ragged heads, a batch": kda(65, 24, 72, batch=2, heads=2, initial_state=None),
+    "KDA, packed": kda(210, 16, 16, group=2, cu_seqlens=PACKED, l2norm=True),
+    "KDA, keys that repeat": with_keys(kda(70, 16, 16, l2norm=True), lambda k: k[:, :, :1] + k / 2),
+    "KDA, long keys": with_keys(kda(70, 16, 16, l2norm=True), lambda k: 300 * k),
+    "KDA, slow and fast channels": with_channels(kda(200, 32, 16), 0, -0.01, -1, -60),
+    "KDA, strong decay": with_decays(kda(70, 16, 16, initial_state=None), -28.0),
+    "KDA, erased state": with_decays(kda(150, 16, 16), -np.inf, [0, 30, 63, 64]),
+    "KDA, one steep decay": with_decays(kda(70, 16, 16), -9999.0, [3]),
     "KDA, odd heads": kda(35, 37, 69, heads=2, l2norm=True),
     "KDA, heads of 256": kda(3, 256, 40, group=2),
     "KDA, a step": kda(1, 37, 44, batch=2, heads=2, group=2, l2norm=True),

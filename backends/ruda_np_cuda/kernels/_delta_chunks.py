@@ -1,4 +1,4 @@
-"""Launches the chunked gated delta kernels. chunks.cuh names the terms.
+"""Launches the chunked kernels of the gated delta rule and KDA. chunks.cuh names the terms.
 
 Forward prepares M and A for all chunks at once, and then scans. Backward scans in reverse, and then
 forms the remaining gradients for all chunks at once.
@@ -14,7 +14,9 @@ from ruda_np_cuda.kernels._scan_keys import gathered, normalized
 from ruda_np_cuda.kernels._scans import (
     CHUNK,
     GATES_BYTES,
+    SLICE,
     TRIANGLE_BYTES,
+    Decayed,
     Kept,
     Prepared,
     Walks,
@@ -26,31 +28,35 @@ from ruda_np_cuda.operands import aligned, dense, empty_heads
 
 # As in the sources.
 _INVERSION_BYTES = 2 * TRIANGLE_BYTES + CHUNK * 20 * 4
-_GRADIENTS_BYTES = 5 * TILE_BYTES + 2 * TRIANGLE_BYTES + GATES_BYTES + 6 * CHUNK * 4
+_STRIPS = 4
+_CHANNEL_SUMS_BYTES = (_STRIPS + _STRIPS**2 + 1) * SLICE * 4
+_GRADIENTS_BYTES = 5 * TILE_BYTES + 2 * TRIANGLE_BYTES + GATES_BYTES + _CHANNEL_SUMS_BYTES
 
 _MIN_TOKENS = 16  # below this, going token by token is less work than one chunk
 
 
 @dataclass
 class Saved:
-    """With heads of 128, 4.4 times the size of the values."""
+    """With heads of 128, 4.4 times the size of the values, and 7.4 times for KDA."""
 
     prepared: Prepared
+    decayed: Decayed | None
     overlaps: Array | None
     kept: Kept
 
 
 def covers(inputs: Inputs, options: Options) -> bool:
     _, _, tokens, key_size = inputs.key.shape
-    if options.recurrent or inputs.decays_by_channel:
+    if options.recurrent or tokens < _MIN_TOKENS:
         return False
-    return tokens >= _MIN_TOKENS and fits(inputs.key.dtype, key_size, inputs.value.shape[3])
+    value_size = inputs.value.shape[3]
+    return fits(inputs.key.dtype, key_size, value_size, by_channel=inputs.decays_by_channel)
 
 
 class _Problem:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.query, self.key, self.value = (aligned(x, PIECE) for x in inputs[:3])
-        self._beta = inputs.beta.dtype
+        self._beta, self.by_channel = inputs.beta.dtype, inputs.decays_by_channel
         # The kernels move a key's inverse length onto the other operand of each product, where
         # float16 would lack the range for it.
         self.normalizes_first = options.l2norm and self.key.dtype == FLOAT16
@@ -67,6 +73,7 @@ class _Problem:
             Half=self.value.dtype,
             Beta=self._beta,
             KEY_SLICES=walks.key_slices,
+            BY_CHANNEL=int(self.by_channel),
         )
         launch(
             walks.entries,
@@ -80,24 +87,33 @@ class _Problem:
         )
 
 
+def _log_decay(inputs: Inputs) -> Array:
+    """KDA's channels are read in pairs."""
+    log_decay = inputs.log_decay.astype(FLOAT32, copy=False)
+    return aligned(log_decay, 2) if inputs.decays_by_channel else log_decay
+
+
 def forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Array, Array, Saved]:
     problem = _Problem(inputs, options)
     walks = problem.walks
     prepared = Prepared(walks.empty_gates(), walks.empty_triangles(), walks.empty_triangles())
     overlaps = walks.empty_triangles(2) if keep else None
+    decayed = walks.empty_decayed() if problem.by_channel else None
     keys_bytes = walks.key_slices * TILE_BYTES
+    strips_bytes = 4 * _STRIPS * (walks.key_slices * SLICE if problem.by_channel else 1)
     problem.for_all_chunks(
         "gated_delta_prepare",
-        keys_bytes + max(keys_bytes, _INVERSION_BYTES) + GATES_BYTES,
+        keys_bytes + max(keys_bytes, _INVERSION_BYTES) + GATES_BYTES + strips_bytes,
         beta=inputs.beta,
-        log_decay=inputs.log_decay.astype(FLOAT32, copy=False),
+        log_decay=_log_decay(inputs),
         query_scale=options.scale,
         overlaps=overlaps,
         **prepared._asdict(),
+        **(decayed._asdict() if decayed else dict.fromkeys(Decayed._fields)),
     )
-    initial_state = dense(inputs.initial_state, FLOAT32)
-    output, final_state, kept = walks.forward(prepared, problem.value, initial_state, keep)
-    return output, final_state, Saved(prepared, overlaps, kept)
+    state = dense(inputs.initial_state, FLOAT32)
+    output, final_state, kept = walks.on(decayed).forward(prepared, problem.value, state, keep)
+    return output, final_state, Saved(prepared, decayed, overlaps, kept)
 
 
 def backward(
@@ -105,7 +121,7 @@ def backward(
 ) -> Inputs:
     problem = _Problem(inputs, options)
     value, d_output = problem.value, aligned(d_output, PIECE)
-    d_value, d_initial, state_grads, error_grads = problem.walks.backward(
+    d_value, d_initial, state_grads, error_grads = problem.walks.on(saved.decayed).backward(
         saved.prepared,
         saved.kept,
         d_output,
@@ -121,6 +137,7 @@ def backward(
         "gated_delta_gradients",
         _GRADIENTS_BYTES,
         value=value,
+        log_decay=_log_decay(inputs) if problem.by_channel else None,
         output_grad=d_output,
         gates=saved.prepared.gates,
         overlaps=saved.overlaps,

@@ -1,8 +1,9 @@
-"""Launches the walks of chunk_scan.cu, for the gated delta rule and Mamba-3.
+"""Launches the walks of chunk_scan.cu, for the gated delta rule, KDA and Mamba-3.
 
 chunks.cuh names the terms, and chunk_stretches.cuh says how a long sequence is cut.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import numpy as np
 
 from ruda_np.backend import FLOAT32, Array, DType, HostArray, is_half
 from ruda_np_cuda.kernels._tiles import PIECE, THREADS, TILE, TILE_BYTES, stages_that_fit
-from ruda_np_cuda.launch import ceil_div, launcher
+from ruda_np_cuda.launch import VECTOR_BYTES, ceil_div, launcher
 from ruda_np_cuda.operands import device_attribute, empty_heads, spans
 
 MAX_KEY_SIZE = 256
@@ -49,6 +50,15 @@ class Prepared(NamedTuple):
     inverses: Array | None
 
 
+class Decayed(NamedTuple):
+    """What KDA's walks take in the place of queries and keys: a ⊙ Q, a ⊙ K, z ⊙ K and a_C."""
+
+    reading: Array
+    probing: Array
+    writing: Array
+    totals: Array
+
+
 class Kept(NamedTuple):
     """What forward leaves for backward: each chunk's Sᵀ and Nᵀ, and the stretches with their T."""
 
@@ -58,18 +68,20 @@ class Kept(NamedTuple):
     transitions: Array | None
 
 
-def fits(dtype: DType, key_size: int, value_size: int) -> bool:
+def fits(dtype: DType, key_size: int, value_size: int, *, by_channel: bool = False) -> bool:
     return (
         is_half(dtype)
         and key_size % PIECE == value_size % PIECE == 0
         and key_size <= MAX_KEY_SIZE
-        and stages_that_fit(_stage_bytes(ceil_div(key_size, SLICE), reads=True)) > 0
+        and stages_that_fit(_stage_bytes(ceil_div(key_size, SLICE), by_channel, reads=True)) > 0
     )
 
 
-def _stage_bytes(key_slices: int, *, reads: bool) -> int:
+def _stage_bytes(key_slices: int, by_channel: bool, *, reads: bool) -> int:
     """A stage that reads the state has queries and A, besides the keys and M."""
-    return (1 + reads) * (key_slices * TILE_BYTES + TRIANGLE_BYTES) + TILE_BYTES + GATES_BYTES
+    keys = key_slices * TILE_BYTES
+    channels = keys + 4 * key_slices * SLICE if by_channel else VECTOR_BYTES
+    return (1 + reads) * (keys + TRIANGLE_BYTES) + TILE_BYTES + GATES_BYTES + channels
 
 
 def stretch_chunks(longest: int, total: int, blocks_of_a_walk: int) -> int | None:
@@ -101,11 +113,26 @@ class Walks:
         self, query: Array, key: Array, sizes: Sizes, edges: HostArray, *, corrects: bool
     ) -> None:
         self.query, self.key, self.sizes, self._corrects = query, key, sizes, corrects
+        self._writing = self._totals = None
         self._edges = edges
         self.sequences, self.chunks = spans(len(key), edges, CHUNK)
         self.entries = len(self.chunks) * sizes.value_heads
         self.key_slices = ceil_div(sizes.key_size, SLICE)
         self._value_slices = ceil_div(sizes.value_size, SLICE)
+
+    def empty_decayed(self) -> Decayed:
+        (batch, _, tokens, size), heads = self.key.shape, self.sizes.value_heads
+        rows = (cupy.empty((batch, heads, tokens, size), self.key.dtype) for _ in range(3))
+        return Decayed(*rows, cupy.empty((self.entries, self.key_slices * SLICE), FLOAT32))
+
+    def on(self, decayed: Decayed | None) -> "Walks":
+        """The same walks for KDA, where each value head has its own queries and keys."""
+        if decayed is None:
+            return self
+        walks = copy.copy(self)
+        walks.query, walks.key, walks._writing, walks._totals = decayed
+        walks.sizes = self.sizes._replace(group=1)
+        return walks
 
     def empty_gates(self) -> Array:
         return cupy.empty((self.entries, _GATES), FLOAT32)
@@ -210,15 +237,17 @@ class Walks:
         reads: bool = True,
         **arguments: Any,
     ) -> None:
-        stages = stages_that_fit(_stage_bytes(self.key_slices, reads=True))
+        by_channel = self._totals is not None
+        stages = stages_that_fit(_stage_bytes(self.key_slices, by_channel, reads=True))
         launch = launcher(
             "chunk_scan.cu",
             name,
-            stages * _stage_bytes(self.key_slices, reads=reads),
+            stages * _stage_bytes(self.key_slices, by_channel, reads=reads),
             Half=self.key.dtype,
             KEY_SLICES=self.key_slices,
             STAGES=stages,
             CORRECTS=int(self._corrects),
+            BY_CHANNEL=int(by_channel),
         )
         launch(
             len(stretches) * self.sizes.value_heads * (self._value_slices + more_slices),
@@ -226,6 +255,8 @@ class Walks:
             stretches=stretches,
             sequences=self.sequences,
             sizes=self.sizes,
+            writing=self._writing,
+            totals=self._totals,
             **arguments,
         )
 

@@ -10,8 +10,6 @@
 
 #include "chunks.cuh"
 
-constexpr int WARPS = THREADS / WARP_SIZE;
-
 // Waits until the tiles are free, runs `start_copies`, and waits until they are filled.
 template <class Start>
 DEVICE void refill(Start start_copies) {
@@ -35,7 +33,7 @@ DEVICE Sums<16> square_of(const Sums<CHUNK>& strip, int place) {
 template <class Visit, class... Strips>
 DEVICE void each_item(const ChunkTile& tile, int row, Visit visit, Strips&... strips) {
     UNROLL for (int place = 0; place < SLICE / 16; ++place) {
-        const auto items = widen(Operand<16>{tile.square(row, 16 * place)});
+        const auto items = widen(tile.square(row, 16 * place));
         UNROLL for (int i = 0; i < 8; ++i) {
             const int side = i / 2 % 2, column = 16 * place + 8 * (i / 4) + lane_column() + i % 2;
             visit(Position{side, lane_row() + 8 * side, column}, items.values[i / 4][i % 4],
@@ -77,7 +75,7 @@ DEVICE void add_upper_product(Sums<SLICE>& sums, const Triangle& left, const Chu
 
 // The sums down the columns of a lower triangular matrix, in a part for each strip.
 struct ColumnSums {
-    float parts[WARPS][CHUNK];
+    float parts[STRIPS][CHUNK];
 
     DEVICE void put(int column, const Sums<16>& square) {
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -90,7 +88,7 @@ struct ColumnSums {
 
     DEVICE float operator[](int column) const {
         float sum = 0.0f;
-        for (int warp = column / STRIP; warp < WARPS; ++warp) sum += parts[warp][column];
+        for (int warp = column / STRIP; warp < STRIPS; ++warp) sum += parts[warp][column];
         return sum;
     }
 };

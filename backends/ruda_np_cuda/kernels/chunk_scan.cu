@@ -6,20 +6,25 @@
 // anything, and the state never passes through shared memory. While a chunk is worked on, the next
 // one is copied in.
 //
-// Defined by the launcher: Half, KEY_SLICES, STAGES (2, or 1 where shared memory is short), and
-// CORRECTS, which is 1 for the gated delta rule and 0 where N = V.
+// Defined by the launcher: Half, KEY_SLICES, STAGES (2, or 1 where shared memory is short),
+// CORRECTS, which is 1 for the gated delta rule and 0 where N = V, and BY_CHANNEL, which is 1 for
+// KDA. Then `query`, `key` and `writing` are a ⊙ Q, a ⊙ K and z ⊙ K, and `totals` has a_C.
 
 #include "chunks.cuh"
 #include "chunk_stretches.cuh"
 
 constexpr int KEYS = KEY_SLICES * SLICE;
 
+using Totals = Packed<float, BY_CHANNEL ? KEYS : 4>;
+constexpr int PROBING = 0, WRITING = BY_CHANNEL;
+
 // One chunk's inputs in shared memory: those that change the state,
 struct WritingStage {
-    ChunkTile keys[KEY_SLICES];
+    ChunkTile keys[WRITING + 1][KEY_SLICES];
     ChunkTile values;  // V going forward, Ō going backward
     Triangle inverse;
     Gates gates;
+    Totals totals;
 };
 
 // and those that read it.
@@ -77,8 +82,10 @@ struct State {
         return state;
     }
 
-    DEVICE void decay(float factor) {
-        each([&](int, int, float& value) { value *= factor; });
+    // By a_C.
+    DEVICE void decay(const WritingStage& stage) {
+        const float of_head = stage.gates.log_decays.total();
+        each([&](int k, int, float& x) { x *= BY_CHANNEL ? stage.totals.items[k] : of_head; });
     }
 
     // this += left·right
@@ -90,8 +97,9 @@ struct State {
 // A block's share of the work, and the arrays that all walks read. What a step needs of their
 // addresses is worked out once: no other warp would hide the time.
 struct Walk {
-    Heads<const Half> query, key, value;
+    Heads<const Half> query, key, writing, value;
     const Gates* gates;
+    const float* totals;
     const Triangle *inverses, *attentions;
     const Span *stretches, *sequences;
     Sizes sizes;
@@ -103,6 +111,7 @@ struct Walk {
     int first_chunk = stretch.whole.first_piece + (stretch.own.start - stretch.whole.start) / CHUNK;
     Window<const Half> queries = window(query, stretch.own, sizes.key_head(head), sizes.key_size);
     Window<const Half> keys = window(key, stretch.own, sizes.key_head(head), sizes.key_size);
+    Window<const Half> written = window(writing, stretch.own, head, sizes.key_size);
     Window<const Half> values = window(value, stretch.own, head, sizes.value_size);
 
     DEVICE Entry entry(int chunk) const { return Entry(sizes, first_chunk + chunk, head); }
@@ -139,7 +148,11 @@ struct Walk {
     }
 
     DEVICE void fetch(WritingStage& stage, int chunk) const {
-        fetch_slices(stage.keys, keys.from(chunk * CHUNK, 0));
+        fetch_slices(stage.keys[PROBING], keys.from(chunk * CHUNK, 0));
+        if constexpr (BY_CHANNEL) {
+            fetch_slices(stage.keys[WRITING], written.from(chunk * CHUNK, 0));
+            fetch_whole(stage.totals, reinterpret_cast<const Totals*>(totals)[entry(chunk).index]);
+        }
         stage.values.fetch<THREADS>(values.from(chunk * CHUNK, block_column));
         if (CORRECTS) fetch_whole(stage.inverse, inverses[entry(chunk).index]);
         fetch_whole(stage.gates, gates[entry(chunk).index]);
@@ -169,7 +182,7 @@ DEVICE Sums<CHUNK> updates_of(const RoundedState& state, const WritingStage& sta
     auto values = widen(stage.values.transposed_strip(strip_start()));
     if constexpr (!CORRECTS) return values;
 
-    Sums<CHUNK> error = state.times(stage.keys), update;
+    Sums<CHUNK> error = state.times(stage.keys[PROBING]), update;
     error.each_with(values, [&](Position at, float& x, float v) {
         x = stage.gates.beta[at.column] * (v - stage.gates.probing[at.column] * x);
     });
@@ -180,17 +193,19 @@ DEVICE Sums<CHUNK> updates_of(const RoundedState& state, const WritingStage& sta
 // S′ = a_C·S + Kᵀ(κz·N)
 DEVICE void write(State& state, Sums<CHUNK> update, const WritingStage& stage) {
     update.scale_columns(stage.gates.writing);
-    state.decay(stage.gates.log_decays.total());
-    state.add(update.rounded(), stage.keys);
+    state.decay(stage);
+    state.add(update.rounded(), stage.keys[WRITING]);
 }
 
 // Keeps each chunk's Sᵀ in `states` and Nᵀ in `updates`, unless those are null.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) chunk_scan_forward(
-    Heads<const Half> query, Heads<const Half> key, Heads<const Half> value, const Gates* gates,
-    const Triangle* inverses, const Triangle* attentions, const Span* stretches,
-    const Span* sequences, Sizes sizes, const float* initial_state, const float* carried,
-    Heads<Half> output, float* final_state, Half* states, Half* updates) {
-    const Walk walk{query, key, value, gates, inverses, attentions, stretches, sequences, sizes};
+    Heads<const Half> query, Heads<const Half> key, Heads<const Half> writing,
+    Heads<const Half> value, const Gates* gates, const float* totals, const Triangle* inverses,
+    const Triangle* attentions, const Span* stretches, const Span* sequences, Sizes sizes,
+    const float* initial_state, const float* carried, Heads<Half> output, float* final_state,
+    Half* states, Half* updates) {
+    const Walk walk{query, key, writing, value, gates, totals, inverses, attentions, stretches,
+                    sequences, sizes};
     const int column = walk.warp_column;
     const Window<Half> outputs = walk.columns(output);
     State state = walk.incoming(FORWARD, initial_state, carried);
@@ -216,12 +231,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) chunk_scan_forward(
 // With CORRECTS, KEY_SLICES more blocks for each stretch and head take the columns of T. The first
 // stretch of a sequence starts from the true state, and needs no T.
 extern "C" __global__ void __launch_bounds__(THREADS) chunk_summaries_forward(
-    Heads<const Half> key, Heads<const Half> value, const Gates* gates, const Triangle* inverses,
-    const Span* stretches, const Span* sequences, Sizes sizes, const float* initial_state,
-    float* carried, float* transitions) {
+    Heads<const Half> key, Heads<const Half> writing, Heads<const Half> value, const Gates* gates,
+    const float* totals, const Triangle* inverses, const Span* stretches, const Span* sequences,
+    Sizes sizes, const float* initial_state, float* carried, float* transitions) {
     const int width = padded(sizes.value_size);
-    const Walk walk{{}, key, value, gates, inverses, nullptr, stretches, sequences, sizes,
-                    width / SLICE + CORRECTS * KEY_SLICES};
+    const Walk walk{{}, key, writing, value, gates, totals, inverses, nullptr, stretches,
+                    sequences, sizes, width / SLICE + CORRECTS * KEY_SLICES};
     const int column = walk.warp_column - width;  // of T, unless negative
     if (walk.stretch.closes(FORWARD) || (column >= 0 && walk.stretch.opens(FORWARD))) return;
 
@@ -250,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) chunk_summaries_forward(
 
 // Eᵀ = (MᵀN̄)ᵀ, with N̄ = κz·KG + AᵀŌ.
 DEVICE Sums<CHUNK> error_grads_of(const RoundedState& grad, const Stage& stage) {
-    Sums<CHUNK> update_grad = grad.times(stage.keys), error_grad;
+    Sums<CHUNK> update_grad = grad.times(stage.keys[WRITING]), error_grad;
     update_grad.scale_columns(stage.gates.writing);
     add_product(update_grad, stage.values.transposed_strip(strip_start()), stage.attention);
     if constexpr (!CORRECTS) return update_grad;
@@ -264,25 +279,25 @@ DEVICE void step_back(State& grad, Sums<CHUNK> error_grad, const Stage& stage) {
     const Gates& gate = stage.gates;
     auto upstream = widen(stage.values.transposed_strip(strip_start()));
     upstream.scale_columns(gate.reading);
-    grad.decay(gate.log_decays.total());
+    grad.decay(stage);
     grad.add(upstream.rounded(), stage.queries);
     if constexpr (CORRECTS) {
         error_grad.scale_columns(gate.beta);
         error_grad.each([&](Position at, float& x) { x *= -gate.probing[at.column]; });
-        grad.add(error_grad.rounded(), stage.keys);
+        grad.add(error_grad.rounded(), stage.keys[PROBING]);
     }
 }
 
 // Leaves each chunk's Gᵀ, the gradient of S′, in `state_grads`, and with CORRECTS Eᵀ in
 // `error_grads`. `initial_state_grad` may be null.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) chunk_scan_backward(
-    Heads<const Half> query, Heads<const Half> key, Heads<const Half> output_grad,
-    const Gates* gates, const Triangle* inverses, const Triangle* attentions,
-    const Span* stretches, const Span* sequences, Sizes sizes, const float* final_state_grad,
-    const float* carried, Heads<Half> value_grad, float* initial_state_grad, Half* state_grads,
-    Half* error_grads) {
-    const Walk walk{query, key, output_grad, gates, inverses, attentions, stretches, sequences,
-                    sizes};
+    Heads<const Half> query, Heads<const Half> key, Heads<const Half> writing,
+    Heads<const Half> output_grad, const Gates* gates, const float* totals,
+    const Triangle* inverses, const Triangle* attentions, const Span* stretches,
+    const Span* sequences, Sizes sizes, const float* final_state_grad, const float* carried,
+    Heads<Half> value_grad, float* initial_state_grad, Half* state_grads, Half* error_grads) {
+    const Walk walk{query, key, writing, output_grad, gates, totals, inverses, attentions,
+                    stretches, sequences, sizes};
     const int column = walk.warp_column;
     const Window<Half> value_grads = walk.columns(value_grad);
     State grad = walk.incoming(BACKWARD, final_state_grad, carried);
@@ -307,12 +322,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) chunk_scan_backward(
 // What a stretch's own outputs add to the gradient of its incoming state. The last stretch of a
 // sequence starts from the true gradient.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) chunk_summaries_backward(
-    Heads<const Half> query, Heads<const Half> key, Heads<const Half> output_grad,
-    const Gates* gates, const Triangle* inverses, const Triangle* attentions,
-    const Span* stretches, const Span* sequences, Sizes sizes, const float* final_state_grad,
-    float* carried) {
-    const Walk walk{query, key, output_grad, gates, inverses, attentions, stretches, sequences,
-                    sizes};
+    Heads<const Half> query, Heads<const Half> key, Heads<const Half> writing,
+    Heads<const Half> output_grad, const Gates* gates, const float* totals,
+    const Triangle* inverses, const Triangle* attentions, const Span* stretches,
+    const Span* sequences, Sizes sizes, const float* final_state_grad, float* carried) {
+    const Walk walk{query, key, writing, output_grad, gates, totals, inverses, attentions,
+                    stretches, sequences, sizes};
     if (walk.stretch.closes(BACKWARD)) return;
 
     State grad = walk.incoming(BACKWARD, final_state_grad, nullptr);

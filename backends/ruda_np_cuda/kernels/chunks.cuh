@@ -12,6 +12,10 @@
 //
 //   P = strictly lower part of (κK)(κK)ᵀ ⊙ D      M = (I + βP)⁻¹      N = Mβ(V − κa·KS)
 //
+// In KDA each channel of the keys has its own g. Then a and z scale Q and K element by element, a_C
+// scales the rows of S, and D moves into the products: see channel_decays.cuh. The kernels take
+// those as given, and find g = 0 in the Gates.
+//
 // Rows beyond the end of a sequence are zero, with β = g = 0.
 
 #include "scans.cuh"
@@ -20,6 +24,7 @@
 constexpr int CHUNK = 64;
 constexpr int SLICE = 64;  // keys and values are worked on in slices of this many columns
 constexpr int THREADS = 128;  // a warp for each strip of a chunk or slice
+constexpr int STRIPS = CHUNK / STRIP;
 
 using ChunkTile = Tile<CHUNK, CHUNK>;
 
@@ -107,7 +112,7 @@ struct alignas(16) Triangle {
     }
 
     DEVICE void put(int row, int column, const Sums<16>& square) {
-        put(row, column, square.rounded().squares[0]);
+        put(row, column, rounded(square));
     }
 
     // What this lane has put there.

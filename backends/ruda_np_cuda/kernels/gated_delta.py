@@ -14,12 +14,13 @@ from ruda_np_cuda.self_check import Draw, Family
 
 
 def _example(backend: Backend, draw: Draw) -> list[Array]:
-    """In chunks with three stretches, token by token, and one step; the last two for KDA too."""
+    """In chunks with stretches, token by token, and one step; each for KDA too."""
     results = []
     for recurrent, edges, channels in (
         (False, [0, 140, 150], ()),
         (True, [0, 35, 40], ()),
         (True, [0, 1], ()),
+        (False, [0, 70], (128,)),
         (True, [0, 3], (128,)),
         (True, [0, 1], (128,)),
     ):

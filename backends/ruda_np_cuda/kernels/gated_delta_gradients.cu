@@ -7,19 +7,33 @@
 //   β̄ = rowsum(E ⊙ V) + rowsum(Y ⊙ K) + rowsum(L̄ ⊙ P)
 //   ā·a = rowsum(X ⊙ Q + βY ⊙ K)      z̄·z = rowsum(Z ⊙ K)
 //
-// Defined by the launcher: Half, Beta, and KEY_SLICES.
+// Defined by the launcher: Half, Beta, KEY_SLICES, and BY_CHANNEL, which is 1 for KDA.
 
+#include "channel_gradients.cuh"
 #include "chunk_gradients.cuh"
 
-constexpr int BLOCKS = 3;  // on a multiprocessor, to fill one another's waits for memory
+// On a multiprocessor, to fill one another's waits for memory. KDA needs more registers.
+constexpr int BLOCKS = BY_CHANNEL ? 2 : 3;
 
 struct Shared {
     // One slice of Ō [token, v], Nᵀ and Eᵀ [v, token], and two tiles that change roles.
     ChunkTile upstream, update, error_grad, first, second;
     Triangle attention, overlap;  // A and P without D, and then F and J
     Gates gates;
-    DecaySums decay_sums;
+    union {
+        DecaySums decay_sums;
+        ChannelSums channel_sums;
+    };
 };
+
+// The strip's first square. The others move up, so that a loop needs no index into registers.
+DEVICE WideSquare take_square(Sums<SLICE>& strip) {
+    const WideSquare first = square_of(strip, 0);
+    UNROLL for (int i = 0; i < SLICE / 2 - 8; ++i) {
+        strip.values[i / 4][i % 4] = strip.values[2 + i / 4][i % 4];
+    }
+    return first;
+}
 
 struct Chunk {
     Shared& shared;
@@ -72,7 +86,7 @@ struct Chunk {
             auto f = square_of(attention_grad, column / 16), j = square_of(lower_grad, column / 16);
             f.each_with(j, [&](Position at, float& of_score, float& of_overlap) {
                 const int i = strip + at.row, k = column + at.column;
-                const float decay = gate.log_decays.mask(i, k);
+                const float decay = BY_CHANNEL ? 1.0f : gate.log_decays.mask(i, k);
                 of_score = i >= k ? of_score * decay : 0.0f;
                 of_overlap = i > k ? -of_overlap * decay : 0.0f;
             });
@@ -92,18 +106,17 @@ struct Chunk {
                 grad = grad * gate.key_factor[i] * gate.key_factor[k];
             });
             gamma.each_with(overlap, [](Position, float& term, float other) { term += other; });
-            shared.decay_sums.add_gamma(terms, column, gamma);
+            if (!BY_CHANNEL) shared.decay_sums.add_gamma(terms, column, gamma);
             shared.attention.put(strip, column, f);
             shared.overlap.put(strip, column, j);
         }
     }
 
-    // One slice of the columns of Q̄ and K̄, with all that it adds to β̄ and ḡ.
-    DEVICE void key_gradients(int key_column, Heads<Half> query_grad, Heads<Half> key_grad) {
-        const int strip = recomputed(strip_start());
-        const Gates& gate = shared.gates;
-
-        Sums<SLICE> x, y, z;
+    // A warp's strips of ŌSᵀ, ESᵀ and NGᵀ, for one slice of the channels. Calls with_states() for
+    // each slice of Sᵀ in `first` and Gᵀ in `second`. Those two then get the queries and the keys.
+    template <class Visit>
+    DEVICE void state_products(int strip, int key_column, Sums<SLICE>& x, Sums<SLICE>& y,
+                               Sums<SLICE>& z, Visit with_states) {
         for (int column = 0; column < sizes.value_size; column += SLICE) {
             refill([&] {
                 fetch_value_slice(column);
@@ -121,13 +134,22 @@ struct Chunk {
                 }
                 add_rows(z, shared.update.transposed_square(v, strip), shared.second, v);
             }
-            terms.state_overlap += strip_overlap(shared.first, shared.second, strip);
+            with_states();
         }
-
-        const ChunkTile &q = shared.first, &k = shared.second;
         refill([&] {
             shared.first.fetch<THREADS>(of_key_head(query).from(0, key_column));
             shared.second.fetch<THREADS>(of_key_head(key).from(0, key_column));
+        });
+    }
+
+    // One slice of the columns of Q̄ and K̄, with all that it adds to β̄ and ḡ.
+    DEVICE void key_gradients(int key_column, Heads<Half> query_grad, Heads<Half> key_grad) {
+        const int strip = recomputed(strip_start());
+        const Gates& gate = shared.gates;
+        const ChunkTile &q = shared.first, &k = shared.second;
+        Sums<SLICE> x, y, z;
+        state_products(strip, key_column, x, y, z, [&] {
+            terms.state_overlap += strip_overlap(shared.first, shared.second, strip);
         });
 
         const auto of_keys = [&](Position at, float key, float& term, float probed) {
@@ -154,15 +176,65 @@ struct Chunk {
         store(own(query_grad, sizes.key_size).from(strip, key_column), x.rounded());
     }
 
-    // β̄ and ḡ, as one column each. Has a barrier.
-    DEVICE void gate_gradients(Window<Beta> of_beta, Window<float> of_log_decay) {
+    // The same for KDA, where it gives that slice of ḡ whole.
+    DEVICE void channel_gradients(int key_column, Heads<const float> log_decay,
+                                  Heads<Half> query_grad, Heads<Half> key_grad,
+                                  Heads<float> log_decay_grad) {
+        const int strip = recomputed(strip_start());
+        const Gates& gate = shared.gates;
+        ChannelSums& sums = shared.channel_sums;
+
+        WideSquare overlaps;  // of SGᵀ, whose diagonal is wanted
+        Sums<SLICE> x, y, z;
+        state_products(strip, key_column, x, y, z, [&] {
+            UNROLL for (int v = 0; v < SLICE; v += 16) {
+                add_square_product(overlaps, 0, shared.first.transposed_square(v, strip),
+                                   shared.second.transposed_square(v, strip, ACROSS));
+            }
+        });
+        overlaps.each([&](Position at, float overlap) {
+            if (at.row == at.column) sums.state_overlaps[strip + at.row] = overlap;
+        });
+
+        const AtStripEdges edges{shared.upstream, shared.update, shared.error_grad};
+        const auto by_token = [&](const float* gates) { return repeated_column(gates + strip); };
+#pragma unroll 1
+        for (int column = 0; column < SLICE; column += 16) {
+            if (key_column + column >= sizes.key_size) break;
+            const auto square = [&](auto array) {
+                return own(array, sizes.key_size).from(strip, key_column + column);
+            };
+            ChannelGradients grads{sums, shared.attention, shared.overlap, edges, column,
+                                   widen(shared.first.square(strip, column)),
+                                   widen(shared.second.square(strip, column)),
+                                   StripDecays(load_square(square(log_decay)))};
+            const WideSquare cumulative = grads.share_decays();
+            const auto probed = filled(-1.0f) * by_token(gate.probing) * take_square(y);
+            (probed * cumulative * grads.k).each([&](Position at, float term) {
+                beta_grads[at.side] += term;
+            });
+            grads.find(by_token(gate.reading) * take_square(x),
+                       by_token(gate.beta) * probed,
+                       by_token(gate.writing) * take_square(z));
+            store(square(query_grad), grads.query_grad.rounded());
+            store(square(key_grad), grads.key_grad.rounded());
+            store_square(square(log_decay_grad), grads.log_decay_grad);
+        }
+    }
+
+    // As one column.
+    DEVICE void store_beta_gradient(Window<Beta> target) const {
         UNROLL for (int side = 0; side < 2; ++side) {
             const int i = strip_start() + lane_row() + 8 * side;
             const float grad = sum_along_row(beta_grads[side]);
-            if (of_beta.has(i, lane_column())) *of_beta.at(i, 0) = round_to<Beta>(grad);
+            if (target.has(i, lane_column())) *target.at(i, 0) = round_to<Beta>(grad);
         }
+    }
+
+    // Likewise. Has a barrier.
+    DEVICE void store_decay_gradient(Window<float> target) const {
         const float grad = shared.decay_sums.gradient(terms, shared.gates);
-        if (of_log_decay.has(threadIdx.x, 0)) *of_log_decay.at(threadIdx.x, 0) = grad;
+        if (target.has(threadIdx.x, 0)) *target.at(threadIdx.x, 0) = grad;
     }
 };
 
@@ -206,8 +278,8 @@ DEVICE void add_length_gradient(Window<const Half> rows, Window<Half> grads) {
 // query_grad and key_grad have one head for each value head.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gated_delta_gradients(
     Heads<const Half> query, Heads<const Half> key, Heads<const Half> value,
-    Heads<const Half> output_grad, const Gates* gates, const Triangle* overlaps,
-    const Half* updates, const Half* error_grads, const Half* states,
+    Heads<const float> log_decay, Heads<const Half> output_grad, const Gates* gates,
+    const Triangle* overlaps, const Half* updates, const Half* error_grads, const Half* states,
     const Half* state_grads, const Span* chunks, Sizes sizes, bool l2norm, Heads<Half> query_grad,
     Heads<Half> key_grad, Heads<Beta> beta_grad, Heads<float> log_decay_grad) {
     auto& shared = dynamic_shared<Shared>();
@@ -221,9 +293,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gated_delta_gradie
     fetch_whole(shared.overlap, overlaps[2 * Index(blockIdx.x) + 1]);
     chunk.pair_gradients();
     for (int column = 0; column < sizes.key_size; column += SLICE) {
-        chunk.key_gradients(column, query_grad, key_grad);
+        if constexpr (BY_CHANNEL) {
+            chunk.channel_gradients(column, log_decay, query_grad, key_grad, log_decay_grad);
+        } else {
+            chunk.key_gradients(column, query_grad, key_grad);
+        }
     }
-    chunk.gate_gradients(chunk.own(beta_grad, 1), chunk.own(log_decay_grad, 1));
+    chunk.store_beta_gradient(chunk.own(beta_grad, 1));
+    if constexpr (BY_CHANNEL) {
+        __syncthreads();  // other warps have stored the rows that follow
+    } else {
+        chunk.store_decay_gradient(chunk.own(log_decay_grad, 1));
+    }
     if (l2norm) {
         add_length_gradient(chunk.of_key_head(query), chunk.own(query_grad, sizes.key_size));
         add_length_gradient(chunk.of_key_head(key), chunk.own(key_grad, sizes.key_size));

@@ -1,9 +1,11 @@
 // Chunked forward, first stage: all that does not depend on the state, for all chunks at once.
 // One block for each chunk and value head; a warp takes 16 tokens. chunks.cuh names the terms.
 //
-// Defined by the launcher: Half, Beta, and KEY_SLICES.
+// Defined by the launcher: Half, Beta, KEY_SLICES, and BY_CHANNEL, which is 1 for KDA.
 
-#include "chunks.cuh"
+#include "channel_scores.cuh"
+
+constexpr int KEYS = KEY_SLICES * SLICE;
 
 // A square as the sum of two in half precision, which has twice the digits. The terms of M cancel
 // where keys repeat.
@@ -12,10 +14,10 @@ struct Precise {
 };
 
 DEVICE Precise split(Sums<16> sums) {
-    const Operand<16> high = sums.rounded();
-    auto rounded = widen(high);
-    sums.each_with(rounded, [](Position, float& x, float part) { x -= part; });
-    return {high.squares[0], sums.rounded().squares[0]};
+    const Square high = rounded(sums);
+    auto kept = widen(high);
+    sums.each_with(kept, [](Position, float& x, float part) { x -= part; });
+    return {high, rounded(sums)};
 }
 
 // βP below the diagonal squares, and M on them.
@@ -46,6 +48,7 @@ struct Shared {
         } later;
     };
     Gates gates;
+    WholeStrips<BY_CHANNEL ? KEYS : 1> strips;
 };
 
 // A warp's 16 queries or keys.
@@ -62,8 +65,7 @@ struct Strip {
     DEVICE void store_factors(float* factors, float scale, bool l2norm) const {
         Sums<16> overlaps;
         UNROLL for (int i = 0; i < 4 * KEY_SLICES; ++i) {
-            const unsigned(&down)[4] = square(i).blocks;
-            add_square_product(overlaps, 0, square(i), {{down[0], down[2], down[1], down[3]}});
+            add_square_product(overlaps, 0, square(i), across(square(i)));
         }
         overlaps.each([&](Position at, float x) {
             if (at.row != at.column) return;
@@ -95,10 +97,10 @@ DEVICE void invert_column(const float (&diagonal)[CHUNK][STRIP + 4], int token, 
 // M_ij = −(Σ_{j<k≤i} M_ik·L_kj)·M_jj.
 DEVICE void invert_strip(const System& system, Triangle& inverse) {
     const int strip = strip_start();
-    Precise found[CHUNK / STRIP] = {
+    Precise found[STRIPS] = {
         {system.high.square(strip, strip), system.low.square(strip, strip)}};
     inverse.put(strip, strip, found[0].high);
-    UNROLL for (int step = 1; step < CHUNK / STRIP; ++step) {
+    UNROLL for (int step = 1; step < STRIPS; ++step) {
         const int column = strip - STRIP * step;
         if (column < 0) break;
         Sums<16> sum, square;
@@ -112,12 +114,44 @@ DEVICE void invert_strip(const System& system, Triangle& inverse) {
     }
 }
 
-// `overlaps`, unless null, gets two triangles a block: A and P without D, which could take them out
-// of float16's range.
+// A and βP, from this warp's square of QKᵀ and of KKᵀ.
+DEVICE void put_scores(Shared& shared, int column, Sums<16> attention, Sums<16> overlap,
+                       Triangle* attentions, Triangle* overlaps) {
+    const Gates& gate = shared.gates;
+    const int strip = strip_start();
+    attention.each_with(overlap, [&](Position at, float& score, float& key_score) {
+        const int i = strip + at.row, j = column + at.column;
+        score = score * gate.query_factor[i] * gate.key_factor[j];
+        key_score = key_score * gate.key_factor[i] * gate.key_factor[j];
+    });
+    if (overlaps) {
+        overlaps[2 * Index(blockIdx.x)].put(strip, column, attention);
+        overlaps[2 * Index(blockIdx.x) + 1].put(strip, column, overlap);
+    }
+
+    attention.each_with(overlap, [&](Position at, float& score, float& key_score) {
+        const int i = strip + at.row, j = column + at.column;
+        const float decay = BY_CHANNEL ? 1.0f : gate.log_decays.mask(i, j);
+        score = i >= j ? score * decay : 0.0f;
+        key_score = i > j ? gate.beta[i] * key_score * decay : 0.0f;
+    });
+    attentions[blockIdx.x].put(strip, column, attention);
+    if (column < strip) {
+        shared.later.system.put(strip, column, split(overlap));
+    } else {
+        overlap.each([&](Position at, float x) {
+            shared.later.diagonal[strip + at.row][at.column] = x;
+        });
+    }
+}
+
+// `overlaps`, unless null, gets two triangles a block: A and P without a head's D, which could take
+// them out of float16's range. The last four are KDA's alone, with a head for each value head.
 extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_prepare(
     Heads<const Half> query, Heads<const Half> key, Heads<const Beta> beta,
     Heads<const float> log_decay, const Span* chunks, Sizes sizes, float query_scale, bool l2norm,
-    Gates* gates, Triangle* inverses, Triangle* attentions, Triangle* overlaps) {
+    Gates* gates, Triangle* inverses, Triangle* attentions, Triangle* overlaps,
+    Heads<Half> reading, Heads<Half> probing, Heads<Half> writing, float* totals) {
     auto& shared = dynamic_shared<Shared>();
     Gates& gate = shared.gates;
     const int head = blockIdx.x % sizes.value_heads, token = threadIdx.x, strip = strip_start();
@@ -128,7 +162,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_prepare(
 
     fetch_slices(shared.queries, window(query, chunk, sizes.key_head(head), sizes.key_size));
     fetch_slices(shared.keys, window(key, chunk, sizes.key_head(head), sizes.key_size));
-    if (warp_index() == 0) gate.log_decays.accumulate([&](int i) { return own(log_decay, i); });
+    if (warp_index() == 0) {
+        gate.log_decays.accumulate([&](int i) { return BY_CHANNEL ? 0.0f : own(log_decay, i); });
+    }
     if (token >= CHUNK) gate.beta[token - CHUNK] = own(beta, token - CHUNK);
     finish_copies();
     __syncthreads();
@@ -138,38 +174,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_prepare(
     keys.store_factors(gate.key_factor, 1.0f, l2norm);
     __syncthreads();
 
-    // A and βP
     if (token < CHUNK) gate.complete(token);
-    for (int column = 0; column <= strip; column += STRIP) {
-        Sums<16> attention, overlap;
-        UNROLL for (int i = 0; i < 4 * KEY_SLICES; ++i) {
-            const Square earlier = shared.keys[i / 4].square(column, 16 * (i % 4), ACROSS);
-            add_square_product(attention, 0, queries.square(i), earlier);
-            add_square_product(overlap, 0, keys.square(i), earlier);
+    if constexpr (BY_CHANNEL) {
+        const auto rows = [&](auto array) { return window(array, chunk, head, sizes.key_size); };
+        ChannelScores scores;
+        scores.find(shared.queries, shared.keys, shared.strips,
+                    {rows(log_decay), rows(reading), rows(probing), rows(writing),
+                     totals + Index(blockIdx.x) * KEYS});
+        UNROLL for (int back = 0; back < STRIPS; ++back) {
+            if (back > warp_index()) break;
+            put_scores(shared, strip - STRIP * back, scores.attention[back], scores.overlap[back],
+                       attentions, overlaps);
         }
-        attention.each_with(overlap, [&](Position at, float& score, float& key_score) {
-            const int i = strip + at.row, j = column + at.column;
-            score = score * gate.query_factor[i] * gate.key_factor[j];
-            key_score = key_score * gate.key_factor[i] * gate.key_factor[j];
-        });
-        if (overlaps) {
-            overlaps[2 * Index(blockIdx.x)].put(strip, column, attention);
-            overlaps[2 * Index(blockIdx.x) + 1].put(strip, column, overlap);
-        }
-
-        attention.each_with(overlap, [&](Position at, float& score, float& key_score) {
-            const int i = strip + at.row, j = column + at.column;
-            const float decay = gate.log_decays.mask(i, j);
-            score = i >= j ? score * decay : 0.0f;
-            key_score = i > j ? gate.beta[i] * key_score * decay : 0.0f;
-        });
-        attentions[blockIdx.x].put(strip, column, attention);
-        if (column < strip) {
-            shared.later.system.put(strip, column, split(overlap));
-        } else {
-            overlap.each([&](Position at, float x) {
-                shared.later.diagonal[strip + at.row][at.column] = x;
-            });
+    } else {
+        for (int column = 0; column <= strip; column += STRIP) {
+            Sums<16> attention, overlap;
+            UNROLL for (int i = 0; i < 4 * KEY_SLICES; ++i) {
+                const Square earlier = shared.keys[i / 4].square(column, 16 * (i % 4), ACROSS);
+                add_square_product(attention, 0, queries.square(i), earlier);
+                add_square_product(overlap, 0, keys.square(i), earlier);
+            }
+            put_scores(shared, column, attention, overlap, attentions, overlaps);
         }
     }
     __syncthreads();

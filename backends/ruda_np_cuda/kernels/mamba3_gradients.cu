@@ -146,7 +146,7 @@ struct Chunk {
             const int angle = (key_column + 8 * pair + lane_column()) / 2;
             const float part = sum_along_column(twist[pair]);
             if (angle >= theta_grads.columns) continue;
-            if (lane_row() == 0) twist_parts[angle * WARPS + warp_index()] = part;
+            if (lane_row() == 0) twist_parts[angle * STRIPS + warp_index()] = part;
             UNROLL for (int side = 0; side < 2; ++side) {
                 const int i = strip + lane_row() + 8 * side;
                 const float grad = with_keys.of_side[side][pair] + with_queries.of_side[side][pair];
@@ -192,7 +192,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mamba3_gradients(
     chunk.pair_gradients();
     for (int column = 0; column < sizes.key_size; column += SLICE) {
         chunk.key_gradients(column, query_grad, key_grad, chunk.own(theta_grad, angles),
-                            twist_parts + Index(blockIdx.x) * angles * WARPS);
+                            twist_parts + Index(blockIdx.x) * angles * STRIPS);
     }
     chunk.gate_gradients(adt_grad, gamma_grad, key_scale_grad);
 }

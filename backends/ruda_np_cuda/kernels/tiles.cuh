@@ -25,6 +25,15 @@ struct Square {
 // operand goes ACROSS instead, which puts the two registers of each mma side by side.
 enum Order { DOWN, ACROSS };
 
+DEVICE Square across(const Square& down) {
+    return {{down.blocks[0], down.blocks[2], down.blocks[1], down.blocks[3]}};
+}
+
+DEVICE Square transposed(Square square) {
+    UNROLL for (int i = 0; i < 4; ++i) square.blocks[i] = transpose_block(square.blocks[i]);
+    return across(square);
+}
+
 template <int COLUMNS>
 struct Operand {
     Square squares[COLUMNS / 16];
@@ -84,6 +93,9 @@ DEVICE Sums<COLUMNS> widen(const Operand<COLUMNS>& operand) {
     }
     return sums;
 }
+
+DEVICE Sums<16> widen(const Square& square) { return widen(Operand<16>{square}); }
+DEVICE Square rounded(const Sums<16>& square) { return square.rounded().squares[0]; }
 
 // The sum of what the four lanes that share a row have.
 DEVICE float sum_along_row(float part) {
@@ -293,7 +305,7 @@ DEVICE void store(Blocked<Half> target, const Operand<COLUMNS>& strip) {
     });
 }
 
-template <int ROWS, int COLUMNS>
-DEVICE void store(Tile<ROWS, COLUMNS>& tile, int first_row, const Operand<COLUMNS>& strip) {
-    store(Window<Half>{tile.items[first_row], COLUMNS + 8, STRIP, COLUMNS}, strip);
+template <int ROWS, int COLUMNS, int WIDTH>
+DEVICE void store(Tile<ROWS, COLUMNS>& tile, int row, const Operand<WIDTH>& strip, int column = 0) {
+    store(Window<Half>{&tile.items[row][column], COLUMNS + 8, STRIP, WIDTH}, strip);
 }

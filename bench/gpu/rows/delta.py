@@ -1,4 +1,4 @@
-"""The gated delta rule, against flash-linear-attention.
+"""The gated delta rule and KDA, against flash-linear-attention.
 
 The peer compiles for minutes at each count of heads, so each count is a part of its own.
 """
@@ -39,20 +39,29 @@ def long_rows(setting: Setting) -> Iterator[Row]:
     return _chunked(setting, (2, 4), (1, 32768))
 
 
-def _chunked(setting: Setting, heads: tuple[int, int], *batches: tuple[int, int]) -> Iterator[Row]:
+def kda_rows(setting: Setting) -> Iterator[Row]:
+    return _chunked(setting, (32, 32), (1, 8192), is_kda=True)
+
+
+def _chunked(
+    setting: Setting, heads: tuple[int, int], *batches: tuple[int, int], is_kda: bool = False
+) -> Iterator[Row]:
     """`heads` are those of the keys and of the values."""
+    name, peer = ("KDA", _fla_kda) if is_kda else ("gated delta", _fla_delta)
     for batch, length in batches:
         if setting.small:
             batch, length, heads = 1, 16 + length // 1024, (1, heads[1] // heads[0])
         yield from Op(
             setting,
-            f"gated delta, {batch} x {length}, {heads[1]} heads of {_SIZE}",
-            functools.partial(_delta_inputs, batch, length, *heads),
+            f"{name}, {batch} x {length}, {heads[1]} heads of {_SIZE}",
+            functools.partial(_delta_inputs, batch, length, *heads, is_kda),
             _our_delta,
-        ).against(FLA, {"chunked": _fla_delta}, needs=_NEEDS)
+        ).against(FLA, {"chunked": peer}, needs=_NEEDS)
 
 
-def _delta_inputs(batch: int, length: int, key_heads: int, value_heads: int) -> list[Array]:
+def _delta_inputs(
+    batch: int, length: int, key_heads: int, value_heads: int, is_kda: bool = False
+) -> list[Array]:
     """Token-major, as both a model and the peer have them. Keys have about unit length."""
     keys, gates = (batch, length, key_heads, _SIZE), (batch, length, value_heads)
     return [
@@ -60,7 +69,7 @@ def _delta_inputs(batch: int, length: int, key_heads: int, value_heads: int) -> 
         normal(keys, 1, scale=_SIZE**-0.5),
         normal((*gates, _SIZE), 2),
         uniform(gates, 3, 0, 1, BFLOAT16),
-        uniform(gates, 4, -0.1, 0, FLOAT32),
+        uniform((*gates, _SIZE) if is_kda else gates, 4, -0.1, 0, FLOAT32),
     ]
 
 
@@ -75,3 +84,10 @@ def _fla_delta(*arrays: Any, is_recurrent: bool = False) -> Any:
     query, key, value, beta, log_decay = arrays
     run = fused_recurrent_gated_delta_rule if is_recurrent else chunk_gated_delta_rule
     return run(q=query, k=key, v=value, g=log_decay, beta=beta, output_final_state=is_recurrent)[0]
+
+
+def _fla_kda(query: Any, key: Any, value: Any, beta: Any, log_decay: Any) -> Any:
+    """It keeps its intermediates for backward, as we do, which is its faster form."""
+    from fla.ops.kda import chunk_kda
+
+    return chunk_kda(q=query, k=key, v=value, g=log_decay, beta=beta, disable_recompute=True)[0]
