@@ -11,7 +11,8 @@ import numpy as np
 
 from ruda_np.autograd import FlatSource, Parameter, Tensor
 from ruda_np.autograd.seeds import get_random_state, set_random_state
-from ruda_np.backend import HostArray, backend_for, to_backend
+from ruda_np.backend import DType, HostArray, backend_for, to_backend
+from ruda_np.backend.portable.updates import working_copy
 from ruda_np.checkpoint import contents
 from ruda_np.checkpoint.errors import CheckpointError
 from ruda_np.checkpoint.manifest import FILE_NAME, Manifest, StoredState, array_key, read_manifest
@@ -85,12 +86,12 @@ def load_deferred(
     *,
     comm: Communicator,
     base_id: str | None = None,
-    masters: bool = False,
+    masters_for: DType | None = None,
 ) -> None:
     """`load` for a model that is not divided yet: each weight is read and checked at its first use.
 
-    So after `fully_shard`, a rank reads only its own slices. With `masters`, a half-precision
-    weight that has a float32 master becomes that.
+    So after `fully_shard`, a rank reads only its own slices. A half-precision weight that will be
+    used as another dtype, `masters_for`, becomes its float32 master if it has one.
     """
     manifest, held = _held_open(folder := Path(folder), comm)
     with comm.shared_errors():
@@ -102,9 +103,10 @@ def load_deferred(
             if entry.files and isinstance(tensor, Parameter):
                 source = reader.source(name, None, entry.dtype)
                 is_mastered = entry.optimizer and "master" in entry.optimizer.arrays
-                if masters and is_mastered and tensor.dtype.itemsize < 4:
+                is_wanted = masters_for is not None and masters_for != tensor.dtype
+                if is_wanted and is_mastered and tensor.dtype.itemsize < 4:
                     master = reader.source(name, "master", "float32")
-                    source = functools.partial(_unrounded, source, master)
+                    source = functools.partial(_unrounded, source, master, _is_dithered(manifest))
                     tensor._convert(dtype="float32")
                 tensor._defer(source)
             elif entry.files:
@@ -133,11 +135,21 @@ def _held_open(folder: Path, comm: Communicator) -> tuple[Manifest, list[OpenFil
     raise CheckpointError(f"{folder} is replaced faster than it can be opened; name a kept one")
 
 
-def _unrounded(weight: FlatSource, master: FlatSource, start: int, stop: int) -> HostArray:
+def _is_dithered(manifest: Manifest) -> bool:
+    match manifest.optimizer and manifest.optimizer.record:
+        case {"configuration": {"rounding": "dithered"}}:
+            return True
+    return False
+
+
+def _unrounded(
+    weight: FlatSource, master: FlatSource, dithered: bool, start: int, stop: int
+) -> HostArray:
     """A value that was changed after the last step is not its master's rounding, and stays."""
     rounded, exact = weight(start, stop), master(start, stop)
     with np.errstate(over="ignore"):
-        return np.where(exact.astype(rounded.dtype) == rounded, exact, rounded.astype(exact.dtype))
+        own = working_copy(backend_for("cpu"), exact, rounded.dtype, dithered)
+    return np.where(own == rounded, exact, rounded.astype(exact.dtype))
 
 
 def read_extra(folder: str | os.PathLike[str]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from ruda_np.checkpoint.comparing import compare
 from ruda_np.checkpoint.run_folder import RunFolder
 from ruda_np.checkpoint.run_state import SCRIPT, RunState
+from ruda_np.cli._runs.settings import RunSettings
 from ruda_np.common.checks import brief
 from ruda_np.training.metrics import BUILT_IN, DIGEST, MEASURED, Metrics, read_metrics
 
@@ -38,9 +39,11 @@ class _Run(NamedTuple):
         """What decides the run's numbers, as far as its checkpoint tells."""
         if not (state := self.state):
             return {}
-        unused = () if state.command == SCRIPT else _WITHOUT_EFFECT
+        is_script = state.command == SCRIPT
+        unused = () if is_script else _WITHOUT_EFFECT
+        settings = state.settings if is_script else RunSettings.as_saved(state.settings)
         return {
-            **{name: value for name, value in state.settings.items() if name not in unused},
+            **{name: value for name, value in settings.items() if name not in unused},
             "command": state.command,
             "exact": state.exact is not None,
             **(asdict(state.exact) if state.exact else {}),

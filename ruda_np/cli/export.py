@@ -36,21 +36,24 @@ def command(
     from ruda_np.comm import world
     from ruda_np.models.runs import needed_models, open_model
 
-    def check() -> None:
+    def check() -> bool:
+        """Whether the model is a run that holds only adapters."""
+        state = None
         if run := RunFolder.find(model):
-            saved_settings(RunState.read(run), run)
+            saved_settings(state := RunState.read(run), run)
         if RunFolder.find(out):
             raise ValueError(f"{out} belongs to a run; choose another --out")
         if out.resolve() in [Path(base).resolve() for base in needed_models(model)[1:]]:
             raise ValueError(f"{out} is the base model that {model} needs; choose another --out")
+        return bool(state and state.base_id)
 
     with bad_input():
         comm = world()
-        comm.run_on_root(check)
+        merges = comm.run_on_root(check) and not adapter
         # Half precision is rounded to once, as the files are written.
-        opened = open_model(
-            model, "float64" if dtype == "float64" else None, "cpu", comm, masters=bool(dtype)
-        )
+        wide = "float64" if dtype == "float64" else None
+        wanted = "float32" if dtype and merges else dtype
+        opened = open_model(model, wide, "cpu", comm, masters_for=wanted)
         if adapter:
             models.save_adapter(
                 opened.model,

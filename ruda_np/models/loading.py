@@ -24,10 +24,11 @@ def load(
     Names and shapes are checked now. Values are read when first used, so after `fully_shard` a
     rank reads only its own slices. With `comm` all ranks call this, and rank 0 downloads.
     A PEFT LoRA adapter, or a LoRA run, gives its base model with the adapter merged in. A run in
-    half precision gives its float32 masters, as far as `dtype` holds them.
+    half precision gives its float32 masters to any other `dtype`, as far as that holds them.
     """
     as_float_dtype(dtype), backend_for(device)
-    return open_model(name_or_folder, dtype, device, comm or Communicator(), masters=True).merged()
+    comm = comm or Communicator()
+    return open_model(name_or_folder, dtype, device, comm, masters_for=dtype).merged()
 
 
 def from_config(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ruda_np import nn
-from ruda_np.backend import DTypeLike
+from ruda_np.backend import DTypeLike, as_dtype
 from ruda_np.checkpoint import checksums
 from ruda_np.checkpoint.loading import load_deferred
 from ruda_np.checkpoint.manifest import Manifest, read_manifest
@@ -65,13 +65,14 @@ def open_model(
     comm: Communicator,
     above: tuple[str, ...] = (),
     *,
-    masters: bool = False,
+    masters_for: DTypeLike | None = None,
 ) -> OpenedModel:
     """An undivided model in eval mode, its weights not read yet. All ranks of `comm` call this.
 
     A `dtype` of None is a run's own, and float32 for anything else. `above` are the bases so far.
-    With `masters`, a run in half precision gives its float32 masters. A base or a teacher does not,
-    since the runs that need it hold a digest of its weights as it computed with them.
+    A run in half precision gives its float32 masters if they are wanted for another dtype. A base
+    or a teacher does not, since the runs that need it hold a digest of its weights as it computed
+    with them.
     """
     require_same_run(as_path(name), comm)
     folder = RunFolder.find(as_path(name))
@@ -102,9 +103,8 @@ def open_model(
     for parameter_name, parameter in model.named_parameters():
         if record := manifest.tensors.get(parameter_name):
             parameter._convert(dtype=record.dtype)
-    if dtype is not None and all(dtype == record.dtype for record in manifest.tensors.values()):
-        masters = False  # they would only be rounded again
-    load_deferred(folder.checkpoint, model, comm=comm, base_id=state.base_id, masters=masters)
+    wanted = None if masters_for is None else as_dtype(masters_for)
+    load_deferred(folder.checkpoint, model, comm=comm, base_id=state.base_id, masters_for=wanted)
     if state.version == 1 and model.tokenizer:
         model.tokenizer = model.tokenizer._as_in_format_1()
     return OpenedModel(model.to(dtype=dtype, device=device).eval(), base, state)

@@ -61,6 +61,7 @@ class AdamWRule(BatchedRule):
                 update.buffer("exp_avg_sq"),
                 update.buffer("max_exp_avg_sq"),
                 step,
+                update.dithered,
             )
             calls.append(call)
         adamw_update_each(backend, calls)

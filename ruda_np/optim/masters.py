@@ -1,9 +1,10 @@
 """float32 master weights and loss scaling (Micikevicius et al., arXiv 1710.03740)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ruda_np.backend import BFLOAT16, FLOAT16, FLOAT32, backend_of, to_backend
+from ruda_np.backend.portable.updates import working_copy
 from ruda_np.common.checks import kind_of
 from ruda_np.optim import options as check
 from ruda_np.optim.clipping import Clipping, checked_clipping, clipping_record
@@ -23,6 +24,10 @@ class Fp32MasterOptimizer(Optimizer):
     `checkpoint.load`. Parameters and gradients may each be float32, float16 or bfloat16.
     Gradients are divided by `gradient_scale` and then clipped.
 
+    Rounding to "nearest" hides from a bfloat16 parameter whatever its master has moved by less
+    than 0.2 to 0.4%, which is much of a fine-tune. "dithered" `rounding` is right on average over
+    the weights.
+
     With `skip_nonfinite`, all ranks skip a step in which any has an infinite or NaN gradient. With
     `growth_interval`, they also halve the scale then, and double it after that many good steps.
     The wrapper shares `inner`'s groups; use it in place of `inner`.
@@ -38,6 +43,7 @@ class Fp32MasterOptimizer(Optimizer):
         *,
         skip_nonfinite: bool = False,
         growth_interval: int | None = None,
+        rounding: Literal["nearest", "dithered"] = "nearest",
     ) -> None:
         if not isinstance(inner, Optimizer) or isinstance(inner, Fp32MasterOptimizer):
             raise InvalidConfig(
@@ -45,11 +51,17 @@ class Fp32MasterOptimizer(Optimizer):
             )
         if inner.state:
             raise InvalidConfig("inner has taken steps, expected a new optimizer; wrap it first")
+        self._rounding = check.choice("rounding", rounding, "nearest", "dithered")
         for parameter in inner.parameters:
             if parameter.dtype not in self._mastered:
                 raise InvalidConfig(
                     f"{parameter._describe()} has dtype {parameter.dtype}, expected float32, "
                     "float16 or bfloat16 under float32 masters; use the inner optimizer alone"
+                )
+            if rounding == "dithered" and parameter.dtype == FLOAT16:
+                raise InvalidConfig(
+                    f"{parameter._describe()} has dtype float16, expected bfloat16 or float32 for "
+                    'dithered rounding; use rounding="nearest"'
                 )
         if growth_interval is not None:
             growth_interval = check.integer("growth_interval", growth_interval, 1)
@@ -93,9 +105,9 @@ class Fp32MasterOptimizer(Optimizer):
                 master = state.arrays["master"]
                 backend = backend_of(master)
                 loaded = to_backend(parameter.data, backend, FLOAT32)
-                rounded = backend.widen(backend.cast(master, parameter.dtype))
+                own = working_copy(backend, master, parameter.dtype, self._rounding == "dithered")
                 state.arrays["master"] = backend.asarray(
-                    backend.xp.where(loaded == rounded, master, loaded)
+                    backend.xp.where(loaded == backend.widen(own), master, loaded)
                 )
         self._note_loads()
 
@@ -111,6 +123,8 @@ class Fp32MasterOptimizer(Optimizer):
             "gradient_scale": None if self._growth_interval else float(self.gradient_scale),
             "growth_interval": self._growth_interval,
             "clipping": clipping_record(self._clipping),
+            # The default goes unnamed, as in the records from before there was a choice.
+            **({} if self._rounding == "nearest" else {"rounding": self._rounding}),
         }
 
     def _progress(self) -> dict[str, Any]:

@@ -120,7 +120,7 @@ class MuonRule(BatchedRule):
         """The call that moves the weight along this rank's part of O."""
         keep = 1 - update.lr * self.weight_decay
         rate = update.lr * self.gain(update.placement.shape)
-        return update.weight, update.working, direction, keep, rate
+        return update.weight, update.working, direction, keep, rate, update.dithered
 
     @cached_property
     def polynomials(self) -> tuple[Polynomial, ...]:

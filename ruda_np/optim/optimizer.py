@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ruda_np.autograd import Parameter
-from ruda_np.backend import FLOAT32, Array, DType, Shape, backend_for, is_exact, to_host
+from ruda_np.backend import BFLOAT16, FLOAT32, Array, DType, Shape, backend_for, is_exact, to_host
 from ruda_np.backend.lookup import warn_if_exact
 from ruda_np.comm import Placement, placement_of
 from ruda_np.common.checks import kind_of, listing
@@ -70,6 +70,7 @@ class Optimizer:
     _mastered: tuple[DType, ...] = ()
     """The dtypes of the parameters and gradients that get float32 masters, if any do."""
 
+    _rounding = "nearest"
     _clipping: Clipping | None = None
     _failure: str | None = None
     """Why a step stopped half way, until a load replaces what it left."""
@@ -293,7 +294,9 @@ class Optimizer:
             weight, working = flat(state.arrays["master"]), weight
         grad, factor = gradients.arrays[index], gradients.factor(index)
         number = self._indices[parameter]
-        return Update(rule, lr, parameter, number, placement, state, weight, working, grad, factor)
+        dithered = self._rounding == "dithered" and parameter.dtype == BFLOAT16
+        arrays = weight, working, grad, factor
+        return Update(rule, lr, parameter, number, placement, state, *arrays, dithered)
 
     def _record(self) -> dict[str, Any]:
         """All but the parameters' states, as JSON data that does not depend on the rank count.

@@ -37,6 +37,8 @@ class Update:
 
     grad: Array
     grad_scale: Array
+    dithered: bool
+    """Whether `working` is rounded so, and not to nearest."""
 
     def buffer(self, name: str) -> Array | None:
         array = self.state.arrays.get(name)

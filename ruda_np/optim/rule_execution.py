@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ruda_np.backend import Array, Backend, is_float, work_dtype
+from ruda_np.backend.portable.updates import working_copy
 from ruda_np.comm import Placement
 from ruda_np.optim.errors import OptimizerError, RuleError
 from ruda_np.optim.rule import Update
@@ -120,8 +121,8 @@ def _update(backend: Backend, update: Update, lockstep: Lockstep | None) -> None
             if not (window.is_view and new[name] is given[name] and array.dtype == dtype):
                 window.write(array, backend.cast(new[name], array.dtype))
         if update.working is not None:
-            master = backend.cast(new[WEIGHT], dtype)
-            window.write(update.working, backend.cast(master, update.working.dtype))
+            master, kind = backend.cast(new[WEIGHT], dtype), update.working.dtype
+            window.write(update.working, working_copy(backend, master, kind, update.dithered))
     state.replicated = {name: backend.copy(new[name], dtype) for name in state.replicated}
     if lockstep:
         lockstep.announce("finish")

@@ -1,7 +1,7 @@
 """Making a model and an optimizer ready for the loop: sharding, masters, and their checks."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ruda_np import models, nn, optim
 from ruda_np.backend import FLOAT16, is_half
@@ -58,7 +58,7 @@ def prepare(
             "function that builds one from the model"
         )
     contents.optimized(built, contents.named_tensors(model))
-    return _with_masters(built)
+    return with_masters(built)
 
 
 def read_weights(model: nn.Module, comm: Communicator) -> None:
@@ -87,7 +87,9 @@ def _require_divided_over(model: nn.Module, mesh: Mesh) -> None:
             )
 
 
-def _with_masters(optimizer: optim.Optimizer) -> optim.Optimizer:
+def with_masters(
+    optimizer: optim.Optimizer, rounding: Literal["nearest", "dithered"] = "nearest"
+) -> optim.Optimizer:
     """Mixed-precision training (Micikevicius et al., arXiv 1710.03740)."""
     halves = [parameter for parameter in optimizer.parameters if is_half(parameter.dtype)]
     if not halves or isinstance(optimizer, optim.Fp32MasterOptimizer):
@@ -106,4 +108,4 @@ def _with_masters(optimizer: optim.Optimizer) -> optim.Optimizer:
         return optim.Fp32MasterOptimizer(
             optimizer, _FLOAT16_SCALE, clipping, growth_interval=_FLOAT16_GROWTH_STEPS
         )
-    return optim.Fp32MasterOptimizer(optimizer, clipping=clipping)
+    return optim.Fp32MasterOptimizer(optimizer, clipping=clipping, rounding=rounding)

@@ -83,6 +83,7 @@ def test_a_wider_dtype_takes_the_masters_of_a_bfloat16_run(folders, tmp_path):
     models.save(tiny("llama", "float32"), tmp_path / "base")
     run, norm = tmp_path / "run", "model.norm.weight"
     flags = ("--model", tmp_path / "base", "--data", folders / "text.txt", "--dtype", "bfloat16")
+    flags += ("--weight-rounding", "nearest")
     succeed(
         "train", "--out", run, *flags, *BRIEF, "--steps", 1, "--lr", 1e-3, "--optimizer", "adamw"
     )
@@ -93,8 +94,31 @@ def test_a_wider_dtype_takes_the_masters_of_a_bfloat16_run(folders, tmp_path):
         assert np.array_equal(models.load(run, dtype=dtype).model.norm.weight.data, exported)
 
 
+def test_a_bfloat16_export_keeps_the_small_updates_that_the_run_has_seen(folders, tmp_path):
+    """AdamW's first step moves each master by the rate: far less than most weights' last place."""
+    run, base = tmp_path / "run", tmp_path / "base"
+    models.save(tiny("llama", "bfloat16"), base)
+    flags = ("--model", base, "--data", folders / "text.txt", "--dtype", "bfloat16", "--lr", 1e-5)
+    flags += ("--weight-decay", 0)
+    succeed("train", "--out", run, *flags, *BRIEF, "--steps", 1, "--optimizer", "adamw")
+
+    def exported(name, *dtype):
+        succeed("export", "--model", run, "--out", tmp_path / name, *dtype)
+        return joined(read_weights(tmp_path / name))
+
+    def joined(weights):
+        return np.concatenate([weights[name].astype(float).ravel() for name in sorted(weights)])
+
+    start, own = joined(read_weights(base)), exported("own")
+    assert np.array_equal(exported("half", "--dtype", "bfloat16"), own)
+    update = exported("wide", "--dtype", "float32") - start
+    assert np.abs(update).max() == pytest.approx(1e-5, rel=0.1)
+    assert (own - start) @ update == pytest.approx(update @ update, rel=0.1)
+
+
 def test_the_adapters_of_a_bfloat16_run_have_masters_too(folders, tmp_path):
     flags = ("--model", folders / "base", "--data", folders / "text.txt", "--lora-rank", 2)
+    flags += ("--weight-rounding", "nearest")
     succeed("train", "--out", tmp_path / "run", *flags, *BRIEF, "--steps", 2, "--dtype", "bfloat16")
     stored = []
     for name, dtype in ("own", ()), ("wide", ("--dtype", "float32")):
@@ -105,6 +129,11 @@ def test_the_adapters_of_a_bfloat16_run_have_masters_too(folders, tmp_path):
     own, wide = stored
     assert all(np.array_equal(wide[key].astype(own[key].dtype), own[key]) for key in own)
     assert not any(np.array_equal(wide[key], own[key].astype("float32")) for key in own)
+
+    for dtype in ("bfloat16", "float32"):
+        succeed("export", "--model", tmp_path / "run", "--out", tmp_path / dtype, "--dtype", dtype)
+    half, single = (read_weights(tmp_path / dtype) for dtype in ("bfloat16", "float32"))
+    assert all(np.array_equal(single[key].astype(half[key].dtype), half[key]) for key in half)
 
 
 def test_a_float32_lora_run_finds_its_bfloat16_base_run_unchanged(folders, tmp_path):

@@ -70,7 +70,9 @@ def test_only_a_new_bfloat16_run_iterates_in_bfloat16_unasked(tmp_path, kind, ba
     new = from_file(path, f"dtype = 'bfloat16'\noptimizer = 'muon'\n{base}", kind)
     resumed = gather_settings(kind, {}, None, path)
     assert (new.muon_dtype, resumed.muon_dtype) == ("bfloat16", "float32")
+    assert (new.weight_rounding, resumed.weight_rounding) == ("dithered", "nearest")
     assert from_file(path, to_toml(new), kind, optimizer="adamw").muon_dtype is None
+    assert from_file(path, to_toml(new), kind, dtype="float32").weight_rounding is None
 
 
 def test_saved_paths_serve_from_any_folder(tmp_path, monkeypatch):
@@ -97,6 +99,7 @@ def test_saved_paths_serve_from_any_folder(tmp_path, monkeypatch):
         ("lora_rank = 4", "--lora-rank needs --model"),
         ("model = 'a'\nlayers = 4", "--layers does not go with --model"),
         ("muon_dtype = 'float16'", "expected one of 'float32', 'bfloat16'"),
+        ("weight_rounding = 'dithered'", "--weight-rounding dithered needs --dtype bfloat16"),
         ("optimizer = 'adamw'\nmuon_dtype = 'bfloat16'", "--muon-dtype needs --optimizer muon"),
         ("model = 'a'\nlora_rank = 4\nmuon_coefficients = 'polar_express'", "needs --optimizer"),
         ("held_out = 0", "give --eval-data"),

@@ -18,6 +18,7 @@ import pytest
 import ruda_np as rn
 from ruda_np import models, optim, training
 from ruda_np.checkpoint.manifest import seal
+from ruda_np.cli._differences import report
 from tests.cli.support import column, refusal, succeed
 
 # The losses of steps 3 to 5 and the last held-out loss, from runs that were not stopped.
@@ -115,6 +116,7 @@ def test_a_bfloat16_run_goes_on_iterating_in_float32():
     run = shutil.copytree(Path(__file__).with_name("format_1_bfloat16"), "half")
     before, resume = muon_options(run), ("train", "--out", run, "--resume", "--data", "text.jsonl")
     assert "the run to resume has float32" in refusal(*resume, "--muon-dtype", "bfloat16")
+    assert "the run to resume has nearest" in refusal(*resume, "--weight-rounding", "dithered")
     assert "the run to resume has jordan" in refusal(
         *resume, "--muon-coefficients", "polar_express"
     )
@@ -124,6 +126,14 @@ def test_a_bfloat16_run_goes_on_iterating_in_float32():
     assert found == pytest.approx([5.589629, 5.784040, 5.474622, 5.396676], abs=1e-2)
     succeed(*resume, "--steps", 6, "--muon-dtype", "float32", "--muon-coefficients", "jordan")
     assert muon_options(run) == before
+
+
+def test_what_an_earlier_bfloat16_run_did_unasked_is_no_difference():
+    earlier = Path(__file__).with_name("format_1_bfloat16")
+    run = shutil.copytree(earlier, "half")
+    succeed("train", "--out", run, "--resume", "--data", "text.jsonl")
+    lines, _ = report(earlier, Path(run), everything=False)
+    assert not [line for line in lines if "weight_rounding" in line or "muon_dtype" in line]
 
 
 def test_a_resume_with_another_dtype_is_refused_by_that_name():

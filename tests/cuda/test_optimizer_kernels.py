@@ -10,6 +10,7 @@ from ruda_np.backend.portable import updates
 from ruda_np.backend.portable.newton_schulz import orthogonalize_in_place
 from ruda_np.optim.muon_polynomials import JORDAN, polynomials_of
 from tests.cuda.support import normal
+from tests.support import rounding
 from tests.support.compare import assert_close
 
 # Sizes, and elements past an aligned address. A block takes 8192 elements.
@@ -55,7 +56,7 @@ def test_adamw():
         v[...] = v * v
         rate, cautious = 0.1 + number / 100, number % 3 == 0
         step = updates.AdamWStep(0.9, 0.8, 1e-3, 0.7, rate, 1.1, cautious)
-        return weight, working, grad, factor, m, v, largest, step
+        return weight, working, grad, factor, m, v, largest, step, False
 
     mixes = [
         (state, working, grad, state, state, state if amsgrad else None)
@@ -84,7 +85,18 @@ def test_directions():
         ("float32", None, "float32"),
         ("float64", None, "bfloat16"),
     ]
-    assert_forms_agree(updates.direction_update_each, mixes, lambda n, _, *x: (*x, 0.9, n / 9))
+    assert_forms_agree(
+        updates.direction_update_each, mixes, lambda n, _, *x: (*x, 0.9, n / 9, False)
+    )
+
+
+@pytest.mark.parametrize("name", rounding.OPTIMIZERS)
+def test_dithered_rounding_has_the_hosts_bits(name):
+    rounding.check_rounding(name, "cuda")
+
+
+def test_dithered_rounding_keeps_zeros_infinities_and_nans():
+    rounding.check_special_values("cuda")
 
 
 def test_scaling():
@@ -136,9 +148,9 @@ def test_arrays_that_a_kernel_would_misread_are_refused(backend):
             updates.copy_each(backend, [(x, source)])
     step, one = updates.AdamWStep(0, 0, 1, 1, 1, 1, False), backend.asarray(np.array(1.0))
     with pytest.raises(TypeError, match="a moment has dtype bfloat16, expected float32"):
-        updates.adamw_update_each(backend, [(x, None, x, one, x, half, None, step)])
+        updates.adamw_update_each(backend, [(x, None, x, one, x, half, None, step, False)])
     with pytest.raises(TypeError, match="has dtype float32, expected float64"):
-        updates.adamw_update_each(backend, [(x, None, x, x[0], x, x, None, step)])
+        updates.adamw_update_each(backend, [(x, None, x, x[0], x, x, None, step, False)])
 
 
 # ---- Newton-Schulz ----

@@ -81,6 +81,7 @@ def jobs(inputs, out):
 
     lora = ("--model", out / "gpt2", "--lora-rank", 3, "--lora-dropout", 0.2)
     distill = ("distill", *shared, "--teacher", out / "experts", "--replace-layers", 1)
+    bfloat16 = (*new("mixers"), "--dtype", "bfloat16", "--micro-batch-size", 1, "--steps", 3)
     return {
         "mixers": (*new("mixers"), "--recompute", "--decay", "cosine", "--steps", 3),
         "gpt2": (*new("gpt2"), "--optimizer", "adamw"),
@@ -90,7 +91,8 @@ def jobs(inputs, out):
         "jsd": (*distill, "--divergence", "jsd", "--temperature", 2),
         "siso": ("train", *shared, "--hidden-size", 64, "--layer-types", "mamba3"),
         "reverse_kl": (*distill[:-2], "--student", out / "siso", "--divergence", "reverse_kl"),
-        "bfloat16": (*new("mixers"), "--dtype", "bfloat16", "--micro-batch-size", 1, "--steps", 3),
+        "bfloat16": bfloat16,
+        "nearest": (*bfloat16, "--weight-rounding", "nearest"),
         "float16": (*new("experts"), "--dtype", "float16", "--batch-size", 17),
     }
 

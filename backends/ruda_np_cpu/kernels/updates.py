@@ -12,7 +12,7 @@ import numpy as np
 
 from ruda_np.backend import BFLOAT16, FLOAT32, FLOAT64, Array, Backend, replaces
 from ruda_np.backend.portable import updates as portable
-from ruda_np.backend.portable.updates import AdamWStep, MomentumStep
+from ruda_np.backend.portable.updates import DITHER_STEP, AdamWStep, MomentumStep
 from ruda_np_cpu.kernels._fetching import prefetch_element
 from ruda_np_cpu.kernels._spans import forward_is_tuned
 from ruda_np_cpu.runtime import (
@@ -35,6 +35,8 @@ from ruda_np_cpu.runtime import (
     vstore,
     vsum,
 )
+from ruda_np_cpu.runtime.expressions import F32, I32, Value
+from ruda_np_cpu.runtime.vectors import elementwise
 
 _PREFETCH_DISTANCE = 512
 """In elements. A processor's own prefetching stops at the end of each page."""
@@ -65,12 +67,21 @@ def _cover(start: int, stop: int, array: Array) -> tuple[int, int, int]:
     return start * SPAN, end - end % lanes(array), end % lanes(array)
 
 
+@elementwise
+def _round_dithered(x: Value) -> Value:
+    bits = x.convert("bitcast", I32)
+    dither = ((bits >> 16) * DITHER_STEP) & 0xFFFF
+    return ((bits + dither) & -0x10000).convert("bitcast", F32).unless(x.is_nan(), x)
+
+
 @inline
-def _set_weight(weight: Array, working: Array, theta: Any, j: int, count: int | None) -> None:
+def _set_weight(
+    weight: Array, working: Array, theta: Any, dithered: float, j: int, count: int | None
+) -> None:
     vstore(weight, j, theta, count)
     if working is not None:
         prefetch_element(working, j + _PREFETCH_DISTANCE)
-        vstore(working, j, theta, count)
+        vstore(working, j, _round_dithered(theta) if dithered else theta, count)
 
 
 @inline
@@ -85,7 +96,7 @@ def _adamw_vector(
     j: int,
     count: int | None,
 ) -> None:
-    beta1, beta2, eps, keep, rate, root_correction, keep_if_opposed, scale = numbers
+    beta1, beta2, eps, keep, rate, root_correction, keep_if_opposed, scale, dithered = numbers
     g, theta = scale * _next(grad, j, count), _next(weight, j, count)
     m = fma(beta1, _next(exp_avg, j, count), (1 - beta1) * g)
     v = fma(beta2, _next(exp_avg_sq, j, count), (1 - beta2) * g * g)
@@ -98,7 +109,7 @@ def _adamw_vector(
         m >= 0, select(theta >= 0, keep, keep_if_opposed), select(theta >= 0, keep_if_opposed, keep)
     )
     theta = fma(kept, theta, -rate * m / fma(root_correction, sqrt(v), eps))
-    _set_weight(weight, working, theta, j, count)
+    _set_weight(weight, working, theta, dithered, j, count)
 
 
 @parallel
@@ -131,8 +142,9 @@ def adamw_update(
     exp_avg_sq: Array,
     max_exp_avg_sq: Array | None,
     step: AdamWStep,
+    dithered: bool = False,
 ) -> None:
-    numbers = *step[:-1], 1.0 if step.cautious else step.keep, float(grad_scale)
+    numbers = *step[:-1], 1.0 if step.cautious else step.keep, float(grad_scale), float(dithered)
     arrays = map(_bits, (weight, working, grad, exp_avg, exp_avg_sq, max_exp_avg_sq))
     _adamw.run(span_count(weight.size), 4 * SPAN, *arrays, numbers)
 
@@ -179,11 +191,11 @@ def momentum_update(
 def _descend_vector(
     weight: Array, working: Array, direction: Array, numbers: _Numbers, j: int, count: int | None
 ) -> None:
-    keep, rate = numbers
+    keep, rate, dithered = numbers
     theta = keep * _next(weight, j, count)
     if direction is not None:
         theta = fma(-rate, _next(direction, j, count), theta)
-    _set_weight(weight, working, theta, j, count)
+    _set_weight(weight, working, theta, dithered, j, count)
 
 
 @parallel
@@ -205,9 +217,10 @@ def direction_update(
     direction: Array,
     keep: float,
     rate: float,
+    dithered: bool = False,
 ) -> None:
     arrays = map(_bits, (weight, working, direction))
-    _descend.run(span_count(weight.size), 2 * SPAN, *arrays, (keep, rate))
+    _descend.run(span_count(weight.size), 2 * SPAN, *arrays, (keep, rate, float(dithered)))
 
 
 def _can_scale(_backend: Backend, array: Array, _factor: Array) -> bool:
@@ -217,7 +230,8 @@ def _can_scale(_backend: Backend, array: Array, _factor: Array) -> bool:
 @replaces(portable.scale_in_place, when=_can_scale)
 def scale_in_place(backend: Backend, array: Array, factor: Array) -> None:
     if factor != 1:
-        _descend.run(span_count(array.size), SPAN, _bits(array), None, None, (float(factor), 0.0))
+        numbers = float(factor), 0.0, 0.0
+        _descend.run(span_count(array.size), SPAN, _bits(array), None, None, numbers)
 
 
 @parallel

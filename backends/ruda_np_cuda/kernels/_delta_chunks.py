@@ -100,6 +100,7 @@ def forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Array, Array,
     overlaps = walks.empty_triangles(2) if keep else None
     decayed = walks.empty_decayed() if problem.by_channel else None
     keys_bytes = walks.key_slices * TILE_BYTES
+    # No array of the source may be empty, so without KDA it keeps one channel.
     strips_bytes = 4 * _STRIPS * (walks.key_slices * SLICE if problem.by_channel else 1)
     problem.for_all_chunks(
         "gated_delta_prepare",

@@ -121,9 +121,10 @@ class Walks:
         self._value_slices = ceil_div(sizes.value_size, SLICE)
 
     def empty_decayed(self) -> Decayed:
-        (batch, _, tokens, size), heads = self.key.shape, self.sizes.value_heads
-        rows = (cupy.empty((batch, heads, tokens, size), self.key.dtype) for _ in range(3))
-        return Decayed(*rows, cupy.empty((self.entries, self.key_slices * SLICE), FLOAT32))
+        shape = len(self.key), self.sizes.value_heads, *self.key.shape[2:]
+        reading, probing, writing = (cupy.empty(shape, self.key.dtype) for _ in range(3))
+        totals = cupy.empty((self.entries, self.key_slices * SLICE), FLOAT32)
+        return Decayed(reading, probing, writing, totals)
 
     def on(self, decayed: Decayed | None) -> "Walks":
         """The same walks for KDA, where each value head has its own queries and keys."""

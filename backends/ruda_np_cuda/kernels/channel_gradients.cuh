@@ -93,8 +93,8 @@ private:
 
     // StripDecays' levels in reverse, with the gradients of the logarithms of its three products.
     DEVICE void within_strip(WideSquare of_queries, WideSquare arriving, WideSquare leaving) {
-        WideSquare from_start = of_queries * q + arriving * k, to_end = leaving * k, whole;
-        WideSquare diagonal;
+        WideSquare from_start_grad = of_queries * q + arriving * k, to_end_grad = leaving * k;
+        WideSquare whole_grad, diagonal;
         diagonal.each([&](Position at, float& x) {
             x = widen(attention.item(strip + at.row, strip + at.row));
         });
@@ -102,7 +102,8 @@ private:
         key_grad = arriving + leaving + diagonal * q;
 
         UNROLL for (int level = LEVELS - 1; level >= 0; --level) {
-            whole = whole + of_siblings(level, whole + by_block(level, from_start, to_end));
+            const WideSquare joined = whole_grad + by_block(level, from_start_grad, to_end_grad);
+            whole_grad = whole_grad + of_siblings(level, joined);
 
             const WideSquare& factors = decays.to_edge[level];
             const Square of_q = across(transposed(rounded(q * factors)));
@@ -118,10 +119,10 @@ private:
             query_grad = query_grad + dq, key_grad = key_grad + dk;
 
             const WideSquare terms = dq * q + dk * k;
-            from_start = by_block(level, from_start + terms, from_start);
-            to_end = by_block(level, to_end, to_end + terms);
+            from_start_grad = by_block(level, from_start_grad + terms, from_start_grad);
+            to_end_grad = by_block(level, to_end_grad, to_end_grad + terms);
         }
-        log_decay_grad = from_start + whole;
+        log_decay_grad = from_start_grad + whole_grad;
     }
 
     // All bits set for the pairs of a strip's tokens that meet at this level.

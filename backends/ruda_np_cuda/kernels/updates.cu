@@ -26,6 +26,15 @@ DEVICE Row row_of_block(const Index* table, int rows) {
     return *row;
 }
 
+// What `working` gets. As the portable round_dithered, if that is asked for.
+DEVICE Vector to_round(const Vector& masters, bool dithered) {
+    const auto rounded = [](float x) {
+        const unsigned bits = __float_as_uint(x), dither = (bits >> 16) * 40503u & 0xFFFFu;
+        return x == x ? __uint_as_float((bits + dither) & 0xFFFF0000u) : x;
+    };
+    return dithered ? map(rounded, masters) : masters;
+}
+
 struct AdamWRow {
     Extent extent;
     Stored* weight;
@@ -33,7 +42,7 @@ struct AdamWRow {
     Working* working;
     Stored *exp_avg, *exp_avg_sq, *max_exp_avg_sq;
     const double* grad_scale;
-    float beta1, beta2, eps, keep, rate, root_correction, cautious;
+    float beta1, beta2, eps, keep, rate, root_correction, cautious, dithered;
     float rest1, rest2;  // 1 − β, formed in float64
 };
 
@@ -60,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) adamw_update(const Index* 
         }
         const Vector updated = map(step, theta, m, v);
         place.write(row.weight, updated);
-        place.write(row.working, updated);
+        place.write(row.working, to_round(updated, row.dithered));
     });
 }
 
@@ -92,7 +101,7 @@ struct DirectionRow {
     Stored* weight;
     const Gradient* direction;
     Working* working;
-    float keep, rate;
+    float keep, rate, dithered;
 };
 
 // θ ← keep·θ − rate·direction
@@ -104,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) direction_update(
         const Vector theta = place.read(row.weight), direction = place.read(row.direction);
         const Vector updated = row.keep * theta - row.rate * direction;
         place.write(row.weight, updated);
-        place.write(row.working, updated);
+        place.write(row.working, to_round(updated, row.dithered));
     });
 }
 

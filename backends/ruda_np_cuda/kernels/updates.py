@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ruda_np.backend import FLOAT32, FLOAT64, Array, Backend, DType, replaces
+from ruda_np.backend import BFLOAT16, FLOAT32, FLOAT64, Array, Backend, DType, replaces
 from ruda_np.backend.portable import updates as portable
 from ruda_np.backend.portable.updates import (
     AdamWCall,
@@ -30,19 +30,24 @@ def _example(backend: Backend, draw: Draw) -> list[Array]:
     momentum, each = MomentumStep(0.9, 1, 1, 1), range(len(sizes))
     portable.adamw_update_each(
         backend,
-        [(weights[i], None, grads[i], factor, firsts[i], seconds[i], None, adamw) for i in each],
+        [
+            (weights[i], None, grads[i], factor, firsts[i], seconds[i], None, adamw, False)
+            for i in each
+        ],
     )
     portable.momentum_update_each(
         backend, [(momenta[i], grads[i], factor, directions[i], momentum) for i in each]
     )
     portable.direction_update_each(
-        backend, [(weights[i], None, directions[i], 0.9, 0.1) for i in each]
+        backend, [(weights[i], None, directions[i], 0.9, 0.1, False) for i in each]
     )
+    master, working = draw(1001, dtype=FLOAT32), draw(1001, dtype=BFLOAT16)
+    portable.direction_update_each(backend, [(master, working, master.copy(), 1.0, 0.0, True)])
     portable.copy_each(backend, list(zip(copies, grads, strict=True)))
     portable.scale_each(backend, [(copy, factor) for copy in copies])
     norms = portable.euclidean_norms(backend, [*grads, *weights])
     joint = portable.joint_norms(backend, draw(300, 2, low=0, dtype=FLOAT64))
-    return [*weights, *firsts, *seconds, *momenta, *copies, norms, joint]
+    return [*weights, *firsts, *seconds, *momenta, *copies, working, norms, joint]
 
 
 family = Family(_example)
@@ -62,12 +67,13 @@ class _Row(NamedTuple):
 @replaces(portable.adamw_update_each)
 def adamw_update_each(backend: Backend, calls: Sequence[AdamWCall]) -> None:
     def row(call: AdamWCall) -> _Row:
-        weight, working, grad, scale, first, second, largest, step = call
+        weight, working, grad, scale, first, second, largest, step, dithered = call
         for moment in (first, second, largest):
             if moment is not None and moment.dtype != weight.dtype:
                 raise TypeError(f"a moment has dtype {moment.dtype}, expected {weight.dtype}")
         arrays = weight, grad, working, first, second, largest
-        return _Row(call, arrays, (_scalar(scale),), (*step, 1 - step.beta1, 1 - step.beta2))
+        numbers = *step, dithered, 1 - step.beta1, 1 - step.beta2
+        return _Row(call, arrays, (_scalar(scale),), numbers)
 
     portable.adamw_update_each.portable(backend, _launch(backend, "adamw_update", map(row, calls)))
 
@@ -85,8 +91,8 @@ def momentum_update_each(backend: Backend, calls: Sequence[MomentumCall]) -> Non
 @replaces(portable.direction_update_each)
 def direction_update_each(backend: Backend, calls: Sequence[DirectionCall]) -> None:
     def row(call: DirectionCall) -> _Row:
-        weight, working, direction, keep, rate = call
-        return _Row(call, (weight, direction, working), (), (keep, rate))
+        weight, working, direction, keep, rate, dithered = call
+        return _Row(call, (weight, direction, working), (), (keep, rate, dithered))
 
     left = _launch(backend, "direction_update", map(row, calls))
     portable.direction_update_each.portable(backend, left)

@@ -3,7 +3,8 @@
 A `weight` and its state share a dtype, which may be a half. `grad` has any dtype that is no wider
 than the weight's work dtype. It is only read, and counts as multiplied by `grad_scale`, a float64
 array of shape () on the device: clipping and loss scaling then cost no pass and no wait. Where the
-weight is a float32 master, `working` is the parameter itself, which gets the rounded result.
+weight is a float32 master, `working` is the parameter itself, which gets the rounded result:
+the nearest, or with `dithered` that of `round_dithered`.
 
 A kernel that ends in `_each` takes the arguments of many calls, none of which reads what another
 writes. A device can then serve them all in one launch.
@@ -13,9 +14,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ruda_np.backend.dtypes import FLOAT64, DType, work_dtype
+import numpy as np
+
+from ruda_np.backend.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, work_dtype
 from ruda_np.backend.kernel import kernel
 from ruda_np.backend.protocol import Array, Backend
+
+DITHER_STEP = 40503
+"""2¹⁶/φ, whose multiples fill the 16 bits that rounding drops most evenly."""
 
 
 class AdamWStep(NamedTuple):
@@ -44,10 +50,10 @@ class MomentumStep(NamedTuple):
 
 
 AdamWCall: TypeAlias = tuple[
-    Array, Array | None, Array, Array, Array, Array, Array | None, AdamWStep
+    Array, Array | None, Array, Array, Array, Array, Array | None, AdamWStep, bool
 ]
 MomentumCall: TypeAlias = tuple[Array, Array, Array, Array, MomentumStep]
-DirectionCall: TypeAlias = tuple[Array, Array | None, Array, float, float]
+DirectionCall: TypeAlias = tuple[Array, Array | None, Array, float, float, bool]
 
 
 @kernel
@@ -61,6 +67,7 @@ def adamw_update(
     exp_avg_sq: Array,
     max_exp_avg_sq: Array | None,
     step: AdamWStep,
+    dithered: bool = False,
 ) -> None:
     """Advance both moments, then θ ← keep·θ − rate·m / (root_correction·√v + eps).
 
@@ -81,7 +88,7 @@ def adamw_update(
     if step.cautious:
         decayed = xp.where((theta >= 0) == (m >= 0), decayed, theta)
     change = step.rate * m / (step.root_correction * xp.sqrt(v) + step.eps)
-    _store(backend, decayed - change, weight, working)
+    _set_weight(backend, decayed - change, weight, working, dithered)
 
 
 @kernel
@@ -108,10 +115,12 @@ def direction_update(
     direction: Array,
     keep: float,
     rate: float,
+    dithered: bool = False,
 ) -> None:
     """θ ← keep·θ − rate·direction."""
     theta = backend.widen(weight)
-    _store(backend, keep * theta - rate * backend.cast(direction, theta.dtype), weight, working)
+    theta = keep * theta - rate * backend.cast(direction, theta.dtype)
+    _set_weight(backend, theta, weight, working, dithered)
 
 
 @kernel
@@ -169,6 +178,26 @@ def joint_norms(backend: Backend, norms: Array) -> Array:
     return backend.asarray(safe_norm(backend.xp, norms))
 
 
+def round_dithered(backend: Backend, masters: Array) -> Array:
+    """Each float32 to one of the two bfloat16 numbers round it, as float32.
+
+    Each gap between two of those has its own threshold in the place of the midpoint. So over many
+    weights, updates far below a last place arrive whole, as with stochastic rounding (Gupta et
+    al., arXiv 1502.02551). Yet it needs no seed, and masters that nearly agree round alike.
+    """
+    bits, word = masters.view(np.uint32), np.uint32
+    dither = ((bits >> word(16)) * word(DITHER_STEP)) & word(0xFFFF)
+    rounded = ((bits + dither) & word(0xFFFF0000)).view(FLOAT32)
+    return backend.xp.where(masters == masters, rounded, masters)
+
+
+def working_copy(backend: Backend, masters: Array, dtype: DType, dithered: bool) -> Array:
+    """What a parameter of that dtype gets from its masters. Only bfloat16 is ever dithered."""
+    if dithered and dtype == BFLOAT16:
+        masters = round_dithered(backend, masters)
+    return backend.cast(masters, dtype)
+
+
 def safe_norm(xp: Any, array: Array) -> Array:
     """The Euclidean norm along the first axis, in float64, as x·√Σ(g/x)² with x = max |g|."""
     largest = xp.abs(array).max(axis=0)
@@ -180,7 +209,13 @@ def _scaled(backend: Backend, array: Array, factor: Array, dtype: DType) -> Arra
     return backend.cast(array, dtype) * backend.cast(factor, dtype)
 
 
-def _store(backend: Backend, values: Array, *targets: Array | None) -> None:
-    for target in targets:
-        if target is not None:
-            target[...] = backend.cast(values, target.dtype)
+def _store(backend: Backend, values: Array, target: Array) -> None:
+    target[...] = backend.cast(values, target.dtype)
+
+
+def _set_weight(
+    backend: Backend, values: Array, weight: Array, working: Array | None, dithered: bool
+) -> None:
+    _store(backend, values, weight)
+    if working is not None:
+        working[...] = working_copy(backend, values, working.dtype, dithered)

@@ -33,7 +33,7 @@ def open_model(
     with comm.shared_errors():
         if folder := RunFolder.find(name):
             saved_settings(RunState.read(folder), folder)
-    return runs.open_model(name, dtype, device, comm, masters=True)
+    return runs.open_model(name, dtype, device, comm, masters_for=dtype)
 
 
 def open_decoder(name: str, settings: RunSettings, comm: Communicator) -> runs.OpenedModel:

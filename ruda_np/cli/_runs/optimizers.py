@@ -6,11 +6,16 @@ from ruda_np import models, optim
 from ruda_np.autograd import Role
 from ruda_np.backend import as_dtype, work_dtype
 from ruda_np.cli._runs.settings import RunSettings
+from ruda_np.training.preparation import with_masters
 
 _BETAS = (0.9, 0.95)
 
 
 def build_optimizer(model: models.Decoder, settings: RunSettings) -> optim.Optimizer:
+    return with_masters(_inner_optimizer(model, settings), settings.weight_rounding or "nearest")
+
+
+def _inner_optimizer(model: models.Decoder, settings: RunSettings) -> optim.Optimizer:
     """Muon's updates are scaled to the size of AdamW's, so that one learning rate serves both."""
     hidden, rest = models.muon_split(model)
     if settings.optimizer == "adamw":

@@ -220,6 +220,13 @@ class RunSettings:
         fixed=True,
         shown="jordan",
     )
+    weight_rounding: Literal["nearest", "dithered"] | None = declare(
+        None,
+        "Training",
+        "How bfloat16 weights follow their float32 masters. To nearest, small updates are hidden.",
+        fixed=True,
+        shown="dithered for bfloat16",
+    )
 
     save_every: int = declare(
         0,
@@ -284,14 +291,16 @@ class RunSettings:
             given = {"epochs": cls.default_epochs(), **given}
         settings = cls(**given)
         settings._check_together(given)
-        return replace(settings, **{**settings._dependent_defaults(), **given})._with_muon()
+        settings = replace(settings, **{**settings._dependent_defaults(), **given})
+        return settings._with_muon()._with_rounding()
 
     @staticmethod
     def as_saved(values: Mapping[str, Any]) -> dict[str, Any]:
-        """A run's saved values. One that names no `muon_dtype` has iterated in float32."""
-        if values.get("dtype") == "bfloat16" and values.get("optimizer") == "muon":
-            return {"muon_dtype": "float32", **values}
-        return dict(values)
+        """A run's saved values, with what a bfloat16 run did before there was a choice."""
+        if values.get("dtype") != "bfloat16":
+            return dict(values)
+        iteration = {"muon_dtype": "float32"} if values.get("optimizer") == "muon" else {}
+        return {**iteration, "weight_rounding": "nearest", **values}
 
     @classmethod
     def check(cls, values: Mapping[str, Any], source: str | None = None) -> dict[str, Any]:
@@ -340,6 +349,7 @@ class RunSettings:
         absent = {
             "muon_dtype": "float32" if self.dtype == "float16" else self.dtype,
             "muon_coefficients": "jordan",
+            "weight_rounding": "nearest",
         }
         value = getattr(self, name, None)
         return absent.get(name) if value is None else value
@@ -357,6 +367,17 @@ class RunSettings:
                     "add it, or leave both out"
                 )
         return without
+
+    def _with_rounding(self) -> Self:
+        """A bfloat16 run always names this too."""
+        if self.dtype == "bfloat16":
+            return replace(self, weight_rounding=self.weight_rounding or "dithered")
+        if self.weight_rounding == "dithered":
+            raise ValueError(
+                f"--weight-rounding dithered needs --dtype bfloat16, but the dtype is "
+                f"{self.dtype}; add it, or leave both out"
+            )
+        return replace(self, weight_rounding=None)
 
     def _check_together(self, given: Mapping[str, Any]) -> None:
         if not self.held_out and not self.eval_data:

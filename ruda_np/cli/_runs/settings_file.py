@@ -56,12 +56,14 @@ def read_settings(kind: type[RunSettings], path: Path) -> dict[str, Any]:
 
 
 def _overruled(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags over a file's values. Muon's settings go with the optimizer or dtype they followed."""
+    """Flags over a file's values. A setting goes with the optimizer or dtype that it followed."""
     stale = []
     if flags.get("optimizer", "muon") != "muon":
         stale = ["muon_dtype", "muon_coefficients"]
     elif "dtype" in flags and values.get("dtype") == values.get("muon_dtype") == "bfloat16":
         stale = ["muon_dtype"]
+    if flags.get("dtype", "bfloat16") != "bfloat16":
+        stale.append("weight_rounding")
     return {name: value for name, value in values.items() if name not in stale} | dict(flags)
 
 
