@@ -1,5 +1,7 @@
 """How a bfloat16 parameter follows its float32 master."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -67,6 +69,14 @@ def test_weights_that_are_rolled_back_stay_so(rounding):
     layer.load_state_dict(start)
     optimizer.step(0.0)
     np.testing.assert_array_equal(layer.weight.data, start["weight"])
+
+
+def test_a_stored_checkpoints_weights_are_still_their_masters_roundings():
+    """Loading them again would otherwise replace some masters."""
+    layer, optimizer = trained(0)
+    checkpoint.load(Path(__file__).with_name("dithered_checkpoint"), layer, optimizer)
+    layer.load_state_dict(layer.state_dict())
+    assert optimizer.weight_digest() == "fa71c0ac343d1b44"
 
 
 def test_a_checkpoint_goes_on_with_the_same_bits_and_only_with_the_same_rounding(tmp_path):
