@@ -107,11 +107,13 @@ def test_logits_and_gradients(name, tmp_path):
 
 @pytest.mark.parametrize("name", DECODING)
 def test_padding_on_either_side_changes_nothing(name, tmp_path):
-    model, peer = exported(name, tmp_path / "export")
+    """In float64, since these models magnify float32's rounding to 1e-4 on some processors."""
+    model, peer = exported(name, tmp_path / "export", torch.float64)
+    model = model.to("float64")
     mask = np.stack([np.arange(70) >= 37, np.arange(70) < 20])
     found = peer(torch.tensor(IDS), attention_mask=torch.tensor(mask)).logits.detach().numpy()
     for row in range(2):
-        assert_close(found[row, mask[row]], model(IDS[row, mask[row]][None])[0], 1e-4)
+        assert_close(found[row, mask[row]], model(IDS[row, mask[row]][None])[0], 1e-9)
 
 
 @pytest.mark.parametrize("name", DECODING)
